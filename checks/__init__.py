@@ -1,0 +1,1 @@
+"""The built-in checks: the first plugin, one module per check id."""

@@ -1,0 +1,1 @@
+"""Judge a multi-GPU job on this machine before it starts."""

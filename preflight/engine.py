@@ -1,0 +1,155 @@
+"""Runs probes and checks side by side, supplies their arguments, and keeps the deadline."""
+
+import queue
+import threading
+import time
+import traceback
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from preflight.catalog import Catalog
+from preflight.facts.request import Deadline
+from preflight.findings import Finding, skipped, unknown
+from preflight.plugins import Check, NotApplicable, Probe, Unavailable
+
+Fact = TypeVar("Fact")
+Task = Probe[..., Any] | Check[...]
+GRACE = 1.0  # at most this many seconds of the deadline are kept for what waits on an abandoned probe
+
+
+class Engine:
+    """One inspection. Each probe runs at most once, in a thread that can be abandoned."""
+
+    def __init__(
+        self, catalog: Catalog, given: Mapping[type, object], *, timeout: float, elsewhere: Unavailable | None = None
+    ) -> None:
+        """`given` holds facts, or the `Unavailable` of each, that are not to be probed.
+
+        With `elsewhere` the job runs on another machine, and it is the answer of every probe that isn't portable.
+        """
+        self._catalog = catalog
+        self._elsewhere = elsewhere
+        self._end = time.monotonic() + timeout
+        self._deadline = Deadline(self._end - min(GRACE, timeout / 5))
+        self._results: dict[object, object] = {Deadline: self._deadline, **given}  # type: ignore[dict-item]
+        self._done: queue.SimpleQueue[tuple[Task, object]] = queue.SimpleQueue()
+
+    def judge(self, checks: Iterable[Check[...]], also: Iterable[type] = ()) -> list[Finding]:
+        """Run the checks, and read the facts in `also` meanwhile."""
+        checks = list(checks)
+        self._run([*checks, *filter(None, map(self._probe_for, also))])
+        return [replace(finding, check=check.id) for check in checks for finding in self._findings(check)]
+
+    def gather(self, *facts: type) -> None:
+        """Read these facts side by side."""
+        self.judge((), facts)
+
+    def get(self, fact: type[Fact]) -> Fact:
+        """One fact, read now if need be. Raises `Unavailable`."""
+        self.gather(fact)
+        if isinstance(result := self._results[fact], Unavailable):
+            raise result
+        return cast(Fact, result)
+
+    def known(self, fact: type[Fact]) -> Fact | None:
+        """A fact, if it has been read."""
+        result = self._results.get(fact)
+        return result if isinstance(result, fact) else None
+
+    def _findings(self, check: Check[...]) -> list[Finding]:
+        result = self._results[check]
+        if isinstance(result, NotApplicable):
+            return [skipped(result.reason)]
+        if isinstance(result, Unavailable):
+            return [unknown(result.reason, fix=result.fix)]
+        if not all(isinstance(finding, Finding) for finding in cast(list[object], result)):
+            return [unknown(f"{_name(check)} gave something that is not a Finding")]
+        return cast(list[Finding], result) or [skipped("nothing to judge")]
+
+    def _probe_for(self, fact: type) -> Task | None:
+        """The probe that still has to run for a fact, if any."""
+        if fact not in self._results:
+            probe = self._catalog.probes.get(fact)
+            if probe is None:
+                self._results[fact] = Unavailable(f"no probe gives {getattr(fact, '__name__', fact)}")
+            elif self._elsewhere and not probe.portable:
+                self._results[fact] = self._elsewhere
+            else:
+                return probe
+        return None
+
+    def _run(self, wanted: list[Task]) -> None:
+        waiting: dict[Task, None] = {}
+        while wanted:
+            if (task := wanted.pop(0)) not in waiting:
+                waiting[task] = None
+                wanted += filter(None, (self._probe_for(need.fact) for need in task.needs))
+        running: set[Task] = set()
+        while waiting or running:
+            ready = [task for task in waiting if all(need.fact in self._results for need in task.needs)]
+            for task in ready:
+                del waiting[task]
+                running.add(task)
+                self._start(task)
+            if not running:
+                for task in waiting:
+                    self._settle(task, Unavailable(f"{_name(task)} waits on facts that need each other"))
+                return
+            self._collect(running)
+
+    def _collect(self, running: set[Task]) -> None:
+        """Wait for one result. At the probes' deadline, and again at the end, abandon all that is running."""
+        now = time.monotonic()
+        until = self._deadline.at if now < self._deadline.at else self._end
+        try:
+            task, result = self._done.get(timeout=max(until - now, 0))
+        except queue.Empty:
+            for task in running:
+                self._settle(task, Unavailable(f"{_name(task)} did not finish in time", "raise --timeout"))
+            running.clear()
+            return
+        if task in running:
+            running.remove(task)
+            self._settle(task, result)
+
+    def _settle(self, task: Task, result: object) -> None:
+        self._results[task.fact if isinstance(task, Probe) else task] = result
+
+    def _start(self, task: Task) -> None:
+        try:
+            threading.Thread(target=self._work, args=(task, self._arguments(task)), daemon=True).start()
+        except Unavailable as reason:
+            self._done.put((task, reason))
+        except RuntimeError as error:  # at the limit of threads
+            self._done.put((task, Unavailable(f"{_name(task)} could not run: {error}")))
+
+    def _arguments(self, task: Task) -> dict[str, object]:
+        arguments: dict[str, object] = {}
+        missing = []
+        for need in task.needs:
+            arguments[need.name] = result = self._results[need.fact]
+            if isinstance(result, Unavailable):
+                probe = self._catalog.probes.get(need.fact)
+                excused = isinstance(result, NotApplicable) or not (probe and probe.essential)
+                arguments[need.name] = None
+                missing += [] if need.optional and excused else [result]
+        if missing:
+            raise next((reason for reason in missing if isinstance(reason, NotApplicable)), missing[0])
+        return arguments
+
+    def _work(self, task: Task, arguments: dict[str, object]) -> None:
+        try:
+            result = task(**arguments)
+        except Unavailable as reason:
+            result = reason
+        except BaseException as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            where = f"{Path(place.filename).name}:{place.lineno}"
+            result = Unavailable(f"{_name(task)} crashed at {where}: {type(error).__name__}: {error}")
+        self._done.put((task, result))
+
+
+def _name(task: Task) -> str:
+    return f"reading {task.fact.__name__}" if isinstance(task, Probe) else "the check"

@@ -1,0 +1,61 @@
+"""The machine, and the memory that this process may use on it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Host:
+    name: str
+    container: Literal["kubernetes", "docker", "podman", "apptainer", "other"] | None = None
+    slurm_job: str | None = None
+    uid: int = 0
+    architecture: str = "x86_64"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cgroups:
+    """This process's control groups: for each controller, its own folder and then every visible ancestor."""
+
+    memory: tuple[Path, ...] = ()
+    cpu: tuple[Path, ...] = ()
+    pids: tuple[Path, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryLimit:
+    """A cgroup's limit."""
+
+    path: str
+    limit: int
+    used: int  # without the page cache, which gives way
+    swap: int = 0  # how much more it may swap out
+
+    @property
+    def headroom(self) -> int:
+        return max(self.limit - self.used, 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostMemory:
+    total: int
+    available: int  # MemAvailable, which in a container is the host's
+    swap_free: int = 0
+    limits: tuple[MemoryLimit, ...] = ()
+
+    @property
+    def binding(self) -> MemoryLimit | None:
+        """The cgroup that leaves less room than the machine does, if any."""
+        tighter = (limit for limit in self.limits if limit.headroom < self.available)
+        return min(tighter, key=lambda limit: limit.headroom, default=None)
+
+    @property
+    def headroom(self) -> int:
+        """What the job may take without swapping."""
+        return self.binding.headroom if self.binding else self.available
+
+    @property
+    def headroom_with_swap(self) -> int:
+        within_limits = (limit.headroom + min(limit.swap, self.swap_free) for limit in self.limits)
+        return min([self.available + self.swap_free, *within_limits])

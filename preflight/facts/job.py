@@ -1,0 +1,93 @@
+"""How the ranks start, with defaults resolved as that version of the launcher would."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from preflight.facts.command import Problem
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launcher:
+    """A launcher's name, and its words for a change."""
+
+    name: str  # "torchrun", "deepspeed", "accelerate", "python", a framework's, or "unknown"
+    ranks: str = "--nproc-per-node {}"  # a template for the number of ranks on this node
+    port: str = "--master-port {}"
+    devices: str = "CUDA_VISIBLE_DEVICES={} ..."
+
+    def with_ranks(self, ranks: int) -> str:
+        return self.ranks.format(ranks)
+
+    def with_port(self, port: int | str) -> str:
+        return self.port.format(port)
+
+    def with_devices(self, indices: str) -> str:
+        return self.devices.format(indices)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Program:
+    """What each rank runs."""
+
+    script: str | None = None  # as typed; None where it is not seen
+    kind: Literal["file", "module", "executable"] = "file"
+    arguments: tuple[str, ...] = ()
+    injected: str | None = None  # the flag that the launcher adds: "--local-rank" or "--local_rank"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AccelerateSettings:
+    """What `accelerate launch` hands to the ranks, from its flags and its file together."""
+
+    file: Path | None = None
+    distributed_type: str = "NO"  # also "MULTI_GPU", "MULTI_CPU", "FSDP", "DEEPSPEED" and others
+    mixed_precision: str | None = None
+    fsdp: Mapping[str, Any] = field(default_factory=dict)  # keys begin with "fsdp_"; only what was set
+    deepspeed: Mapping[str, Any] = field(default_factory=dict)  # the keys of deepspeed_config; only what was set
+    parallelism: Mapping[str, Any] = field(default_factory=dict)  # keys begin with "parallelism_config_"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """The launch. What is trained is the fact `Training`."""
+
+    launcher: Launcher
+    program: Program = Program()
+    nnodes: int = 1  # the most, for an elastic range
+    min_nodes: int = 1
+    nproc_per_node: int | None = 1  # None where it depends on GPUs that were not seen, or on an unknown launcher
+    node_rank: int | None = 0  # None where the rendezvous assigns it
+    hosts: tuple[str, ...] = ()  # from a hostfile
+    master_addr: str | None = None
+    master_port: int | None = None  # None where the launcher picks a free one, or has none
+    rendezvous: Literal["static", "c10d", "none", "unknown"] = "static"
+    rendezvous_id: str = "none"
+    rendezvous_timeout: float = 900  # how long the launcher waits for the other nodes
+    is_host: bool | None = None  # c10d's is_host, where it is forced
+    local_addr: str | None = None  # torchrun's --local-addr
+    if_port_taken: Literal["fatal", "joins", "moves", "unknown"] = "fatal"
+    on_cpu: bool = False  # no GPU is used: ranks talk through gloo
+    devices_note: str = ""  # where the launcher overrules CUDA_VISIBLE_DEVICES, how, and what to type instead
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)  # as the ranks will see it
+    accelerate: AccelerateSettings | None = None
+    framework: str | None = None  # such as "axolotl"
+    sources: Mapping[str, str] = field(default_factory=dict)  # where each field's value came from
+
+    @property
+    def world_size(self) -> int | None:
+        return None if self.nproc_per_node is None else self.nnodes * self.nproc_per_node
+
+    @property
+    def distributed(self) -> bool:
+        """Whether ranks will talk to each other, as far as is known."""
+        return (self.world_size or 2) > 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """The outcome of reading the launcher's arguments and files."""
+
+    job: Job | None  # None where the launcher would refuse to start
+    problems: tuple[Problem, ...] = ()

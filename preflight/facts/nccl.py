@@ -1,0 +1,30 @@
+"""NCCL: the library that the job will load, and its settings."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class NcclLibrary:
+    version: tuple[int, ...]  # as in (2, 21, 5)
+    path: Path | None = None  # None where it is linked into torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class NcclSettings:
+    """The NCCL_* values that the ranks will see: the environment first, then nccl.conf."""
+
+    values: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[str, str] = field(default_factory=dict)  # for a value that came from a file, which
+
+    def number(self, name: str) -> int | None:
+        """As NCCL's strtoll reads it: "0x10" is 16, "4M" is 4 and "true" is 0. None if unset or empty."""
+        if not (text := self.values.get(name)):
+            return None
+        found = re.match(r"\s*([+-]?)(?:0[xX]([0-9a-fA-F]+)|(0[0-7]*)|([0-9]{1,19}))", text)
+        if not found:
+            return 0
+        value = int(found[2], 16) if found[2] else int(found[3], 8) if found[3] else int(found[4])
+        return -value if found[1] == "-" else value

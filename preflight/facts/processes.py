@@ -1,0 +1,58 @@
+"""Other processes on this machine."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from preflight.text import age, shorten
+
+
+@dataclass(frozen=True, kw_only=True)
+class Process:
+    pid: int
+    started: int  # in clock ticks since boot: with the pid, this names one process for good
+    age: float
+    uid: int
+    user: str
+    mine: bool
+    command: str  # one printable line, without secrets
+    resident: int = 0
+    gpu_open: bool | None = None  # it has /dev/nvidia* open; None without permission to look
+
+    def describe(self) -> str:
+        """As in "pid 4121 (yours, 3 h old): python finetune.py"."""
+        owner = "yours" if self.mine else f"user {self.user}"
+        return f"pid {self.pid} ({owner}, {age(self.age)} old): {shorten(self.command, 100)}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Leftover:
+    """A process of an earlier run that nothing will end."""
+
+    process: Process
+    kind: Literal["rank", "worker", "launcher"]  # a worker is a rank's child; a launcher is a suspended one
+    suspended: bool = False  # its launcher is there, but stopped, as by Ctrl-Z
+    ports: tuple[int, ...] = ()  # where it listens
+
+
+@dataclass(frozen=True, kw_only=True)
+class Processes:
+    leftovers: tuple[Leftover, ...] = ()
+    hidden: int = 0  # other users' processes that may be ranks, but that we may not look into
+
+    def leftover(self, pid: int) -> Leftover | None:
+        return next((each for each in self.leftovers if each.process.pid == pid), None)
+
+    def clean_command(self, among: Iterable[Leftover]) -> str:
+        """What ends these leftovers."""
+        return "preflight clean" if all(each.process.mine for each in among) else "sudo preflight clean --all-users"
+
+
+@dataclass(frozen=True)
+class GpuHolders:
+    """The processes here that NVML names and that may really have a GPU open. Its other pids are another container's."""
+
+    processes: tuple[Process, ...] = ()
+
+    def get(self, pid: int) -> Process | None:
+        return next((process for process in self.processes if process.pid == pid), None)

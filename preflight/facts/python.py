@@ -1,0 +1,46 @@
+"""The job's Python environment, read from its files."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from preflight.text import version_of
+
+
+@dataclass(frozen=True)
+class Package:
+    version: str
+    metadata: Path | None = None  # its .dist-info or .egg-info
+
+
+@dataclass(frozen=True, kw_only=True)
+class PythonEnv:
+    executable: Path
+    prefix: Path  # of the virtual or conda environment, else of the installation
+    python: tuple[int, int]
+    paths: tuple[Path, ...] = ()  # sys.path: PYTHONPATH, the standard library, site-packages and their .pth lines
+    site_packages: tuple[Path, ...] = ()
+    packages: Mapping[str, Package] = field(default_factory=dict, repr=False)  # by name-like-this
+
+    def version(self, name: str) -> tuple[int, ...] | None:
+        """An installed distribution's version, as in (4, 46, 3)."""
+        package = self.packages.get(name)
+        return (version_of(package.version) or None) if package else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Torch:
+    """The torch that the job would import, from its version.py."""
+
+    version: str
+    folder: Path
+    cuda: tuple[int, int] | None = None
+    hip: str | None = None
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return version_of(self.version)
+
+    @property
+    def cpu_only(self) -> bool:
+        return not self.cuda and not self.hip and "xpu" not in self.version

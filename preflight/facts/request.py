@@ -1,0 +1,49 @@
+"""What the caller asked for. These facts are given, not probed."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """preflight's own options."""
+
+    timeout: float | None = None  # the whole deadline in seconds; None for the default
+    python: str | None = None  # the job's interpreter
+    offline: bool = False  # contact no other host
+    expect_gpus: int | None = None
+    expect_driver: str | None = None  # a version, or its leading part
+    never_stale: tuple[str, ...] = ()  # shell patterns of command lines
+    live: bool = False
+    peers: bool = False
+    only: tuple[str, ...] = ()
+    skip: tuple[str, ...] = ()
+    warn_only: tuple[str, ...] = ()
+    job: Mapping[str, Any] = field(default_factory=dict)  # overrides, by field name of `Job` or `Training`
+    job_defaults: Mapping[str, Any] = field(default_factory=dict)  # the same, used only where nothing was read
+
+
+@dataclass(frozen=True)
+class Deadline:
+    """When a probe is abandoned. One that can block gives up earlier, with a better reason than the engine's."""
+
+    at: float  # on the clock of time.monotonic()
+
+    def remaining(self) -> float:
+        return max(self.at - time.monotonic(), 0.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Environ:
+    """Where the launcher starts: the caller's variables with the command's NAME=value words, and the folder."""
+
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
+    cwd: Path = Path("/")
+    home: Path = Path("/")
+
+    def path(self, name: str) -> Path:
+        """A path as the job would open it."""
+        return self.cwd / name

@@ -1,0 +1,85 @@
+"""What is trained, and how: from the flags, the config files and the script."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from preflight.facts.command import Problem
+
+Dtype = Literal["fp32", "fp16", "bf16"]
+Strategy = Literal["ddp", "fsdp", "zero1", "zero2", "zero3"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a value came from. A default is that of a library which the job is seen to use; else it is a guess."""
+
+    kind: Literal["option", "flag", "file", "script", "default", "guess"]
+    where: str = ""  # such as "--bf16", "ds.json" or "train.py:12"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fsdp:
+    version: int = 1
+    sharding: Literal["full", "grad_op", "hybrid", "hybrid_grad_op", "none"] = "full"
+    wrapped: bool = True  # a unit per layer; else the whole model is one unit
+    state_dict_type: Literal["full", "sharded"] = "full"
+    cpu_ram_efficient_loading: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeepSpeed:
+    path: Path | None = None  # None for settings that come from flags or accelerate's file
+    config: Mapping[str, Any] = field(default_factory=dict)  # in DeepSpeed's own keys, "auto" left as it is
+    zero_init: bool = False  # the model is built already partitioned
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """A field with no entry in `sources` is a guess, and only what is certain can cause a failure."""
+
+    model: str | None = None  # as typed: a folder, a config.json, a Hub id or a size
+    model_revision: str | None = None
+    model_cache_dir: str | None = None
+    strategy: Strategy = "ddp"
+    offload: Literal["none", "optimizer", "all"] = "none"
+    fsdp: Fsdp = Fsdp()
+    deepspeed: DeepSpeed | None = None  # set whenever DeepSpeed is used, at stage 0 too
+    tuning: Literal["full", "lora", "qlora"] = "full"
+    lora_rank: int = 8
+    lora_targets: tuple[str, ...] = ()  # empty for PEFT's default; may be ("all-linear",)
+    quantization_bits: int = 4  # of qlora's frozen weights
+    double_quantization: bool = False
+    precision: Dtype = "fp32"  # what is computed in
+    pure: bool = False  # no autocast and no fp32 master copy
+    weights_dtype: Dtype | Literal["auto"] | None = None  # asked for at load; None leaves it to transformers
+    low_cpu_mem_usage: bool = False
+    device_map: str | None = None  # "auto" or the like spreads the model; "device" loads straight to the rank's GPU
+    optimizer: str | None = None  # transformers' names; None for the installed version's default
+    micro_batch: int = 1
+    gradient_accumulation: int = 1
+    eval_batch: int | None = None  # None where nothing is evaluated
+    seq_len: int | None = None  # the limit
+    packed: bool = False  # batches are packed or padded to the limit
+    gradient_checkpointing: bool = False
+    attention: Literal["eager", "sdpa", "flash"] | None = None  # None for the installed version's default
+    fused_loss: bool = False
+    objective: str = "sft"  # or "dpo", "kto", "orpo", "grpo", "ppo", "reward", "distill", "other"
+    unmodelled: tuple[str, ...] = ()  # such as "tensor parallelism" or "vLLM"
+    loader_workers: int = 0
+    loader_prefetch: int = 2
+    output_dir: str | None = None
+    saves_checkpoints: bool = True  # during training, besides the final model
+    save_only_model: bool = False
+    save_total_limit: int | None = None
+    report_to: tuple[str, ...] | None = None  # None for the installed version's default
+    data_files: tuple[str, ...] = ()  # what the arguments name as local data
+    uses_trainer: bool = False  # transformers' Trainer, or one built on it, is seen to run the job
+    arguments: Mapping[str, Any] = field(default_factory=dict, repr=False)  # all that was set, by name_like_this
+    spellings: Mapping[str, str] = field(default_factory=dict)  # how this job sets a field: "micro_batch_size: {}"
+    sources: Mapping[str, Source] = field(default_factory=dict)
+    problems: tuple[Problem, ...] = ()
+
+    def certain(self, name: str) -> bool:
+        return name in self.sources and self.sources[name].kind != "guess"

@@ -1,0 +1,104 @@
+"""Reads users' files within limits, telling a file that the real tool would refuse from one that we can't read."""
+
+import json
+import os
+import stat
+from pathlib import Path
+from typing import Any
+
+from preflight.plugins import Unavailable
+from preflight.text import MiB, size
+
+CONFIG_LIMIT = 4 * MiB
+YAML_LIMIT = MiB
+DEPTH_LIMIT = 100
+VALUE_LIMIT = 100_000  # in one YAML file, with its aliases expanded
+
+
+class BadFile(Exception):
+    """The file is missing or malformed, so the real tool would refuse it too. The text completes "FILE ..."."""
+
+
+def read_bytes(path: Path, limit: int = CONFIG_LIMIT) -> bytes:
+    """A regular file's content. A pipe is never opened, since that would take what is meant for the job."""
+    try:
+        status = os.stat(path)
+        if stat.S_ISDIR(status.st_mode):
+            raise BadFile("is a folder, not a file")
+        if not stat.S_ISREG(status.st_mode):
+            raise Unavailable(f"{path} is not a regular file, so it is left unread")
+        with open(path, "rb") as file:
+            data = file.read(limit + 1) if status.st_size <= limit else None
+    except (FileNotFoundError, NotADirectoryError):
+        raise BadFile("does not exist") from None
+    except PermissionError:
+        raise BadFile("can't be read: permission denied") from None
+    except OSError as error:
+        raise Unavailable(f"{path} can't be read: {error.strerror}") from None
+    if data is None or len(data) > limit:
+        raise Unavailable(f"{path} is over the limit of {size(limit)}, so it is left unread")
+    return data
+
+
+def read_text(path: Path, limit: int = CONFIG_LIMIT) -> str:
+    """UTF-8 text as `open(path).read()` gives it: a byte-order mark stays, since it breaks some of the real tools."""
+    try:
+        return read_bytes(path, limit).decode().replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        raise BadFile(f"is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+
+
+def read_json(path: Path, limit: int = CONFIG_LIMIT) -> Any:
+    """Strict JSON, as `json.load` reads it."""
+    text = read_text(path, limit)
+    if text.startswith("\ufeff"):
+        raise BadFile("begins with a byte-order mark, which Python's json refuses; save it as UTF-8 without BOM")
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise BadFile(f"is not valid JSON: {error.msg}, line {error.lineno} column {error.colno}") from None
+    except (RecursionError, ValueError):
+        raise Unavailable(f"{path} is nested too deeply or holds too long a number, so it is left unread") from None
+
+
+def read_yaml(path: Path) -> Any:
+    """YAML as `yaml.safe_load` reads it."""
+    import yaml
+
+    text = read_text(path, YAML_LIMIT)
+    try:
+        _refuse_oversized(path, text)
+        return yaml.safe_load(text)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise BadFile(f"is not valid YAML: {error.problem}{line}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise BadFile(f"is not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+def _refuse_oversized(path: Path, text: str) -> None:
+    """Count the values that aliases stand for, without building them."""
+    import yaml
+
+    total = 0
+    opened: list[tuple[str | None, int]] = []
+    sizes: dict[str | None, int] = {}
+    for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+        total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, total))
+            sizes[event.anchor] = VALUE_LIMIT  # an alias inside its own anchor is endless
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            sizes[anchor] = total - start
+        if total > VALUE_LIMIT or len(opened) > DEPTH_LIMIT:
+            raise Unavailable(f"{path} is over the limit of {VALUE_LIMIT:,} values or {DEPTH_LIMIT} levels")
+
+
+def read_kernel(path: Path | str) -> str | None:
+    """A small file of /proc or /sys, stripped; None where it is absent or forbidden."""
+    try:
+        with open(path, errors="replace") as file:
+            return file.read().strip()
+    except OSError:
+        return None

@@ -1,0 +1,31 @@
+"""What a launcher's reader may know, and how it says that the launcher would not start."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from preflight.facts.command import Problem
+from preflight.facts.gpus import Gpus
+from preflight.facts.python import PythonEnv
+from preflight.facts.request import Environ
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    environ: Environ
+    python: PythonEnv | None = None  # None where it was not seen, as are the two below
+    gpus: Gpus | None = None
+    hostname: str | None = None
+
+    def version(self, package: str) -> tuple[int, ...] | None:
+        return self.python.version(package) if self.python else None
+
+    def visible_gpus(self, env: Mapping[str, str] | None = None) -> int | None:
+        return len(self.gpus.visible(self.environ.variables if env is None else env)) if self.gpus else None
+
+
+class Refused(Exception):
+    """The launcher would exit before it starts a rank."""
+
+    def __init__(self, summary: str, *, fix: str, cause: str = "", certain: bool = True) -> None:
+        super().__init__(summary)
+        self.problem = Problem(summary=summary, fix=fix, cause=cause, certain=certain)

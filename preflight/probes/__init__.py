@@ -1,0 +1,1 @@
+"""Probes read the world and judge nothing. The engine finds every module here."""
