@@ -1,0 +1,85 @@
+"""The sizes of a model's tensors."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from preflight.facts.training import Training
+
+Role = Literal["qkv", "attention_out", "up", "down", "router"]
+
+
+class Linear(NamedTuple):
+    """A linear map that every layer has."""
+
+    name: str  # its path inside the layer, as in "self_attn.q_proj"
+    role: Role
+    inputs: int
+    outputs: int
+    bias: bool = False
+    copies: int = 1  # one for each expert
+    active: int = 1  # how many of the copies a token passes through
+
+    @property
+    def weights(self) -> int:
+        return self.inputs * self.outputs * self.copies
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    parameters: int
+    counted: bool = True  # `parameters` is the true count, not one guessed from a strange config
+    modelled: bool = True  # the architecture is known; else the rest is that of a look-alike
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    context: int | None = None
+    linears: tuple[Linear, ...]
+    tied: bool = False  # the output layer is the embedding
+    gated: bool = True  # the MLP multiplies two projections
+    activation: str = "silu"
+    norm: Literal["rms", "rms_fp32", "layer"] = "rms"  # "rms_fp32" applies its weight before it casts back
+    normed: int  # how many values of a token pass through a layer's norms
+    rotary: bool = True
+    window: int | None = None  # of sliding attention
+    dropout: bool = False  # after attention and after the MLP
+    attention_dropout: bool = False
+    capped_attention: bool = False  # scores pass through tanh
+    capped_logits: bool = False
+    default_targets: tuple[str, ...] = ("q_proj", "v_proj")  # PEFT's, for LoRA
+
+    @property
+    def embedding(self) -> int:
+        return self.vocabulary * self.hidden
+
+    @property
+    def outside_layers(self) -> int:
+        """The parameters of the embedding and the output layer, which are never quantised."""
+        return min(self.embedding * (1 if self.tied else 2), self.parameters)
+
+    @property
+    def per_layer(self) -> int:
+        return (self.parameters - self.outside_layers) // self.layers
+
+    @property
+    def largest_tensor(self) -> int:
+        return max(self.embedding, *(linear.inputs * linear.outputs for linear in self.linears))
+
+    def adapted(self, targets: tuple[str, ...]) -> tuple[Linear, ...]:
+        """The maps that get a LoRA adapter. PEFT matches the ends of names; names that we don't know count as all."""
+        ends = tuple(f".{target}" for target in targets or self.default_targets)
+        named = tuple(linear for linear in self.linears if f".{linear.name}".endswith(ends))
+        return named or tuple(linear for linear in self.linears if linear.role != "router")
+
+    def lora_parameters(self, rank: int, targets: tuple[str, ...] = ()) -> int:
+        widths = sum((linear.inputs + linear.outputs) * linear.copies for linear in self.adapted(targets))
+        ends = sum(name in targets for name in ("embed_tokens", "lm_head")) * (self.vocabulary + self.hidden)
+        return rank * (self.layers * widths + ends)
+
+    def trainable(self, training: Training) -> int:
+        """The parameters that get gradients, and that a checkpoint holds."""
+        if training.tuning == "full":
+            return self.parameters
+        return self.lora_parameters(training.lora_rank, training.lora_targets)

@@ -1,0 +1,11 @@
+"""The sizes of the model's tensors."""
+
+from preflight.facts.model import Model
+from preflight.facts.shape import Shape
+from preflight.model.shape import shape_of
+from preflight.plugins import probe
+
+
+@probe(portable=True)
+def shape(model: Model) -> Shape:
+    return shape_of(model)
