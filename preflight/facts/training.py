@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from preflight.facts.command import Problem
 
@@ -17,6 +17,32 @@ class Source:
 
     kind: Literal["option", "flag", "file", "script", "default", "guess"]
     where: str = ""  # such as "--bf16", "ds.json" or "train.py:12"
+
+
+class Setting(NamedTuple):
+    """A value that was read. One that was seen to be set, but not to what, is None and a guess."""
+
+    value: Any
+    source: Source
+    spelling: str | None = None  # how to set it otherwise, as in "--max_length {}"
+
+    @property
+    def certain(self) -> bool:
+        return self.source.kind != "guess"
+
+    def guessed(self, doubt: bool = True) -> "Setting":
+        return self._replace(source=Source("guess", self.source.where)) if doubt else self
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arguments:
+    """The script's own arguments, whether or not it honours them."""
+
+    words: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # what follows each flag, by name_like_this
+    flags: Mapping[str, Setting] = field(default_factory=dict)  # the same, as numbers and truth values
+    file: str | None = None  # the YAML or JSON of `--config`, or the one that is the first argument
+    document: Mapping[str, Any] | None = None  # its content; None where it was not read
+    refusal: str | None = None  # why its reader would refuse it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +59,8 @@ class DeepSpeed:
     path: Path | None = None  # None for settings that come from flags or accelerate's file
     config: Mapping[str, Any] = field(default_factory=dict)  # in DeepSpeed's own keys, "auto" left as it is
     zero_init: bool = False  # the model is built already partitioned
+    # Who gets the config first: the Trainer's `deepspeed` argument, accelerate's plugin, or deepspeed.initialize.
+    reader: Literal["trainer", "accelerate", "deepspeed"] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,9 +105,15 @@ class Training:
     data_files: tuple[str, ...] = ()  # what the arguments name as local data
     uses_trainer: bool = False  # transformers' Trainer, or one built on it, is seen to run the job
     arguments: Mapping[str, Any] = field(default_factory=dict, repr=False)  # all that was set, by name_like_this
+    argument_sources: Mapping[str, Source] = field(default_factory=dict, repr=False)
+    arguments_complete: bool = False  # what is not in `arguments` keeps the Trainer's default
     spellings: Mapping[str, str] = field(default_factory=dict)  # how this job sets a field: "micro_batch_size: {}"
     sources: Mapping[str, Source] = field(default_factory=dict)
     problems: tuple[Problem, ...] = ()
 
     def certain(self, name: str) -> bool:
         return name in self.sources and self.sources[name].kind != "guess"
+
+    def argument(self, name: str) -> Setting | None:
+        source = self.argument_sources.get(name, Source("guess"))
+        return Setting(self.arguments[name], source) if name in self.arguments else None

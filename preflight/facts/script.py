@@ -1,0 +1,79 @@
+"""What the training script is seen to do. It is read with `ast`, with the job's flags filled in, and never run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from preflight.facts.training import Setting
+
+
+class Import(NamedTuple):
+    """A module that the script imports outside any `try`, and that the job's Python lacks."""
+
+    module: str  # the top-level name
+    where: str  # as in "train.py:3"
+    certain: bool  # the line is surely reached, and nothing may have extended the search path
+
+
+class Save(NamedTuple):
+    """A call that asks for the model's weights."""
+
+    call: str  # as in "state_dict", "save_pretrained", "Trainer.save_model" or "Accelerator.save_state"
+    where: str
+    certain: bool  # the line is surely reached
+    guard: str | None = None  # where the condition stands that lets only some ranks reach it
+    state_dict_type: Literal["full", "sharded"] | None = None  # what the script has set for FSDP 1 by then
+    offloaded: bool = False  # the script has set offload_to_cpu by then
+
+    @property
+    def bare(self) -> bool:
+        """Whether, under FSDP 1, every rank builds the whole model on its GPU."""
+        whole = self.state_dict_type != "sharded" and not self.offloaded
+        return self.call in ("state_dict", "save_pretrained") and self.guard is None and whole
+
+
+class Tracker(NamedTuple):
+    """An experiment tracker that the script starts itself, beside those of the Trainer's `report_to`."""
+
+    name: str  # as `report_to` spells it: "wandb", "mlflow", "comet_ml", "all"...
+    where: str
+    certain: bool
+    mode: str | None = None  # wandb.init's, or WANDB_MODE as the script sets it; "unknown" where it is computed
+    has_key: bool = False  # the script logs in with a key of its own
+
+
+class Parser(NamedTuple):
+    """An argparse parser that exits on a flag which it doesn't declare."""
+
+    flags: frozenset[str]  # all that it declares, as in "--local_rank"
+    where: str  # the call of parse_args
+    certain: bool
+    abbreviations: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Script:
+    """Not applicable where a framework runs the job; unavailable where the script can't be found or parsed."""
+
+    path: Path
+    files: tuple[Path, ...] = ()  # all that was read
+    unread: tuple[str, ...] = ()  # why some of the user's code was not followed
+    imports: frozenset[str] = frozenset()  # the top-level libraries that it may import
+    missing: tuple[Import, ...] = ()
+    declared: frozenset[str] = frozenset()  # its own options, by name_like_this
+    parser: Parser | None = None  # None where unknown flags are let through, or not all flags were seen
+    opens_config: bool = False  # it is seen to read the file of `Arguments`
+    trainer: str | None = None  # the library's class that runs the job, as in "Trainer" or "SFTTrainer"
+    uses_accelerate: bool = False  # by itself or through a Trainer
+    arguments: Mapping[str, Setting] = field(default_factory=dict)  # what the Trainer gets, under its names
+    arguments_complete: bool = False  # what is not in `arguments` keeps the library's default
+    argument_spelling: str | None = None  # how to add one: a template of {name}, itself a template of the value
+    values: Mapping[str, Setting] = field(default_factory=dict)  # by field of `Training`
+    deepspeed: Setting | None = None  # the config that it hands to deepspeed.initialize
+    backend: str | None = None  # "gloo" or "nccl", where every process group is seen to use that one
+    distributed: bool | None = None  # False where it is seen never to make a process group
+    cpu_only: bool = False  # it is seen to use no GPU
+    environment: Mapping[str, str | None] = field(default_factory=dict)  # what it may set; None for a computed value
+    saves: tuple[Save, ...] = ()
+    trackers: tuple[Tracker, ...] = ()
