@@ -10,6 +10,16 @@ from pathlib import Path
 class NcclLibrary:
     version: tuple[int, ...]  # as in (2, 21, 5)
     path: Path | None = None  # None where it is linked into torch
+    cuda: tuple[int, int] | None = None  # what it was built with
+    preloaded: bool = False  # LD_PRELOAD names it
+
+
+@dataclass(frozen=True, kw_only=True)
+class NcclSearch:
+    """The outcome of looking for torch's NCCL. Unlike `NcclLibrary`, this is there when the file is missing."""
+
+    library: NcclLibrary | None  # None where torch needs libnccl.so.2 and the loader would find none
+    pin: tuple[str, str] | None = None  # the wheel that torch requires, and its version
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +28,7 @@ class NcclSettings:
 
     values: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)  # for a value that came from a file, which
+    ignored: tuple[tuple[str, str], ...] = ()  # lines that look like settings but do nothing, each with its file
 
     def number(self, name: str) -> int | None:
         """As NCCL's strtoll reads it: "0x10" is 16, "4M" is 4 and "true" is 0. None if unset or empty."""

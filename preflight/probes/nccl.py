@@ -1,0 +1,115 @@
+"""The NCCL that the job's torch will load, and the settings that it will read."""
+
+import os
+import pwd
+import re
+from pathlib import Path
+
+from preflight.facts.job import Job
+from preflight.facts.nccl import NcclLibrary, NcclSearch, NcclSettings
+from preflight.facts.python import PythonEnv, Torch
+from preflight.facts.request import Environ
+from preflight.files import BadFile, read_bytes
+from preflight.plugins import NotApplicable, Unavailable, probe
+from preflight.probes import _elf
+from preflight.text import version_of
+
+NAME = "libnccl.so.2"
+CONF_FILE_SINCE = (2, 23, 0)  # [misc/param.cc initEnv]
+HOME_VARIABLE_SINCE = (2, 30, 0)
+
+
+@probe
+def nccl_search(torch: Torch, python: PythonEnv, environ: Environ) -> NcclSearch:
+    if not torch.cuda:
+        raise NotApplicable("this torch is not built for CUDA, so it has no NCCL")
+    user = torch.folder / "lib/libtorch_cuda.so"
+    entries = _elf.links(user)
+    pin = _pin(python)
+    if NAME not in entries[_elf.NEEDED]:
+        return NcclSearch(library=_built_in(user), pin=pin)
+    if preloaded := _preloaded(environ):
+        return NcclSearch(library=_library(preloaded, preloaded=True), pin=pin)
+    found = next(_elf.locate(NAME, entries, environ.variables, environ.cwd), None)
+    # Where the loader finds none, torch looks along sys.path [torch/__init__.py _preload_cuda_deps].
+    wheels = (folder / "nvidia/nccl/lib" / NAME for folder in python.paths)
+    found = found or next(filter(os.path.isfile, wheels), None)
+    return NcclSearch(library=_library(found) if found else None, pin=pin)
+
+
+@probe
+def nccl_library(search: NcclSearch) -> NcclLibrary:
+    if search.library is None:
+        raise Unavailable(f"{NAME} was not found")
+    return search.library
+
+
+@probe
+def nccl_settings(environ: Environ, job: Job | None, library: NcclLibrary | None) -> NcclSettings:
+    env = job.env if job else environ.variables
+    values = {name: value for name, value in env.items() if name.startswith("NCCL_")}
+    files = {}
+    ignored = []
+    for path in _conf_files(values, environ, library.version if library else CONF_FILE_SINCE):
+        for line in _lines(path):
+            name, equals, value = line.partition("=")
+            if equals and re.fullmatch(r"NCCL_\w+", name, re.ASCII):
+                if name not in values:
+                    values[name], files[name] = value, str(path)
+            elif re.match(r"\ufeff?\s*(export\s+)?NCCL_\w+\s*=", line):
+                ignored.append((line, str(path)))
+    return NcclSettings(values=values, files=files, ignored=tuple(ignored))
+
+
+def _library(path: Path, preloaded: bool = False) -> NcclLibrary:
+    version, cuda = _banner(path)
+    return NcclLibrary(version=version, path=Path(os.path.normpath(path)), cuda=cuda, preloaded=preloaded)
+
+
+def _built_in(user: Path) -> NcclLibrary:
+    version, cuda = _banner(user)
+    return NcclLibrary(version=version, cuda=cuda)
+
+
+def _banner(library: Path) -> tuple[tuple[int, ...], tuple[int, int]]:
+    """From the line that NCCL_DEBUG=VERSION prints. Reading it runs none of the library's code."""
+    for text in _elf.constants(library, b"NCCL version "):
+        if found := re.search(r"NCCL version (\d+\.\d+\.\d+)\S*\+cuda(\d{1,3})\.(\d{1,3})", text):
+            return version_of(found[1]), (int(found[2]), int(found[3]))
+    raise Unavailable(f"{library} names no NCCL version")
+
+
+def _preloaded(environ: Environ) -> Path | None:
+    nowhere: dict[int, list[str]] = {_elf.RPATH: [], _elf.RUNPATH: []}
+    for word in re.split("[ :]", environ.variables.get("LD_PRELOAD", "")):
+        if os.path.basename(word).startswith("libnccl.so"):
+            paths = [environ.path(word)] if "/" in word else _elf.locate(word, nowhere, environ.variables, environ.cwd)
+            if found := next(filter(os.path.isfile, paths), None):
+                return found
+    return None
+
+
+def _pin(python: PythonEnv) -> tuple[str, str] | None:
+    package = python.packages.get("torch")
+    text = "\n".join(_lines(package.metadata / "METADATA")) if package and package.metadata else ""
+    found = re.search(r"(?m)^Requires-Dist: (nvidia.nccl.cu\d+) ?\(?== ?([\d.]+)", text)
+    return (found[1].replace("_", "-"), found[2]) if found else None
+
+
+def _conf_files(values: dict[str, str], environ: Environ, version: tuple[int, ...]) -> list[Path]:
+    system = Path("/etc/nccl.conf")
+    if version >= CONF_FILE_SINCE and (named := values.get("NCCL_CONF_FILE")):
+        return [environ.path(named), system]
+    try:
+        home = environ.home if version >= HOME_VARIABLE_SINCE else Path(pwd.getpwuid(os.getuid()).pw_dir)
+    except KeyError:
+        return [system]
+    return [home / ".nccl.conf", system]
+
+
+def _lines(path: Path) -> list[str]:
+    """As getline gives them to NCCL, which keeps a carriage return and passes over a file that it can't open."""
+    try:
+        return read_bytes(path).decode(errors="replace").split("\n")
+    except (BadFile, Unavailable):
+        return []
