@@ -7,15 +7,67 @@ from typing import Any, Literal
 
 from preflight.facts.training import Dtype
 
+Format = Literal["safetensors", "bin"]
+DamageKind = Literal["absent", "no-weights", "missing", "lfs", "truncated", "corrupt", "unfinished", "forbidden"]
+Outcome = Literal[
+    "available", "unasked", "offline", "unreachable", "limited", "gated", "refused", "no-repository", "no-revision"
+]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
+    """For an adapter, this is its base model."""
+
     name: str  # as typed
     origin: Literal["folder", "config", "cache", "hub", "size"]
     folder: Path | None = None  # where its files are on this machine
     config: Mapping[str, Any] = field(default_factory=dict, repr=False)  # config.json; empty for a size
     parameters: int | None = None  # from the headers, the Hub or the size; None where only the config can tell
+    exact: bool = False  # `parameters` was counted from headers; the Hub's count and a .bin's size include buffers
     stored_dtype: Dtype | None = None
-    format: Literal["safetensors", "bin"] | None = None
+    format: Format | None = None
     shards: tuple[int, ...] = ()  # the size of each weight file
     quantized_bits: int | None = None  # the checkpoint itself is quantised
+
+
+@dataclass(frozen=True)
+class Damage:
+    """A file or folder that transformers would refuse."""
+
+    kind: DamageKind
+    path: Path
+    detail: str  # completes "NAME ..."
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFiles:
+    """What this machine holds of the model. No other host was asked."""
+
+    name: str  # what is loaded: as typed, or the base model of an adapter
+    model: Model | None = None
+    damage: tuple[Damage, ...] = ()
+    unread: tuple[str, ...] = ()  # why something could not be looked at
+    tokenizer: bool = False  # a tokenizer's files are there
+    adapter: Path | None = None  # the folder of the adapter that names this model
+    revision: str = "main"
+    cache: Path | None = None  # for a Hub id, the cache that the job uses
+    download: bool = False  # that cache lacks some of it
+    other_cache: Path | None = None  # one that holds it, but that the job doesn't use
+    lookalike: Path | None = None  # for a name that is no folder, the one that may have been meant
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubAnswer:
+    """What the Hub says of the model. Nothing else asks the Hub about it.
+
+    To ask once for many nodes, read `engine.get(HubAnswer)` in one place and start the others' engines with
+    `given={HubAnswer: answer}`. It holds no token and no path, so it travels as JSON. Where the first machine had no
+    need to ask, the outcome is "unasked" and `model` is its own copy, which serves the nodes that lack one.
+    """
+
+    name: str
+    outcome: Outcome
+    detail: str = ""  # the error, the variable that keeps the job offline, or why the Hub was not asked
+    endpoint: str = ""
+    token: str = ""  # where the token that was sent came from; empty if none was
+    model: Model | None = None

@@ -1,0 +1,133 @@
+"""Reads a model's folder as from_pretrained would pick from it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from preflight.facts.model import Damage, Model, ModelFiles
+from preflight.files import CONFIG_LIMIT, BadFile, read_bytes, read_json
+from preflight.model.headers import LFS_POINTER, Damaged, Tensor, read_shard
+from preflight.model.weights import ENTRY_FILES, described, format_of
+from preflight.plugins import Unavailable
+from preflight.text import KiB, MiB, listing
+
+INDEX_LIMIT = 64 * MiB
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+TOKENIZER_ENDINGS = ("tokenizer.json", ".model", "vocab.json", "vocab.txt", ".tiktoken", "tekken.json", ".spm")
+
+
+class Folder:
+    """Gathers every fault of a folder, so that one of them hides neither the others nor the config."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.damage: list[Damage] = []
+        self.unread: list[str] = []
+        self.names: set[str] = set()
+        try:
+            self.names = set(os.listdir(path))
+        except OSError as error:
+            self.unread.append(f"{path} can't be listed: {error.strerror}")
+
+    def files(self, name: str) -> ModelFiles:
+        """The full model that is here."""
+        config = self.json("config.json")
+        explicit = config.get("transformers_weights")
+        entry = self._first((explicit,) if isinstance(explicit, str) else ENTRY_FILES)
+        shards, tensors = self._weights(entry) if entry else ((), {})
+        kind = format_of(entry) if entry else None
+        model = described(
+            Model(name=name, origin="folder", folder=self.path, config=config, format=kind, shards=shards), tensors
+        )
+        return self._result(name, model if config or model.parameters else None)
+
+    def adapter(self) -> ModelFiles:
+        """The adapter that is here, under the name of its base model."""
+        base = self.json(ADAPTER_CONFIG).get("base_model_name_or_path")
+        if entry := self._first(ADAPTER_WEIGHTS):
+            self._weights(entry)
+        return self._result(base if isinstance(base, str) else "", None)
+
+    def is_adapter(self) -> bool:
+        return ADAPTER_CONFIG in self.names and not ("config.json" in self.names and self.names & {*ENTRY_FILES})
+
+    def json(self, name: str, limit: int = CONFIG_LIMIT) -> dict[str, Any]:
+        """A JSON object; empty if it is damaged."""
+        path = self.path / name
+        with self._noting():
+            try:
+                if isinstance(content := read_json(path, limit), dict):
+                    return content
+                raise BadFile("is not a JSON object")
+            except BadFile as fault:
+                self._refuse_pointer(path)
+                kind = "missing" if not os.path.exists(path) else "corrupt" if os.access(path, os.R_OK) else "forbidden"
+                raise Damaged(kind, path, str(fault)) from None  # type: ignore[arg-type]
+        return {}
+
+    def _result(self, name: str, model: Model | None) -> ModelFiles:
+        vocabularies = sorted(file for file in self.names if file.endswith(TOKENIZER_ENDINGS))
+        # tokenizer.json is preferred, so the others may be pointers without harm.
+        for file in ["tokenizer.json"] if "tokenizer.json" in vocabularies else vocabularies:
+            with self._noting():
+                self._refuse_pointer(self.path / file)
+        return ModelFiles(
+            name=name, model=model, damage=tuple(self.damage), unread=tuple(self.unread), tokenizer=bool(vocabularies)
+        )
+
+    def _first(self, entries: tuple[str, ...]) -> str | None:
+        found = [name for name in entries if os.path.isfile(self.path / name)]
+        if entry := next(iter(found or [name for name in entries if name in self.names]), None):
+            return entry
+        shards = [name for name in self.names if name.startswith(("model-0", "pytorch_model-0"))]
+        if shards:
+            self.damage.append(
+                Damage("missing", self.path / entries[1 if "safetensors" in shards[0] else -1], "is missing")
+            )
+        elif not self.unread:
+            held = f"only {listing(sorted(self.names), 4)}" if self.names else "it is empty"
+            self.damage.append(Damage("no-weights", self.path, f"has no {entries[0]} ({held})"))
+        return None
+
+    def _weights(self, entry: str) -> tuple[tuple[int, ...], dict[str, Tensor]]:
+        """The size of each shard and all their tensors; nothing unless every shard is whole."""
+        names = self._indexed(entry) if entry.endswith(".json") else [entry]
+        sizes = []
+        tensors: dict[str, Tensor] = {}
+        for name in names:
+            with self._noting():
+                if f"{name}.aria2" in self.names:
+                    raise Damaged("unfinished", self.path / name, "is still being downloaded")
+                length, found = read_shard(self.path / name)
+                sizes.append(length)
+                tensors |= found
+        return (tuple(sizes), tensors) if len(sizes) == len(names) else ((), {})
+
+    def _indexed(self, entry: str) -> list[str]:
+        faults = len(self.damage) + len(self.unread)
+        match self.json(entry, INDEX_LIMIT):
+            case {"weight_map": dict(places)} if places and all(isinstance(name, str) for name in places.values()):
+                return sorted(set(places.values()))
+        if faults == len(self.damage) + len(self.unread):
+            self.damage.append(Damage("corrupt", self.path / entry, "has no weight_map of file names"))
+        return []
+
+    @contextmanager
+    def _noting(self) -> Iterator[None]:
+        try:
+            yield
+        except Damaged as fault:
+            self.damage.append(fault.damage)
+        except Unavailable as trouble:
+            self.unread.append(trouble.reason)
+
+    @staticmethod
+    def _refuse_pointer(path: Path) -> None:
+        try:
+            if read_bytes(path, KiB).startswith(LFS_POINTER):
+                raise Damaged("lfs", path, "is a Git LFS pointer")
+        except (BadFile, Unavailable):
+            return

@@ -1,0 +1,88 @@
+"""Where the job's huggingface_hub keeps and fetches models [huggingface_hub constants.py, utils/_auth.py]."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from preflight.facts.request import Environ
+from preflight.files import BadFile, read_text
+from preflight.plugins import Unavailable
+
+# Most binding first, with the versions of transformers that honour each [transformers utils/hub.py].
+CACHE_VARIABLES = (
+    ("TRANSFORMERS_CACHE", (0,), (5,)),
+    ("PYTORCH_TRANSFORMERS_CACHE", (0,), (5,)),
+    ("PYTORCH_PRETRAINED_BERT_CACHE", (0,), (5,)),
+    ("HF_HUB_CACHE", (4, 36), (999,)),
+    ("HUGGINGFACE_HUB_CACHE", (0,), (999,)),
+)
+
+
+def is_true(value: object) -> bool:
+    return str(value).upper() in ("1", "ON", "YES", "TRUE")
+
+
+def is_hub_id(name: str) -> bool:
+    """As validate_repo_id."""
+    shaped = re.fullmatch(r"(\b[\w.-]{1,96}\b/)?\b[\w.-]{1,96}\b", name, re.ASCII)
+    return bool(shaped) and "--" not in name and ".." not in name and not name.endswith(".git")
+
+
+@dataclass(frozen=True)
+class HubSettings:
+    environ: Environ  # with the ranks' variables
+    transformers: tuple[int, ...] | None = None
+    cache_dir: str | None = None  # given to from_pretrained
+    own_token: str | None = field(default=None, repr=False)  # likewise
+
+    @property
+    def env(self) -> Mapping[str, str]:
+        return self.environ.variables
+
+    @property
+    def endpoint(self) -> str:
+        return self.env.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
+
+    @property
+    def offline(self) -> str | None:
+        """The variable that keeps the job off the Hub."""
+        # Once, each library read only its own; so HF_HUB_OFFLINE=0 is taken at its word.
+        name = "HF_HUB_OFFLINE" if self.env.get("HF_HUB_OFFLINE") else "TRANSFORMERS_OFFLINE"
+        return name if is_true(self.env.get(name)) else None
+
+    @property
+    def home(self) -> Path:
+        return self.expand(self.env.get("HF_HOME", self.env.get("XDG_CACHE_HOME", "~/.cache") + "/huggingface"))
+
+    def caches(self) -> list[Path]:
+        """The cache that the job uses, and then those where its user may have left a model."""
+        version = self.transformers
+        ranked = sorted(CACHE_VARIABLES, key=lambda row: not (version is None or row[1] <= version < row[2]))
+        used = [name for name, since, until in ranked if version is None or since <= version < until]
+        first = [self.cache_dir, *map(self.env.get, used), str(self.home / "hub")]
+        others = [*(self.env.get(name) for name, _, _ in ranked), str(self.home), "~/.cache/huggingface/hub"]
+        return list(dict.fromkeys(self.expand(place) for place in (*first, *others) if place))
+
+    def token(self) -> tuple[str, str]:
+        """The token that the job sends, and where it is from; both empty if there is none."""
+        if self.own_token:
+            return self.own_token, "the job's arguments"
+        return ("", "") if is_true(self.env.get("HF_HUB_DISABLE_IMPLICIT_TOKEN")) else self.stored_token()
+
+    def stored_token(self) -> tuple[str, str]:
+        for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
+            if token := "".join(self.env.get(name, "").split()):
+                return token, name
+        path = self.expand(self.env.get("HF_TOKEN_PATH", str(self.home / "token")))
+        try:
+            token = "".join(read_text(path).split())
+        except (BadFile, Unavailable):
+            token = ""
+        return token, "the saved login" if token else ""
+
+    def expand(self, text: str) -> Path:
+        """As expanduser and expandvars would in the job."""
+        if text == "~" or text.startswith("~/"):
+            text = f"{self.environ.home}{text[1:]}"
+        return self.environ.path(re.sub(r"\$(\w+)|\$\{(\w+)\}", lambda m: self.env.get(m[1] or m[2], m[0]), text))

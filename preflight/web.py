@@ -1,0 +1,159 @@
+"""HTTP as the job would speak it: through its proxies, trusting its certificates, and within a time limit.
+
+urllib, requests and httpx take these from our own environment, and none of them can give up on a name server.
+"""
+
+import base64
+import contextlib
+import http.client
+import ipaddress
+import json
+import os
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import SplitResult, unquote, urljoin, urlsplit
+
+from preflight.facts.request import Environ
+from preflight.text import MiB
+
+PATIENCE = 3.0  # seconds for a service to answer
+BODY_LIMIT = 4 * MiB
+REDIRECT_LIMIT = 5
+CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR")
+
+
+class Reply(NamedTuple):
+    status: int = 0  # 0 if nothing answered
+    headers: Mapping[str, str] = {}  # by lower-case name
+    body: bytes = b""
+    error: str = ""  # why nothing answered
+    tried: bool = True  # False where the job's route is one that we can't take
+
+    def json(self) -> Any:
+        """The body of a successful reply, or None."""
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(self.body) if self.status == 200 else None
+        return None
+
+
+class _NotTried(Exception):
+    pass
+
+
+def get_all(urls: Sequence[str], environ: Environ, *, timeout: float, token: str = "") -> list[Reply]:
+    """GET these side by side. The token goes to their own origin only, never after a redirect to another."""
+    replies = [Reply(error=f"no answer in {timeout:.2g} s")] * len(urls)
+
+    def work(index: int) -> None:
+        with contextlib.suppress(TimeoutError):
+            replies[index] = _get(urls[index], environ, timeout, token)
+
+    threads = [threading.Thread(target=work, args=(index,), daemon=True) for index in range(len(urls))]
+    until = time.monotonic() + timeout
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(until - time.monotonic(), 0))
+    return list(replies)
+
+
+def host_of(url: str) -> str:
+    """For messages: the host and port, without any password."""
+    return url.rpartition("://")[2].partition("/")[0].rpartition("@")[2]
+
+
+def _get(url: str, environ: Environ, timeout: float, token: str) -> Reply:
+    proxy = None
+    try:
+        first = urlsplit(url)
+        for _ in range(REDIRECT_LIMIT):
+            parts = urlsplit(url)
+            proxy = _proxy_for(parts, environ.variables)
+            reply = _request(parts, proxy, environ, timeout, token if parts[:2] == first[:2] else "")
+            if reply.status // 100 != 3 or "location" not in reply.headers:
+                return reply
+            url = urljoin(url, reply.headers["location"])
+        return Reply(error="too many redirects")
+    except _NotTried as reason:
+        return Reply(error=str(reason), tried=False)
+    except TimeoutError:
+        raise
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        return Reply(error=_describe(error) + (f" (proxy {host_of(proxy.netloc)})" if proxy else ""))
+
+
+def _request(url: SplitResult, proxy: SplitResult | None, environ: Environ, timeout: float, token: str) -> Reply:
+    if url.scheme not in ("http", "https") or not url.hostname:
+        raise ValueError("not an http:// or https:// address")
+    if proxy and (proxy.scheme != "http" or not proxy.hostname):
+        raise _NotTried(f"a {proxy.scheme}:// proxy is not followed")
+    headers = {"User-Agent": "preflight"} | ({"Authorization": f"Bearer {token}"} if token else {})
+    headers |= _basic("Authorization", url)
+    target = url._replace(scheme="", netloc="", path=url.path or "/", fragment="").geturl()
+    port = url.port or (443 if url.scheme == "https" else 80)
+    address = (proxy.hostname or "", proxy.port or 80) if proxy else (url.hostname, port)
+    connection = http.client.HTTPConnection(*address, timeout=timeout)
+    if url.scheme == "https":
+        connection = http.client.HTTPSConnection(*address, timeout=timeout, context=_trust(environ))
+        if proxy:
+            connection.set_tunnel(url.hostname, port, _basic("Proxy-Authorization", proxy))
+    elif proxy:
+        target = f"http://{host_of(url.netloc)}{target}"
+        headers |= _basic("Proxy-Authorization", proxy)
+    with contextlib.closing(connection):
+        connection.request("GET", target, headers=headers)
+        with connection.getresponse() as response:
+            found = {name.lower(): value for name, value in response.getheaders()}
+            return Reply(response.status, found, response.read(BODY_LIMIT))
+
+
+def _basic(header: str, url: SplitResult) -> dict[str, str]:
+    pair = unquote(f"{url.username}:{url.password or ''}").encode()
+    return {header: f"Basic {base64.b64encode(pair).decode()}"} if url.username else {}
+
+
+def _proxy_for(url: SplitResult, env: Mapping[str, str]) -> SplitResult | None:
+    def setting(name: str) -> str:
+        return env.get(name, env.get(name.upper(), ""))
+
+    proxy = setting(f"{url.scheme}_proxy") or setting("all_proxy")
+    if not proxy or any(_exempts(entry.strip().lower(), url) for entry in setting("no_proxy").split(",")):
+        return None
+    return urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+
+
+def _exempts(entry: str, url: SplitResult) -> bool:
+    host = url.hostname or ""
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host) in ipaddress.ip_network(entry, strict=False)
+    names = (f".{host}", f".{host}:{url.port}")
+    return entry == "*" or (bool(entry) and any(name.endswith(f".{entry.lstrip('.')}") for name in names))
+
+
+def _trust(environ: Environ) -> ssl.SSLContext:
+    """The system's authorities and all that the job names, since its libraries each honour other variables."""
+    context = ssl.create_default_context()
+    for path in {environ.path(value) for name in CA_VARIABLES if (value := environ.variables.get(name))}:
+        with contextlib.suppress(OSError):
+            if os.path.isdir(path):
+                context.load_verify_locations(capath=path)
+            elif os.path.isfile(path):
+                context.load_verify_locations(cafile=path)
+    return context
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, socket.gaierror):
+        return "the name does not resolve"
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"its certificate is not trusted: {error.verify_message}"
+    if isinstance(error, http.client.HTTPException):
+        return "the connection was dropped"
+    if isinstance(error, ValueError) and "header" in str(error):
+        return "the token can't be sent"  # the error would quote it
+    text = getattr(error, "strerror", None) or str(error)
+    return text[:1].lower() + text[1:]
