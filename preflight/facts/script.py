@@ -64,7 +64,7 @@ class Script:
     declared: frozenset[str] = frozenset()  # its own options, by name_like_this
     parser: Parser | None = None  # None where unknown flags are let through, or not all flags were seen
     opens_config: bool = False  # it is seen to read the file of `Arguments`
-    trainer: str | None = None  # the library's class that runs the job, as in "Trainer" or "SFTTrainer"
+    trainer: str | None = None  # the class that runs the job, as in "transformers.Trainer" or "trl.SFTTrainer"
     uses_accelerate: bool = False  # by itself or through a Trainer
     arguments: Mapping[str, Setting] = field(default_factory=dict)  # what the Trainer gets, under its names
     arguments_complete: bool = False  # what is not in `arguments` keeps the library's default
@@ -75,5 +75,6 @@ class Script:
     distributed: bool | None = None  # False where it is seen never to make a process group
     cpu_only: bool = False  # it is seen to use no GPU
     environment: Mapping[str, str | None] = field(default_factory=dict)  # what it may set; None for a computed value
+    changes_folder: bool = False  # it may call os.chdir, so a relative path may mean another file
     saves: tuple[Save, ...] = ()
     trackers: tuple[Tracker, ...] = ()

@@ -1,0 +1,87 @@
+"""Splits the script's own arguments as HfArgumentParser and TrlParser do, without knowing what it declares."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from preflight.facts.request import Environ
+from preflight.facts.training import Arguments, Setting, Source
+from preflight.files import BadFile, read_json, read_yaml
+from preflight.plugins import Unavailable
+
+CONFIG_FLAGS = ("config", "config_file", "config_path", "cfg")
+CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+def read_arguments(line: Sequence[str], environ: Environ) -> Arguments:
+    words: dict[str, tuple[str, ...]] = {}
+    typed: dict[str, str] = {}
+    name = None
+    for word in line:
+        if is_flag(word):
+            flag, equals, value = word.partition("=")
+            name = flag.lstrip("-").replace("-", "_")
+            typed[name], words[name] = flag, (value,) if equals else ()
+            name = None if equals else name
+        elif name is not None:
+            words[name] += (word,)
+    flags = {
+        name: Setting(_value_of(values), Source("flag", typed[name]), literally(typed[name]) + " {}" * bool(values))
+        for name, values in words.items()
+    }
+    named = [*line[:1], *(word for flag in CONFIG_FLAGS for word in words.get(flag, ())[:1])]
+    file = next((word for word in named if word.endswith(CONFIG_SUFFIXES) and not is_flag(word)), None)
+    document, refusal = _read_config(file, environ) if file else (None, None)
+    return Arguments(words=words, flags=flags, file=file, document=document, refusal=refusal)
+
+
+def is_flag(word: str) -> bool:
+    """As argparse decides: a negative number, or a word with a space, is a value."""
+    return bool(re.fullmatch(r"--?[A-Za-z_][^ =]*(=.*)?", word, re.DOTALL))
+
+
+def literally(text: str) -> str:
+    """Text that stays as it is in a spelling, which is a template."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+def file_settings(arguments: Arguments) -> dict[str, Setting]:
+    source = Source("file", arguments.file or "")
+    return {
+        name: Setting(number_or_text(value), source, literally(name) + ": {}  # in " + literally(source.where))
+        for name, value in (arguments.document or {}).items()
+        if isinstance(name, str)
+    }
+
+
+def truth(value: object) -> bool | None:
+    """As HfArgumentParser and accelerate read a word; None for any other."""
+    word = str(value).lower()
+    if word in ("yes", "true", "t", "y", "1", "on"):
+        return True
+    return False if word in ("no", "false", "f", "n", "0", "off") else None
+
+
+def number_or_text(value: Any) -> Any:
+    """PyYAML leaves 1e-5 as text, and the parser that gets it makes a number of it."""
+    if isinstance(value, str) and re.fullmatch(r"[-+]?(\d[\d_]{0,30}\.?\d*|\.\d+)([eE][-+]?\d{1,3})?", value):
+        try:
+            return int(value) if value.lstrip("+-").replace("_", "").isdigit() else float(value)
+        except ValueError:
+            return value
+    return value
+
+
+def _value_of(values: tuple[str, ...]) -> Any:
+    typed = [truth(word) if word.lower() in ("true", "false") else number_or_text(word) for word in values]
+    return typed if typed[1:] else typed[0] if typed else True
+
+
+def _read_config(file: str, environ: Environ) -> tuple[Mapping[str, Any] | None, str | None]:
+    try:
+        document = (read_json if file.endswith(".json") else read_yaml)(environ.path(file))
+    except BadFile as refusal:
+        return None, str(refusal)
+    except Unavailable:
+        return None, None
+    return (document if isinstance(document, dict) else None), None

@@ -1,0 +1,166 @@
+"""The plain fields of `Training`, from what was given under any of their names."""
+
+import os
+
+from preflight.facts.training import Setting, Source
+from preflight.job import vocabulary as words
+from preflight.job.training.draft import Draft
+from preflight.job.vocabulary import first, switched_on
+
+VAGUE_MODEL_FLAGS = ("model", "model_name", "model_path", "model_dir")  # may be "resnet50", or an output
+PARALLELISM = {
+    "tensor parallelism": "tp_size tensor_parallel_size tensor_model_parallel_size",
+    "pipeline parallelism": "pp_size pipeline_parallel_size pipeline_model_parallel_size",
+    "sequence parallelism": "cp_size sp_size context_parallel_size sequence_parallel_size",
+}
+TRAINER_NAMES = {
+    "micro_batch": "per_device_train_batch_size",
+    "eval_batch": "per_device_eval_batch_size",
+    "gradient_accumulation": "gradient_accumulation_steps",
+    "loader_workers": "dataloader_num_workers",
+    "optimizer": "optim",
+    **{name: name for name in ("gradient_checkpointing", "output_dir", "save_only_model", "save_total_limit")},
+    "report_to": "report_to",
+}
+
+
+def read(draft: Draft) -> None:
+    given = _with_defaults(draft)
+    for field, (convert, names) in words.NAMES.items():
+        draft.set(field, first(given, names, convert))
+    model = draft.values.get("model")
+    vague = model and not model.certain and model.source.where.replace("-", "_")[2:] in VAGUE_MODEL_FLAGS
+    if model and vague and "/" not in model.value and not os.path.isdir(draft.environ.path(model.value)):
+        del draft.values["model"]
+    if "attention" not in draft.values:
+        draft.set("attention", switched_on(given, words.FLASH_SWITCHES), "flash")
+    if draft.argument("block_size") or draft.argument("group_texts"):
+        draft.values.setdefault("packed", Setting(True, Source("guess", "block_size")))
+    draft.set("fused_loss", first(given, "loss_type", lambda kind: kind == "chunked_nll" or None))
+    draft.set("saves_checkpoints", first(given, "save_strategy", lambda when: when not in ("no", False)))
+    if switched_on(given, "do_eval") or switched_on(given, "eval_strategy evaluation_strategy"):
+        draft.set("eval_batch", first(given, "per_device_eval_batch_size", words.positive))
+    _read_tuning(draft, given)
+    _read_precision(draft, given)
+    _read_data(draft, given)
+    _read_unmodelled(draft, given)
+
+
+def _with_defaults(draft: Draft) -> dict[str, Setting]:
+    """What was given, over the defaults of the Trainer that is seen to run the job."""
+    if not (draft.script and draft.script.trainer):
+        return draft.given
+    defaults = {name: Setting(value, Source("default", "Trainer")) for name, value in words.TRAINER_DEFAULTS.items()}
+    if draft.script.trainer.startswith("trl."):
+        version = draft.version("trl")
+        for since, name, value in words.TRL_DEFAULTS:
+            if (version or since) >= since and (name != "loss_type" or draft.script.trainer == "trl.SFTTrainer"):
+                defaults[name] = Setting(value, Source("default", "TRL")).guessed(version is None)
+        if any(name in draft.given for name in words.NAMES["seq_len"][1].split()):
+            del defaults["max_length"]
+        if switched_on(draft.given, "fp16"):
+            del defaults["bf16"]
+    known = {name: each for name, each in draft.given.items() if each.value is not None or name not in defaults}
+    return {name: each.guessed(not draft.complete or name in draft.given) for name, each in defaults.items()} | known
+
+
+def _read_tuning(draft: Draft, given: dict[str, Setting]) -> None:
+    choice = first(given, words.LORA_CHOICES, lambda value: str(value).lower() if isinstance(value, str) else None)
+    switch = first(given, words.LORA_SWITCHES, words.switch)
+    bits = first(given, "quantization_bit bits quant_bits", lambda bits: bits if bits in (4, 8) else None)
+    for names, width in ((words.EIGHT_BITS, 8), (words.FOUR_BITS, 4)):
+        bits = on._replace(value=width) if (on := switched_on(given, names)) else bits
+    if bits or (choice and choice.value == "qlora"):
+        draft.set("tuning", bits or choice, "qlora")
+        draft.set("quantization_bits", bits)
+    elif choice and choice.value in ("full", "lora", "dora"):
+        draft.set("tuning", choice, "full" if choice.value == "full" else "lora")
+    elif switch:
+        draft.set("tuning", switch, "lora" if switch.value else "full")
+    else:
+        draft.set("tuning", draft.values.get("lora_rank"), "lora")
+    if "tuning" in draft.values and not draft.recipe:  # only the script's own calls can confirm it
+        draft.values["tuning"] = draft.values["tuning"].guessed()
+
+
+def _read_precision(draft: Draft, given: dict[str, Setting]) -> None:
+    """The later overrules the earlier."""
+    if "bf16" in given and "fp16" in given:
+        draft.set("precision", given["bf16"].guessed(not given["fp16"].certain), "fp32")
+    mixed = draft.job.accelerate and draft.job.accelerate.mixed_precision
+    if precision := words.dtype(mixed or draft.job.env.get("ACCELERATE_MIXED_PRECISION")):
+        draft.set("precision", draft.launched(precision, "ACCELERATE_MIXED_PRECISION"))
+    draft.set("precision", first(given, "mixed_precision precision param_dtype", words.dtype))
+    for name in ("bf16", "fp16"):
+        draft.set("precision", switched_on(given, f"{name} use_{name}"), name)
+    if pure := switched_on(given, "pure_bf16 fsdp_config.pure_bf16"):
+        draft.set("precision", pure, "bf16")
+        draft.set("pure", pure, True)
+
+
+def _read_data(draft: Draft, given: dict[str, Setting]) -> None:
+    """Only what looks like a file: the same flags also take the names of data sets."""
+    suffixes = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".parquet", ".arrow", ".gz", ".zst")
+    found = [
+        (file, given[name])
+        for name in words.DATA.split()
+        if name in given
+        for file in (given[name].value if isinstance(given[name].value, list) else [given[name].value])
+        if isinstance(file, str) and file.endswith(suffixes) and not set(file) & set("*?[{,:")
+    ]
+    if found:
+        basis = min((each for _, each in found), key=lambda each: each.certain)
+        draft.set("data_files", basis, tuple(file for file, _ in found))
+
+
+def _read_unmodelled(draft: Draft, given: dict[str, Setting]) -> None:
+    layout = draft.job.accelerate.parallelism if draft.job.accelerate else {}
+    sizes = {name.removeprefix("parallelism_config_"): draft.launched(size, name) for name, size in layout.items()}
+    found = {
+        kind: first(given | sizes, names, lambda size: (str(size).isdigit() and str(size) not in ("0", "1")) or None)
+        for kind, names in PARALLELISM.items()
+    } | {"vLLM": switched_on(given, "use_vllm")}
+    if draft.job.accelerate and draft.job.accelerate.distributed_type == "MEGATRON_LM":
+        found["Megatron-LM"] = draft.launched(True, "")
+    draft.set("unmodelled", next(filter(None, found.values()), None), tuple(kind for kind in found if found[kind]))
+
+
+def read_script(draft: Draft) -> None:
+    """What the script is seen to do overrules a flag. What it only may do fills a gap."""
+    for field, each in draft.script.values.items() if draft.script else ():
+        read = draft.values.get(field)
+        if field == "unmodelled":
+            draft.set(field, each, (*(draft.value(field) or ()), *each.value))
+        elif field in ("strategy", "precision") and read and read.value not in ("ddp", "fp32"):
+            draft.set(field, each if each.certain and each.value not in ("ddp", "fp32") else None)
+        elif each.certain or read is None or read.source.kind == "default":
+            spelling = each.spelling or (read.spelling if read and read.value == each.value else None)
+            draft.set(field, each._replace(spelling=spelling))
+
+
+def settle(draft: Draft) -> None:
+    """What follows from the rest."""
+    weights = draft.values.get("weights_dtype")
+    if weights and weights.value in ("fp16", "bf16") and "pure" not in draft.values:
+        precision = draft.values.get("precision")
+        if precision is None or (precision.value == "fp32" and precision.source.kind != "option"):
+            basis = weights.guessed(not (precision and precision.certain))
+            draft.set("precision", basis, weights.value)
+            draft.set("pure", basis, True)
+    plain = draft.recipe or (draft.complete and not {"fsdp", "deepspeed"} & draft.given.keys())
+    if plain:
+        draft.values.setdefault("strategy", Setting("ddp", Source("default")))
+    if "strategy" in draft.values:
+        draft.values.setdefault(
+            "offload", Setting("none", Source("default")).guessed(not draft.values["strategy"].certain)
+        )
+
+
+def usual_spellings(draft: Draft) -> dict[str, str]:
+    """How this job would set the Trainer's arguments that it leaves alone."""
+    template = draft.script and draft.script.argument_spelling
+    if not template:
+        return {}
+    liger = (draft.version("transformers") or (5,)) >= (4, 45)
+    names = TRAINER_NAMES | ({"fused_loss": "use_liger_kernel"} if liger else {})
+    return {field: template.replace("{name}", name) for field, name in names.items()}
