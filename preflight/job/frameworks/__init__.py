@@ -1,7 +1,7 @@
 """Finetuning frameworks: which one a command belongs to, and the module that reads it.
 
 A reader is a module with `NAME`, `recipe(task, arguments, job, context)` and, if the framework has a command of its
-own, `launch(words, context)`. Every run comes through here, so a reader is imported only for a job that is its own.
+own, `launch(command, context)`. Every run comes through here, so a reader is imported only for a job that is its own.
 """
 
 import importlib
@@ -14,28 +14,22 @@ from types import ModuleType
 from preflight.facts.job import Job, Launch, Program
 from preflight.facts.recipe import Recipe
 from preflight.files import BadFile, read_bytes
+from preflight.job.command import PYTHON
 from preflight.job.context import Context, Refused
+from preflight.job.launchers.python import python_program
 from preflight.plugins import Unavailable
 
 GROUP = "preflight.frameworks"  # an entry point's name is a command, or a module that the ranks run
-LAUNCHERS = ("torchrun", "deepspeed", "accelerate")
+LAUNCHERS = ("torch", "torchrun", "deepspeed", "accelerate")  # never a plugin's, so no plugin is looked for
 
-# Console scripts, and the modules that are the same under `python -m`.
+# By reader: its console scripts and the modules that are the same under `python -m`, then the subcommands that train.
 COMMANDS = {
-    "llamafactory-cli": "llamafactory",
-    "lmf": "llamafactory",
-    "llamafactory.cli": "llamafactory",
-    "axolotl": "axolotl",
-    "axolotl.cli.main": "axolotl",
-    "trl": "trl",
-    "trl.cli": "trl",
-    "trl.cli.main": "trl",
-    "tune": "torchtune",
-    "torchtune._cli.tune": "torchtune",
-    "swift": "swift",
-    "swift.cli.main": "swift",
-    "megatron": "swift",
-    "litgpt": "litgpt",
+    "llamafactory": ("llamafactory-cli lmf llamafactory.cli", "train sft dpo rm"),
+    "axolotl": ("axolotl axolotl.cli.main", "train"),
+    "trl": ("trl trl.cli trl.cli.main", "sft dpo grpo kto reward rloo"),
+    "torchtune": ("tune torchtune._cli.tune", "run"),
+    "swift": ("swift swift.cli.main megatron", "sft pt rlhf"),
+    "litgpt": ("litgpt", "finetune finetune_lora finetune_full finetune_adapter finetune_adapter_v2 pretrain"),
 }
 
 # What the ranks run: how the module's name, or the script's path with dots for slashes, ends.
@@ -60,53 +54,52 @@ SCRIPTS = {
 
 def read_framework_launch(words: Sequence[str], context: Context) -> Launch | None:
     """The launch that a framework's own command makes; None for any other line. Raises `Refused`."""
-    command, arguments = Program(script=words[0], kind="executable"), words[1:]
-    if PurePath(words[0]).name.startswith("python"):
-        at = next((at for at, word in enumerate(words) if at and (word == "-m" or word[:1] != "-")), 0)
-        if words[at] != "-m" or at + 1 == len(words):
-            return None
-        command, arguments = Program(script=words[at + 1], kind="module"), words[at + 2 :]
-    reader = _reader_of_command(command)
-    if not hasattr(reader, "launch") or reader is None or not arguments or {"-h", "--help"} & set(arguments):
+    command = Program(script=words[0], kind="executable", arguments=tuple(words[1:]))
+    if PYTHON.match(PurePath(words[0]).name):
+        command = python_program(words[1:])
+    reader = None if {"-h", "--help"} & set(words) else _reader_of_command(command)
+    if reader is None or not hasattr(reader, "launch"):
         return None
-    launch: Launch | None = reader.launch(list(arguments), context)
-    if launch is None or launch.job is None:
-        return launch
-    program = replace(command, arguments=launch.job.program.arguments)
-    return replace(launch, job=replace(launch.job, program=program, framework=reader.NAME))
+    launch: Launch | None = reader.launch(command, context)
+    return launch and launch.job and replace(launch, job=replace(launch.job, framework=reader.NAME))
 
 
 def read_recipe(job: Job, context: Context) -> Recipe | None:
     """What a framework's job trains; None where the job is no framework's."""
-    program = job.program
+    program, arguments = job.program, list(job.program.arguments)
     if program.script is None:
         return None
-    arguments = list(program.arguments)
-    if job.framework and (reader := _reader_of_command(program)) and arguments:
-        task = arguments.pop(0)
+    if reader := _reader_of_command(program):
+        task = arguments.pop(0) if reader.__name__.startswith(__name__) else ""
+    elif reader := _reader_of_program(program, context):
+        task = _dotted(program).rpartition(".")[2]
     else:
-        reader, task = _reader_of_program(program, context), _dotted(program).rpartition(".")[2]
-    if reader is None:
         return None
     try:
-        recipe: Recipe = reader.recipe(task, arguments, job, context)
+        recipe: Recipe | None = reader.recipe(task, arguments, job, context)
     except Refused as refusal:
         return Recipe(framework=reader.NAME, problems=(refusal.problem,))
     return recipe
 
 
-def command_names() -> set[str]:
-    """The frameworks' commands and their modules, those of plugins included."""
+def training_commands() -> dict[str, list[str]]:
+    """Each framework's commands and modules, with the subcommands that train. For a plugin's, any does."""
     from importlib.metadata import entry_points
 
-    return {*COMMANDS, *entry_points(group=GROUP).names}
+    plugins: dict[str, list[str]] = {name: [] for name in entry_points(group=GROUP).names}
+    return plugins | {name: verbs.split() for names, verbs in COMMANDS.values() for name in names.split()}
 
 
 def _reader_of_command(command: Program) -> ModuleType | None:
     name = PurePath(command.script or "").name
-    if name in COMMANDS:
-        return _builtin(COMMANDS[name])
-    return None if name in LAUNCHERS or name.partition(".")[0] in ("torch", *LAUNCHERS) else _plugin(name)
+    for reader, (names, verbs) in COMMANDS.items():
+        if name in names.split():
+            return _builtin(reader) if set(command.arguments[:1]) & set(verbs.split()) else None
+    if command.kind == "file" or name.partition(".")[0] in LAUNCHERS:
+        return None
+    from importlib.metadata import entry_points
+
+    return next((point.load() for point in entry_points(group=GROUP, name=name)), None)
 
 
 def _reader_of_program(program: Program, context: Context) -> ModuleType | None:
@@ -115,7 +108,7 @@ def _reader_of_program(program: Program, context: Context) -> ModuleType | None:
         if dotted.endswith(tuple("." + ending for ending in endings)):
             return _builtin(reader)
     if program.kind != "file":
-        return _plugin(dotted[1:]) if program.kind == "module" else None
+        return None
     try:
         source = read_bytes(context.environ.path(str(program.script)))
         found = (name for name, (marks, _) in SCRIPTS.items() if all(mark in source for mark in marks))
@@ -134,9 +127,3 @@ def _dotted(program: Program) -> str:
 
 def _builtin(name: str) -> ModuleType:
     return importlib.import_module(f"{__name__}.{name}")
-
-
-def _plugin(name: str) -> ModuleType | None:
-    from importlib.metadata import entry_points
-
-    return next((point.load() for point in entry_points(group=GROUP, name=name)), None)

@@ -2,12 +2,15 @@
 
 import contextlib
 import json
+import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from preflight.facts.training import Source
 from preflight.files import YAML_LIMIT, BadFile, read_json, read_text, read_yaml
+from preflight.job.arguments import number_or_text, truth
 from preflight.job.context import Context, Refused
 from preflight.text import quote
 
@@ -82,22 +85,24 @@ class Settings:
             value = self.context.environ.variables.get(variable.strip(), default.strip() or None)
         return str(value) if isinstance(value, str | int) and len(str(value)) <= LONGEST_VALUE else reference[0]
 
-    def find(self, *keys: str) -> str | None:
-        """The first of these spellings that has a value."""
-        return next((key for key in keys if self.values.get(key) is not None), None)
+    def find(self, keys: str) -> str | None:
+        """The first of these keys, parted by spaces, that has a value."""
+        return next((key for key in keys.split() if self.values.get(key) is not None), None)
 
-    def get(self, *keys: str, default: Any = None) -> Any:
-        key = self.find(*keys)
-        return default if key is None else self.values[key]
+    def get(self, keys: str, default: Any = None) -> Any:
+        key = self.find(keys)
+        return default if key is None else number_or_text(self.values[key])
 
-    def on(self, *keys: str, default: bool = False) -> bool:
-        return truth(self.get(*keys, default=default))
+    def word(self, keys: str, default: str = "") -> str:
+        return str(self.get(keys, default)).lower()
 
-    def above(self, least: int, *keys: str) -> bool:
-        """Whether any of these is a number above `least`."""
-        with contextlib.suppress(TypeError, ValueError, OverflowError):
-            return any(float(self.get(key, default=least)) > least for key in keys)
-        return False
+    def on(self, keys: str) -> bool:
+        """Whether any of these is switched on, or holds something."""
+        return any(self.get(key) and truth(self.get(key)) is not False for key in keys.split())
+
+    def several(self, keys: str) -> bool:
+        """Whether any of these is a number above 1."""
+        return any(isinstance(size := self.get(key), int) and size > 1 for key in keys.split())
 
 
 def _refuse_duplicates(text: str) -> None:
@@ -126,8 +131,8 @@ def scalar(text: str) -> Any:
     """A typed word as the value that it stands for. A list is in brackets, and a mapping is JSON."""
     if text.lower() in WORDS:
         return WORDS[text.lower()]
-    if re.fullmatch(r"0|-?[1-9]\d{0,17}", text, re.ASCII):
-        return int(text)
+    if not re.match(r"0\d", text) and (number := number_or_text(text)) != text:
+        return number
     if text.startswith(("{", "[")):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(text)
@@ -136,11 +141,7 @@ def scalar(text: str) -> Any:
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
 
 
-def truth(value: Any) -> bool:
-    if isinstance(value, str):
-        return value.lower() not in ("", "no", "n", "f", "false", "off", "0", "none")
-    return bool(value)
-
-
-def as_flags(options: Mapping[str, Any]) -> list[str]:
-    return [f"--{name}={value}" for name, value in options.items() if value is not None]
+def find_installed(name: str, context: Context) -> Path | None:
+    """A file that a framework ships, in the job's Python environment."""
+    folders = (*context.python.paths, *context.python.site_packages) if context.python else ()
+    return next((folder / name for folder in folders if os.path.isfile(folder / name)), None)

@@ -1,0 +1,57 @@
+"""A framework's command starts a launcher of its own: this reads that launcher's line as the framework's launch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from preflight.facts.job import Launch, Launcher, Program
+from preflight.job.context import Context, Refused
+from preflight.job.launchers import read_launch, unknown_job
+from preflight.text import quote
+
+PROGRAM = "framework.py"  # stands for the script that the framework hands to its launcher
+
+
+def launch_through(
+    line: Sequence[str], command: Program, context: Context, launcher: Launcher, **changes: Any
+) -> Launch:
+    """`line` is the launcher with its flags. `changes` are fields of `Job`."""
+    launch = read_launch([*line, PROGRAM], context)
+    return replace(launch, job=launch.job and replace(launch.job, launcher=launcher, program=command, **changes))
+
+
+def launch_alone(command: Program, context: Context, launcher: Launcher, **changes: Any) -> Launch:
+    return launch_through(["python"], command, context, launcher, **changes)
+
+
+def launch_on_ray(command: Program, context: Context, launcher: Launcher) -> Launch:
+    job = unknown_job(["ray"], context)
+    doubt = "Ray may place the workers on other nodes"
+    return Launch(job=replace(job, launcher=replace(job.launcher, name=launcher.name), program=command, doubt=doubt))
+
+
+def torchrun_flags(env: Mapping[str, str], variables: Mapping[str, str]) -> list[str]:
+    """torchrun's flags from those of these variables that are set."""
+    for flag, name in variables.items():
+        if name in env and (not env[name].strip() or (flag in ("master_port", "node_rank") and not _whole(env[name]))):
+            fix = f"Give it a value, or remove it:\n  unset {name}"
+            raise Refused(f"{name} can't be {quote(env[name])}", cause=f"It becomes torchrun's --{flag}.", fix=fix)
+    return [f"--{flag}={env[name]}" for flag, name in variables.items() if name in env]
+
+
+def require_port(env: Mapping[str, str], nodes: int) -> None:
+    """For a framework that picks a free port unless it is given one."""
+    if nodes > 1 and "MASTER_PORT" not in env:
+        raise Refused(
+            f"{nodes} nodes, but no MASTER_PORT",
+            cause="Each node would pick a port of its own, and they would never meet.",
+            fix="Set the same one on every node:\n  export MASTER_PORT=29500",
+        )
+
+
+def with_variables(context: Context, variables: Mapping[str, str]) -> Context:
+    return replace(context, environ=replace(context.environ, variables=variables))
+
+
+def _whole(text: str) -> bool:
+    return text.strip().isdecimal()

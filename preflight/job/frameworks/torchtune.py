@@ -1,0 +1,172 @@
+"""torchtune [0.3 to 0.6: _cli/run.py, config/_utils.py and recipes/]."""
+
+import os
+from dataclasses import replace
+
+from preflight.facts.job import Job, Launch, Launcher, Program
+from preflight.facts.recipe import Recipe
+from preflight.facts.training import Fsdp, Source
+from preflight.job import vocabulary
+from preflight.job.context import Context, Refused
+from preflight.job.frameworks import launching
+from preflight.job.frameworks.settings import Settings, find_installed
+from preflight.job.frameworks.translation import Translation
+from preflight.job.launchers.torchrun import GRAMMAR
+from preflight.text import quote
+
+NAME = "torchtune"
+LAUNCHER = Launcher(name=NAME, ranks="--nproc_per_node {}", port="--rdzv_endpoint localhost:{}")
+STANDALONE_BY_DEFAULT = (0, 5)
+NO_TRAINING = ("generate", "eleuther_eval", "quantize", "dev/generate_v2", "dev/generate_v2_distributed")
+MISPLACED_CONFIGS = {"llama2/7B_full_early_exit": "dev/7B_full_early_exit"}
+FIELDS = {
+    "model": ("checkpointer.checkpoint_dir", None),
+    "micro_batch": ("batch_size", None),
+    "gradient_accumulation": ("gradient_accumulation_steps", None),
+    "seq_len": ("tokenizer.max_seq_len dataset.max_seq_len", None),
+    "packed": ("dataset.packed", False),
+    "gradient_checkpointing": ("enable_activation_checkpointing", False),
+    "lora_rank": ("model.lora_rank", None),
+    "weights_dtype": ("dtype", None),
+    "output_dir": ("output_dir checkpointer.output_dir", None),
+}
+OPTIMIZERS = {
+    "AdamW": "adamw_torch",
+    "PagedAdamW": "paged_adamw_32bit",
+    "PagedAdamW8bit": "paged_adamw_8bit",
+    "AdamW8bit": "adamw_bnb_8bit",
+    "AdamW4bit": "adamw_torch_4bit",
+    "SGD": "sgd",
+    "Adafactor": "adafactor",
+}
+OBJECTIVES = {"dpo": "dpo", "ppo": "ppo", "grpo": "grpo", "distillation": "distill"}
+
+
+def launch(command: Program, context: Context) -> Launch | None:
+    options, name, _ = _split(list(command.arguments[1:]), context)
+    if name in NO_TRAINING:
+        return None
+    builtin = (
+        "." not in name
+        and "/" not in name.removeprefix("dev/")
+        and not os.path.exists(context.environ.path(f"{name}.py"))
+    )
+    if options and builtin and name.endswith("_single_device"):
+        fix = f"Drop the flags before it, or use:\n  {quote(name.removesuffix('_single_device'))}_distributed"
+        raise Refused(f"{name} takes no torchrun flags", cause="It is a recipe for one GPU.", fix=fix)
+    if not options:
+        if (
+            builtin
+            and name.endswith("_distributed")
+            and "async" not in name
+            and "RANK" not in context.environ.variables
+        ):
+            cause = "Without one of torchrun's flags, tune starts no ranks, and the recipe stops as RANK is not set."
+            fix = f"Add before the recipe:\n  {LAUNCHER.with_ranks(context.visible_gpus() or 1)}"
+            raise Refused(f"{name} is given no number of ranks", cause=cause, fix=fix)
+        return launching.launch_alone(command, context, LAUNCHER)
+    given = GRAMMAR.parse([*options, name], None).values
+    meets = given.get("rdzv_endpoint") or context.environ.variables.get("PET_RDZV_ENDPOINT")
+    alone = not meets and (context.version(NAME) or STANDALONE_BY_DEFAULT) >= STANDALONE_BY_DEFAULT
+    if alone and (nodes := given.get("nnodes", "1").partition(":")[0]).isdecimal() and int(nodes) > 1:
+        raise Refused(
+            f"{nodes} nodes, but no --rdzv_endpoint",
+            cause="Without it, tune runs standalone whatever --master_addr says, and each node would wait alone.",
+            fix=f"Add:\n  --rdzv_backend c10d --rdzv_endpoint {quote(given.get('master_addr', 'FIRST_NODE'))}:29400",
+        )
+    read = launching.read_launch(["torchrun", *options, *["--standalone"] * alone, launching.PROGRAM], context)
+    if read.job is None:
+        return read
+    launcher = LAUNCHER if alone else replace(read.job.launcher, name=NAME)
+    return replace(read, job=replace(read.job, launcher=launcher, program=command))
+
+
+def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recipe | None:
+    if task == "run":
+        _, task, arguments = _split(arguments, context)
+    if task in NO_TRAINING or "--config" not in arguments[:-1]:
+        return None
+    at = arguments.index("--config")
+    config = arguments[at + 1]
+    settings = _read(config, arguments[:at] + arguments[at + 2 :], context)
+    made = Translation(NAME, settings, flag="{key}={{}}")
+    made.take(FIELDS)
+    made.put("model_loader", NAME)
+    made.put("objective", next((OBJECTIVES[word] for word in task.split("_") if word in OBJECTIVES), "sft"))
+    precision = vocabulary.dtype(settings.get("dtype", "bf16" if settings.partial else None))
+    made.put("precision", precision, "dtype")
+    made.put("pure", precision == "bf16", "dtype")
+    made.put("attention", "sdpa")
+    made.put("low_cpu_mem_usage", True)
+    made.put("report_to", ("wandb",) if "wandb" in settings.word("metric_logger._component_") else ())
+    made.put("fused_loss", _component(settings, "loss").startswith(("LinearCross", "CEWithChunked")), "loss")
+    optimizer = _component(settings, "optimizer")
+    fused = optimizer == "AdamW" and settings.on("optimizer.fused")
+    made.put("optimizer", "adamw_torch_fused" if fused else OPTIMIZERS.get(optimizer), "optimizer._component_")
+    _read_tuning(made, f"{task} {config}")
+    if not task.endswith("single_device") and job.rendezvous != "none":
+        sharding = "grad_op" if settings.get("fsdp_reshard_after_forward") is False else "full"
+        made.put("strategy", "fsdp", sure=task.removesuffix(".py").endswith("_distributed"))
+        made.put("fsdp", Fsdp(version=2, sharding=sharding, cpu_ram_efficient_loading=True))  # type: ignore[arg-type]
+        made.put("offload", "all" if settings.on("fsdp_cpu_offload") else "none", "fsdp_cpu_offload")
+    made.leave_out(
+        {
+            f"the optimizer {optimizer}": optimizer and optimizer not in OPTIMIZERS,
+            "an optimizer in the backward pass": settings.on("optimizer_in_bwd"),
+            "activation offloading": settings.on("enable_activation_offloading"),
+            "tensor parallelism": settings.several("tensor_parallel_dim"),
+            "sequence parallelism": settings.several("context_parallel_dim"),
+            "replicated shards": settings.several("data_parallel_replicate_dim"),
+        }
+    )
+    return made.recipe()
+
+
+def _split(words: list[str], context: Context) -> tuple[list[str], str, list[str]]:
+    """torchrun's flags, the recipe, and the recipe's own words."""
+    if "--config" not in words[:-1]:
+        raise Refused("tune run is given no --config", fix="Add after the recipe, as two words:\n  --config FILE")
+    parsed = GRAMMAR.parse(words, context.version("torch"))
+    return words[: words.index(parsed.script)], parsed.script, list(parsed.arguments)
+
+
+def _read(config: str, overrides: list[str], context: Context) -> Settings:
+    """A name such as llama3_1/8B_lora is one of the files that torchtune ships."""
+    settings = Settings(context)
+    shipped = find_installed(f"recipes/configs/{MISPLACED_CONFIGS.get(config, config)}.yaml", context)
+    if shipped or config.endswith((".yaml", ".yml")) or os.path.isfile(context.environ.path(config)):
+        settings.read_file(str(shipped or config), unique_keys=True)
+    else:
+        settings.partial = True
+    if shipped:
+        settings.file = None  # so that a fix is an override, not an edit of the package
+    for word in overrides:
+        key, equals, value = word.partition("=")
+        if key.startswith("~"):
+            settings.set(key[1:], None, Source("flag", f"{key[1:]}="))
+        elif not equals or "=" in value:
+            fix = "Write each as key=value, with one equals sign."
+            raise Refused(
+                f"{word} is not an override", cause="The recipe would stop as it reads its settings.", fix=fix
+            )
+        else:
+            settings.read_overrides([f"{key}._component_={value}" if settings.find(f"{key}._component_") else word])
+    settings.resolve()
+    return settings
+
+
+def _component(settings: Settings, key: str) -> str:
+    return str(settings.get(f"{key}._component_", "")).rpartition(".")[2]
+
+
+def _read_tuning(made: Translation, names: str) -> None:
+    settings = made.settings
+    builder = _component(settings, "model") or names
+    quantized = "qlora" in builder or "qdora" in builder or settings.on("model.quantize_base")
+    adapted = "lora" in builder or settings.on("model.lora_rank")
+    made.tune("lora" if adapted else "full", "model._component_", 4 if quantized else None)
+    targets = [
+        name.replace("output_", "o_") for name in vocabulary.names(settings.get("model.lora_attn_modules")) or ()
+    ]
+    targets += ["gate_proj", "up_proj", "down_proj"] * settings.on("model.apply_lora_to_mlp")
+    made.put("lora_targets", tuple(targets) or None, "model.lora_attn_modules")

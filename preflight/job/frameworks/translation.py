@@ -1,0 +1,115 @@
+"""Builds a `Recipe` from a framework's settings, keeping each value's source and the framework's word for it."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from preflight.facts.command import Problem
+from preflight.facts.job import Job
+from preflight.facts.recipe import Recipe
+from preflight.facts.training import Source
+from preflight.files import BadFile, read_json
+from preflight.job import vocabulary
+from preflight.job.arguments import literally
+from preflight.job.frameworks.settings import Settings
+from preflight.job.training.deepspeed import strategy_of
+from preflight.job.training.fields import TRAINER_NAMES
+from preflight.plugins import Unavailable
+
+# The Trainer's own arguments. Only these are handed on, since a framework's `model_name` or `dataset` is its own.
+TRAINER_ARGUMENTS = (
+    *vocabulary.TRAINER_DEFAULTS,
+    *TRAINER_NAMES.values(),
+    *("fsdp_config", "eval_strategy", "evaluation_strategy", "dataloader_prefetch_factor", "warmup_ratio"),
+    *("overwrite_output_dir", "load_best_model_at_end", "ddp_backend", "ddp_timeout"),
+)
+
+
+class Translation:
+    def __init__(self, framework: str, settings: Settings, flag: str = "--{key} {{}}") -> None:
+        """`flag` is how the command line sets a key, for a job that has no file."""
+        self.framework, self.settings, self.flag = framework, settings, flag
+        self.arguments: dict[str, Any] = {}
+        self.values: dict[str, Any] = {}
+        self.sources: dict[str, Source] = {}
+        self.spellings: dict[str, str] = {}
+        self.problems: list[Problem] = []
+
+    def take(self, table: Mapping[str, tuple[str, Any]]) -> None:
+        """Fields of `Training`, each with the framework's keys for it, newest first, and its default."""
+        for field, (keys, default) in table.items():
+            read: Callable[[Any], Any] = vocabulary.NAMES[field][0]
+            value = self.settings.get(keys, default)
+            self.put(field, None if value is None or "${" in str(value) else read(value), keys)
+            self.spell(field, keys)
+
+    def put(self, field: str, value: Any, keys: str = "", *, sure: bool = True) -> None:
+        """A value that follows from these keys, or from their defaults."""
+        if value is not None:
+            self.values[field] = value
+            self.sources[field] = self.source(keys) if sure else self.guess()
+
+    def hand_on(self, name: str, value: Any, keys: str = "") -> None:
+        """One of the Trainer's arguments."""
+        if value is not None and "${" not in str(value):
+            self.arguments[name], self.sources[name] = value, self.source(keys)
+
+    def use_trainer(self, defaults: Mapping[str, Any] | None = None) -> None:
+        """For a framework whose settings extend the Trainer's. A default of None is one that we don't know."""
+        self.put("uses_trainer", True)
+        defaults = vocabulary.TRAINER_DEFAULTS | dict(defaults or {})
+        for name in TRAINER_ARGUMENTS:
+            self.hand_on(name, self.settings.get(name, defaults.get(name)), name)
+        for field, name in TRAINER_NAMES.items():
+            self.spell(field, name)
+
+    def source(self, keys: str) -> Source:
+        key = self.settings.find(keys)
+        if key:
+            return self.settings.sources[key]
+        return self.guess() if self.settings.partial else Source("default", self.framework)
+
+    def guess(self) -> Source:
+        return Source("guess", self.framework)
+
+    def spell(self, field: str, keys: str, value: str = "{}") -> None:
+        """How to set a field: where it is set now, else in the file, else on the command line."""
+        key, source = self.settings.find(keys) or keys.split()[0], self.source(keys)
+        if source.kind == "flag":
+            spelling = literally(source.where) + ("{}" if source.where.endswith("=") else " {}")
+        elif self.settings.file and "." not in key:
+            spelling = f"{key}: {{}}  # in {literally(self.settings.file)}"
+        else:
+            spelling = self.flag.format(key=key)
+        self.spellings[field] = spelling.replace("{}", value, 1).rstrip()
+
+    def tune(self, method: str, keys: str, bits: int | None = None) -> None:
+        """A method that is neither full nor LoRA gets the nearer of the two, and is noted as not modelled."""
+        self.put("tuning", "full" if method in ("full", "freeze") else "qlora" if bits else "lora", keys)
+        self.put("quantization_bits", bits, keys)
+        self.leave_out({f"{method} tuning": method not in ("full", "lora", "qlora")})
+
+    def leave_out(self, features: Mapping[str, object]) -> None:
+        """Note those that are in use among features whose memory isn't modelled."""
+        if used := tuple(feature for feature in features if features[feature]):
+            self.put("unmodelled", (*self.values.get("unmodelled", ()), *used))
+
+    def load_on_device(self, job: Job) -> None:
+        """For a framework that loads straight to each rank's GPU, unless FSDP or ZeRO-3 places the weights."""
+        config = self.arguments.get("deepspeed") or {}
+        with contextlib.suppress(BadFile, Unavailable):
+            config = read_json(self.settings.context.environ.path(config)) if isinstance(config, str) else config
+        placed = job.accelerate and job.accelerate.distributed_type in ("FSDP", "DEEPSPEED")
+        if not (placed or self.arguments.get("fsdp") or not isinstance(config, dict) or strategy_of(config) == "zero3"):
+            self.put("device_map", "device")
+        self.put("low_cpu_mem_usage", True)
+
+    def recipe(self) -> Recipe:
+        return Recipe(
+            framework=self.framework,
+            arguments=self.arguments,
+            values=self.values,
+            sources=self.sources,
+            spellings=self.spellings,
+            problems=tuple(self.problems),
+        )
