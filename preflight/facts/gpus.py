@@ -94,6 +94,13 @@ class Driver:
     cards: int = 0  # where NVML shows none: the NVIDIA GPUs on the PCI bus or in /dev
 
 
+@dataclass(frozen=True)
+class Xids:
+    """The GPU errors in the kernel's log, since the driver was last loaded."""
+
+    events: tuple[tuple[str, int, float | None], ...] = ()  # the GPU's bus, the Xid, and its age in seconds
+
+
 def _speed(gpu: Gpu) -> tuple[tuple[int, int], int]:
     return gpu.capability or (0, 0), gpu.total or 0
 

@@ -20,6 +20,15 @@ class NcclSearch:
 
     library: NcclLibrary | None  # None where torch needs libnccl.so.2 and the loader would find none
     pin: tuple[str, str] | None = None  # the wheel that torch requires, and its version
+    lacking: tuple[str, ...] = ()  # functions that torch needs and the library doesn't have
+
+
+@dataclass(frozen=True, kw_only=True)
+class NcclConf:
+    """This machine's nccl.conf files, in the order in which NCCL reads them."""
+
+    entries: tuple[tuple[str, str, str], ...] = ()  # name, value and file
+    ignored: tuple[tuple[str, str], ...] = ()  # names in lines that NCCL passes over, each with its file
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +37,7 @@ class NcclSettings:
 
     values: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)  # for a value that came from a file, which
-    ignored: tuple[tuple[str, str], ...] = ()  # lines that look like settings but do nothing, each with its file
+    ignored: tuple[tuple[str, str], ...] = ()  # those of `NcclConf` that nothing else sets
 
     def number(self, name: str) -> int | None:
         """As NCCL's strtoll reads it: "0x10" is 16, "4M" is 4 and "true" is 0. None if unset or empty."""

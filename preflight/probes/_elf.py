@@ -7,11 +7,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
+from preflight.facts.request import Environ
 from preflight.plugins import Unavailable
 from preflight.text import KiB, MiB
 
 NEEDED, RPATH, RUNPATH = 1, 15, 29
-TABLE_LIMIT = MiB
+TABLE_LIMIT = 32 * MiB
+WEAK = 2
 SCAN_LIMIT = 256 * MiB
 CHUNK, LONGEST_TEXT = 256 * KiB, KiB
 SYSTEM_FOLDERS = ("/lib64", "/usr/lib64", "/lib", "/usr/lib")
@@ -44,12 +46,24 @@ def links(library: Path) -> dict[int, list[str]]:
     return found
 
 
-def locate(name: str, entries: Mapping[int, list[str]], env: Mapping[str, str], cwd: Path) -> Iterator[Path]:
+def symbols(library: Path, prefix: str, *, defined: bool) -> set[str]:
+    """The symbols with this prefix that the library defines, or else that it can't be loaded without."""
+    with _open(library) as file:
+        sections = _sections(file)
+        names = _table(file, *sections.get(b".dynstr", (0, 0)), 1)
+        rows = struct.iter_unpack("<IBxH16x", _table(file, *sections.get(b".dynsym", (0, 0)), 24))
+    starts = (at for at, kind, section in rows if (section if defined else not section and kind >> 4 != WEAK))
+    wanted = prefix.encode()
+    return {os.fsdecode(names[at : names.find(b"\0", at)]) for at in starts if names.startswith(wanted, at)}
+
+
+def locate(name: str, environ: Environ, entries: Mapping[int, list[str]] | None = None) -> Iterator[Path]:
     """The files that could serve a NEEDED entry, in the loader's order [ld.so(8)]."""
+    entries = entries or {RPATH: [], RUNPATH: []}
     folders = [] if entries[RUNPATH] else list(entries[RPATH])
-    folders += re.split("[:;]", path) if (path := env.get("LD_LIBRARY_PATH")) else []
+    folders += re.split("[:;]", path) if (path := environ.variables.get("LD_LIBRARY_PATH")) else []
     folders += entries[RUNPATH]
-    yield from filter(os.path.isfile, (cwd / folder / name for folder in folders))
+    yield from filter(os.path.isfile, (environ.cwd / folder / name for folder in folders))
     cache = Path("/etc/ld.so.cache")
     cached = map(os.fsdecode, cache.read_bytes().split(b"\0")) if os.access(cache, os.R_OK) else ()
     yield from filter(os.path.isfile, (Path(text) for text in cached if text.endswith(f"/{name}")))

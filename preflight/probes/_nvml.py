@@ -11,7 +11,8 @@ import os
 import sys
 
 LIBRARY_NOT_FOUND = 12
-NOT_SUPPORTED, GPU_IS_LOST, RESET_REQUIRED = 3, 15, 16
+NOT_SUPPORTED, GPU_IS_LOST, RESET_REQUIRED, UNKNOWN_ERROR = 3, 15, 16, 999
+LOST = (GPU_IS_LOST, RESET_REQUIRED, UNKNOWN_ERROR)  # many drivers give the last for a GPU that fell off the bus
 P2P_READ, P2P_NVLINK, P2P_OK, P2P_UNKNOWN = 0, 2, 0, 6
 HOST_BRIDGE = 30  # the least common ancestor that is no PCIe switch
 MOST_NVLINKS = 36
@@ -128,7 +129,7 @@ def read() -> "dict[str, Any]":
             handles[index], unified = open_gpu(index)
             devices.append({"index": index, "unified": unified} | describe(handles[index]) | health(handles[index]))
         except pynvml.NVMLError as error:
-            devices.append({"index": index, "error": str(error), "lost": error.value in (GPU_IS_LOST, RESET_REQUIRED)})
+            devices.append({"index": index, "error": str(error), "lost": error.value in LOST})
     for index, handle in handles.items():
         devices[index] |= peers(handle, {number: other for number, other in handles.items() if number != index})
     try:

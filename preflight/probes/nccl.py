@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from preflight.facts.job import Job
-from preflight.facts.nccl import NcclLibrary, NcclSearch, NcclSettings
+from preflight.facts.nccl import NcclConf, NcclLibrary, NcclSearch, NcclSettings
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.request import Environ
 from preflight.files import BadFile, read_bytes
@@ -27,14 +27,20 @@ def nccl_search(torch: Torch, python: PythonEnv, environ: Environ) -> NcclSearch
     entries = _elf.links(user)
     pin = _pin(python)
     if NAME not in entries[_elf.NEEDED]:
-        return NcclSearch(library=_built_in(user), pin=pin)
-    if preloaded := _preloaded(environ):
-        return NcclSearch(library=_library(preloaded, preloaded=True), pin=pin)
-    found = next(_elf.locate(NAME, entries, environ.variables, environ.cwd), None)
+        version, cuda = _banner(user)
+        return NcclSearch(library=NcclLibrary(version=version, cuda=cuda))
+    preloaded = _preloaded(environ)
+    found = preloaded or next(_elf.locate(NAME, environ, entries), None)
     # Where the loader finds none, torch looks along sys.path [torch/__init__.py _preload_cuda_deps].
     wheels = (folder / "nvidia/nccl/lib" / NAME for folder in python.paths)
     found = found or next(filter(os.path.isfile, wheels), None)
-    return NcclSearch(library=_library(found) if found else None, pin=pin)
+    if not found:
+        return NcclSearch(library=None, pin=pin)
+    version, cuda = _banner(found)
+    library = NcclLibrary(version=version, path=Path(os.path.normpath(found)), cuda=cuda, preloaded=bool(preloaded))
+    older = pin and version < version_of(pin[1])
+    lacking = _elf.symbols(user, "nccl", defined=False) - _elf.symbols(found, "nccl", defined=True) if older else ()
+    return NcclSearch(library=library, pin=pin, lacking=tuple(sorted(lacking)))
 
 
 @probe
@@ -45,30 +51,30 @@ def nccl_library(search: NcclSearch) -> NcclLibrary:
 
 
 @probe
-def nccl_settings(environ: Environ, job: Job | None, library: NcclLibrary | None) -> NcclSettings:
-    env = job.env if job else environ.variables
-    values = {name: value for name, value in env.items() if name.startswith("NCCL_")}
-    files = {}
-    ignored = []
-    for path in _conf_files(values, environ, library.version if library else CONF_FILE_SINCE):
+def nccl_conf(environ: Environ, library: NcclLibrary | None) -> NcclConf:
+    entries, ignored = [], []
+    for path in _conf_files(environ, library.version if library else CONF_FILE_SINCE):
         for line in _lines(path):
-            name, equals, value = line.partition("=")
-            if equals and re.fullmatch(r"NCCL_\w+", name, re.ASCII):
-                if name not in values:
-                    values[name], files[name] = value, str(path)
-            elif re.match(r"\ufeff?\s*(export\s+)?NCCL_\w+\s*=", line):
-                ignored.append((line, str(path)))
-    return NcclSettings(values=values, files=files, ignored=tuple(ignored))
+            if setting := re.match(r"(NCCL_\w+)=(.*)", line):
+                entries.append((setting[1], setting[2], str(path)))
+            elif meant := re.match(r"\ufeff?\s*(?:export\s+)?(NCCL_\w+)\s*=", line):
+                ignored.append((meant[1], str(path)))
+    return NcclConf(entries=tuple(entries), ignored=tuple(ignored))
 
 
-def _library(path: Path, preloaded: bool = False) -> NcclLibrary:
-    version, cuda = _banner(path)
-    return NcclLibrary(version=version, path=Path(os.path.normpath(path)), cuda=cuda, preloaded=preloaded)
-
-
-def _built_in(user: Path) -> NcclLibrary:
-    version, cuda = _banner(user)
-    return NcclLibrary(version=version, cuda=cuda)
+@probe(portable=True)
+def nccl_settings(environ: Environ, job: Job | None, conf: NcclConf | None) -> NcclSettings:
+    conf = conf or NcclConf()
+    values = {
+        name: value for name, value in (job.env if job else environ.variables).items() if name.startswith("NCCL_")
+    }
+    files = {}
+    for name, value, file in conf.entries:
+        if name not in values:  # the first definition wins, even an empty one
+            values[name], files[name] = value, file
+    return NcclSettings(
+        values=values, files=files, ignored=tuple(each for each in conf.ignored if each[0] not in values)
+    )
 
 
 def _banner(library: Path) -> tuple[tuple[int, ...], tuple[int, int]]:
@@ -80,10 +86,9 @@ def _banner(library: Path) -> tuple[tuple[int, ...], tuple[int, int]]:
 
 
 def _preloaded(environ: Environ) -> Path | None:
-    nowhere: dict[int, list[str]] = {_elf.RPATH: [], _elf.RUNPATH: []}
     for word in re.split("[ :]", environ.variables.get("LD_PRELOAD", "")):
         if os.path.basename(word).startswith("libnccl.so"):
-            paths = [environ.path(word)] if "/" in word else _elf.locate(word, nowhere, environ.variables, environ.cwd)
+            paths = [environ.path(word)] if "/" in word else _elf.locate(word, environ)
             if found := next(filter(os.path.isfile, paths), None):
                 return found
     return None
@@ -96,9 +101,9 @@ def _pin(python: PythonEnv) -> tuple[str, str] | None:
     return (found[1].replace("_", "-"), found[2]) if found else None
 
 
-def _conf_files(values: dict[str, str], environ: Environ, version: tuple[int, ...]) -> list[Path]:
+def _conf_files(environ: Environ, version: tuple[int, ...]) -> list[Path]:
     system = Path("/etc/nccl.conf")
-    if version >= CONF_FILE_SINCE and (named := values.get("NCCL_CONF_FILE")):
+    if version >= CONF_FILE_SINCE and (named := environ.variables.get("NCCL_CONF_FILE")):
         return [environ.path(named), system]
     try:
         home = environ.home if version >= HOME_VARIABLE_SINCE else Path(pwd.getpwuid(os.getuid()).pw_dir)

@@ -1,0 +1,63 @@
+"""The libcuda that the job will load, and the GPUs that its torch has code for."""
+
+import os
+import re
+import sys
+
+from preflight.child import Hung, run_child
+from preflight.facts.cuda import CudaDriver, TorchKernels
+from preflight.facts.python import Torch
+from preflight.facts.request import Deadline, Environ
+from preflight.plugins import NotApplicable, Unavailable, probe
+from preflight.probes import _elf
+from preflight.probes.gpus import cuda_release
+
+PATIENCE, SHARE = 5.0, 0.25  # seconds, and at most this share of the deadline
+DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
+# cuInit makes no context, so it takes no GPU memory and disturbs no running job.
+ASK = """
+import ctypes, os
+def say(name, value): print(name, value, flush=True)
+try:
+    cuda = ctypes.CDLL("libcuda.so.1")
+except OSError:
+    os._exit(0)
+version = ctypes.c_int()
+cuda.cuDriverGetVersion(ctypes.byref(version))
+say("version", version.value)
+say("path", next((line.split(None, 5)[5].strip() for line in open("/proc/self/maps") if "/libcuda." in line), ""))
+say("error", cuda.cuInit(0))
+os._exit(0)
+"""
+
+
+@probe
+def cuda_driver(environ: Environ, deadline: Deadline) -> CudaDriver:
+    if not any(map(os.path.exists, DEVICES)):
+        raise NotApplicable("there is no NVIDIA GPU")
+    first = environ.variables.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]  # each further GPU slows cuInit
+    env = {**environ.variables, "CUDA_VISIBLE_DEVICES": first}
+    patience = min(PATIENCE, SHARE * deadline.remaining())
+    try:
+        done = run_child([sys.executable, "-I", "-S", "-c", ASK], timeout=patience, env=env, cwd=environ.cwd)
+        output, ended = done.stdout, done.returncode == 0
+    except Hung as late:
+        output, ended = late.output, False
+    said = dict(re.findall(r"(?m)^(version|path|error) (.*)$", output))
+    if "version" in said:
+        error = int(said["error"]) if "error" in said else None
+        return CudaDriver(version=cuda_release(int(said["version"])), path=said.get("path") or None, error=error)
+    if not ended:
+        raise Unavailable("libcuda gave no answer", "raise --timeout")
+    return CudaDriver()
+
+
+@probe
+def torch_kernels(torch: Torch) -> TorchKernels:
+    if not torch.cuda:
+        raise NotApplicable("this torch is not built for CUDA")
+    library = torch.folder / "lib/libtorch_python.so"
+    for text in _elf.constants(library, b"sm_"):
+        if re.fullmatch(r"((sm|compute)_\d{2,3}[af]? ?)+", text):
+            return TorchKernels(tuple(text.split()))
+    raise Unavailable(f"{library.name} lists no GPU architectures")
