@@ -11,11 +11,12 @@ from typing import Any, TypeVar, cast
 
 from preflight.catalog import Catalog
 from preflight.facts.request import Deadline
-from preflight.findings import Finding, skipped, unknown
+from preflight.findings import Finding, Status, skipped, unknown
 from preflight.plugins import Check, NotApplicable, Probe, Unavailable
 
 Fact = TypeVar("Fact")
 Task = Probe[..., Any] | Check[...]
+NOTHING = "nothing to judge"
 GRACE = 1.0  # at most this many seconds of the deadline are kept for what waits on an abandoned probe
 
 
@@ -31,16 +32,31 @@ class Engine:
         """
         self._catalog = catalog
         self._elsewhere = elsewhere
-        self._end = time.monotonic() + timeout
-        self._deadline = Deadline(self._end - min(GRACE, timeout / 5))
-        self._results: dict[object, object] = {Deadline: self._deadline, **given}  # type: ignore[dict-item]
+        self._results: dict[object, object] = dict(given.items())
         self._done: queue.SimpleQueue[tuple[Task, object]] = queue.SimpleQueue()
+        self.allow(timeout)
+
+    def allow(self, timeout: float) -> None:
+        """Set the deadline, counted from now."""
+        self._end = time.monotonic() + timeout
+        self._results[Deadline] = self._deadline = Deadline(self._end - min(GRACE, timeout / 5))
+
+    def give(self, fact: type, value: object) -> None:
+        self._results[fact] = value
+
+    def forget(self, fact: type) -> None:
+        """Have the fact read again when it is next needed."""
+        self._results.pop(fact, None)
 
     def judge(self, checks: Iterable[Check[...]], also: Iterable[type] = ()) -> list[Finding]:
         """Run the checks, and read the facts in `also` meanwhile."""
         checks = list(checks)
         self._run([*checks, *filter(None, map(self._probe_for, also))])
-        return [replace(finding, check=check.id) for check in checks for finding in self._findings(check)]
+        by_id: dict[str, list[Finding]] = {check.id: [] for check in checks}
+        for check in checks:
+            for finding in (replace(finding, check=check.id) for finding in self._findings(check)):
+                by_id[check.id] += [] if finding in by_id[check.id] else [finding]
+        return [finding for findings in by_id.values() for finding in _without_needless_skips(findings)]
 
     def gather(self, *facts: type) -> None:
         """Read these facts side by side."""
@@ -66,7 +82,7 @@ class Engine:
             return [unknown(result.reason, fix=result.fix)]
         if not all(isinstance(finding, Finding) for finding in cast(list[object], result)):
             return [unknown(f"{_name(check)} gave something that is not a Finding")]
-        return cast(list[Finding], result) or [skipped("nothing to judge")]
+        return cast(list[Finding], result) or [skipped(NOTHING)]
 
     def _probe_for(self, fact: type) -> Task | None:
         """The probe that still has to run for a fact, if any."""
@@ -149,6 +165,12 @@ class Engine:
             where = f"{Path(place.filename).name}:{place.lineno}"
             result = Unavailable(f"{_name(task)} crashed at {where}: {type(error).__name__}: {error}")
         self._done.put((task, result))
+
+
+def _without_needless_skips(findings: list[Finding]) -> list[Finding]:
+    """An id may have several checks, and is skipped only if they all are."""
+    judged = [finding for finding in findings if finding.status is not Status.SKIP]
+    return judged or [min(findings, key=lambda finding: finding.summary == NOTHING)]
 
 
 def _name(task: Task) -> str:

@@ -95,10 +95,10 @@ def _refuse_oversized(path: Path, text: str) -> None:
             raise Unavailable(f"{path} is over the limit of {VALUE_LIMIT:,} values or {DEPTH_LIMIT} levels")
 
 
-def read_kernel(path: Path | str) -> str | None:
+def read_kernel(path: Path | str, limit: int = -1) -> str | None:
     """A small file of /proc or /sys, stripped; None where it is absent or forbidden."""
     try:
         with open(path, errors="replace") as file:
-            return file.read().strip()
+            return file.read(limit).strip()
     except OSError:
         return None

@@ -1,5 +1,6 @@
 """Keeps tokens and passwords out of everything that we print or store."""
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -26,7 +27,7 @@ def is_secret(name: str) -> bool:
 def secrets_in(variables: Mapping[str, str], words: Sequence[str] = ()) -> set[str]:
     """The secret values of an environment and a command line."""
     pairs = [*variables.items(), *(word.partition("=")[::2] for word in words)]
-    pairs += [(flag, value) for flag, value in zip(words, words[1:], strict=False) if flag[:1] == "-" != value[:1]]
+    pairs += [(flag, value) for flag, value in itertools.pairwise(words) if flag[:1] == "-" != value[:1]]
     return {value for name, value in pairs if is_secret(name) and len(value) >= SHORTEST}
 
 

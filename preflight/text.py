@@ -52,7 +52,11 @@ def quote(word: object) -> str:
     if text.isprintable():
         return "'" + text.replace("'", "'\"'\"'") + "'"
     data = text.encode(errors="surrogateescape")
-    return "$'" + "".join(chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\x{byte:02x}" for byte in data) + "'"
+    return (
+        "$'"
+        + "".join(chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\x{byte:02x}" for byte in data)
+        + "'"
+    )
 
 
 def version_of(text: str) -> tuple[int, ...]:

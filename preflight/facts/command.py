@@ -1,6 +1,15 @@
 """The command line, as typed."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runner:
+    """A wrapper that names the job's Python, such as `uv run` or `conda run`."""
+
+    tool: str
+    options: Mapping[str, str] = field(default_factory=dict)  # its flags as typed, with their values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,7 +20,7 @@ class Command:
     start: int = 0  # where the launcher's own words begin
     wrappers: tuple[str, ...] = ()  # such as "nohup" and "uv"
     elsewhere: str | None = None  # the wrapper that runs the job on another machine, such as "srun"
-    python_prefix: str | None = None  # the environment that `uv run` or `conda run` names
+    runner: Runner | None = None
 
     @property
     def inner(self) -> tuple[str, ...]:
@@ -27,3 +36,13 @@ class Problem:
     fix: str
     cause: str = ""
     certain: bool = True  # the real tool would refuse it
+    flag: str = ""  # the problem is none if the script declares this flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class Executable:
+    """The launcher's program."""
+
+    name: str  # as typed
+    path: str | None  # None where it can't be run
+    exists: bool

@@ -59,3 +59,11 @@ class HostMemory:
     def headroom_with_swap(self) -> int:
         within_limits = (limit.headroom + min(limit.swap, self.swap_free) for limit in self.limits)
         return min([self.available + self.swap_free, *within_limits])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Login:
+    """How this process is tied to a login that may end."""
+
+    terminal: bool  # it has a controlling terminal, or is part of an ssh login
+    ignores_hangup: bool  # as under nohup

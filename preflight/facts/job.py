@@ -70,6 +70,8 @@ class Job:
     if_port_taken: Literal["fatal", "joins", "moves", "unknown"] = "fatal"
     on_cpu: bool = False  # no GPU is used: ranks talk through gloo
     devices_note: str = ""  # where the launcher overrules CUDA_VISIBLE_DEVICES, how, and what to type instead
+    per_task: bool = False  # srun or mpirun starts the ranks, and this is one of them: it may see only its own GPU
+    doubt: str = ""  # why what we see here may not be what the job will meet, so that nothing here may stop it
     env: Mapping[str, str] = field(default_factory=dict, repr=False)  # as the ranks will see it
     accelerate: AccelerateSettings | None = None
     framework: str | None = None  # such as "axolotl"
@@ -91,3 +93,14 @@ class Launch:
 
     job: Job | None  # None where the launcher would refuse to start
     problems: tuple[Problem, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScriptFile:
+    """Whether the script that the command names is there."""
+
+    name: str  # as typed
+    folder: str  # where the job starts
+    exists: bool
+    usable: bool  # readable, and no bare folder
+    similar: str | None = None  # a script beside it with nearly that name

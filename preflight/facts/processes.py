@@ -18,6 +18,8 @@ class Process:
     command: str  # one printable line, without secrets
     resident: int = 0
     gpu_open: bool | None = None  # it has /dev/nvidia* open; None without permission to look
+    sibling: bool = False  # another task of the srun or mpirun job that we are part of
+    launcher: bool = False  # it is torchrun, deepspeed or the like
 
     def describe(self) -> str:
         """As in "pid 4121 (yours, 3 h old): python finetune.py"."""

@@ -21,6 +21,8 @@ class PythonEnv:
     paths: tuple[Path, ...] = ()  # sys.path: PYTHONPATH, the standard library, site-packages and their .pth lines
     site_packages: tuple[Path, ...] = ()
     packages: Mapping[str, Package] = field(default_factory=dict, repr=False)  # by name-like-this
+    active_prefix: Path | None = None  # the activated environment, where that is another one
+    may_change: bool = False  # a wrapper such as `uv run` may install packages before the job starts
 
     def version(self, name: str) -> tuple[int, ...] | None:
         """An installed distribution's version, as in (4, 46, 3)."""

@@ -4,7 +4,9 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from preflight.findings import Finding, Status
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,8 +24,25 @@ class Options:
     only: tuple[str, ...] = ()
     skip: tuple[str, ...] = ()
     warn_only: tuple[str, ...] = ()
+    fail_on: Status = Status.FAIL  # the least status that stops a job
+    fault: Literal["node"] | None = None  # only a certain failure of the node counts
     job: Mapping[str, Any] = field(default_factory=dict)  # overrides, by field name of `Job` or `Training`
     job_defaults: Mapping[str, Any] = field(default_factory=dict)  # the same, used only where nothing was read
+
+    def stops(self, finding: Finding) -> bool:
+        """Whether this finding gives a non-zero exit."""
+        if finding.check in self.warn_only:
+            return False
+        if self.fault:
+            return finding.status is Status.FAIL and finding.fault == self.fault
+        return finding.status.severity >= self.fail_on.severity
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What would stop the job on this node. It is given once the ordinary checks have run."""
+
+    blockers: tuple[Finding, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ class Context:
     python: PythonEnv | None = None  # None where it was not seen, as are the two below
     gpus: Gpus | None = None
     hostname: str | None = None
+    addresses: tuple[str, ...] = ()  # this machine's
 
     def version(self, package: str) -> tuple[int, ...] | None:
         return self.python.version(package) if self.python else None

@@ -1,0 +1,101 @@
+"""gpu-count"""
+
+from collections.abc import Iterator
+
+from preflight.facts.gpus import Gpus
+from preflight.facts.job import Job
+from preflight.facts.python import Torch
+from preflight.facts.request import Options
+from preflight.facts.script import Script
+from preflight.facts.training import Training
+from preflight.findings import Finding, failed, flagged, passed, skipped, unknown
+from preflight.plugins import check
+from preflight.text import count, quote
+
+DEVICES = "CUDA_VISIBLE_DEVICES"
+
+
+@check("gpu-count")
+def enough_gpus(
+    job: Job | None, gpus: Gpus, options: Options, torch: Torch | None, training: Training | None, script: Script | None
+) -> Iterator[Finding]:
+    """Each rank needs a GPU of its own."""
+    present = len(gpus.devices)
+    if options.expect_gpus and present < options.expect_gpus:
+        yield failed(
+            f"{count(present, 'GPU')} found, but {options.expect_gpus} are expected",
+            cause="A GPU has dropped off the bus, or isn't passed into this container or job.",
+            fix="Compare the driver's list with the hardware's:\n  nvidia-smi -L; lspci -d 10de:",
+            fault="node",
+            data={"gpus": present, "expected": options.expect_gpus},
+        )
+    elif job is None:
+        yield passed(count(present, "GPU"), data={"gpus": present}) if present else skipped("no NVIDIA GPU")
+    elif not present and torch and not torch.cuda and not torch.cpu_only:
+        yield unknown(f"torch {torch.version} is not for NVIDIA GPUs, and only those are read")
+    elif job.on_cpu:
+        yield passed(
+            ("the job asks for" if present else "no NVIDIA GPU: the job runs on") + " the CPU, over gloo", notable=True
+        )
+    elif job.nproc_per_node is None:
+        yield unknown("the number of ranks was not seen", fix="pass --nproc-per-node")
+    else:
+        yield _compare(job, job.nproc_per_node, gpus, training, script)
+
+
+def _compare(job: Job, ranks: int, gpus: Gpus, training: Training | None, script: Script | None) -> Finding:
+    visible, present = len(gpus.visible_to(job)), len(gpus.devices)
+    data = {"ranks": ranks, "visible": visible, "gpus": present}
+    if ranks <= visible or (job.per_task and visible):
+        return passed(f"{count(ranks, 'rank')} on {count(visible, 'GPU')}", data=data, notes=_notes(job))
+    causes, fixes = [], []
+    if visible:
+        causes.append('The extra ranks would die of "invalid device ordinal" or "Duplicate GPU detected".')
+        fixes += (
+            [f"Start one rank per GPU:\n  {job.launcher.with_ranks(visible * _total(job))}"]
+            if job.launcher.ranks
+            else []
+        )
+    else:
+        causes.append("The job would crash, or crawl on the CPU.")
+    if visible < present:
+        causes.append(
+            f"{DEVICES}={quote(job.env.get(DEVICES, ''))} shows {visible} of the {present} here: "
+            "the list ends at its first bad entry, and a repeat hides them all."
+        )
+        devices = ",".join(map(str, range(min(ranks, present))))
+        fixes.insert(0 if ranks <= present else 1, f"Name GPUs that exist:\n  {job.launcher.with_devices(devices)}")
+    if not present:
+        fixes.append(
+            "Ask for GPUs where the container or the job is started:\n  docker run --gpus all ...\n  srun --gres=gpu:"
+            + f"{ranks} ..."
+        )
+    needs_gpu = bool(training and training.certain("strategy") and training.strategy != "ddp")
+    needs_gpu |= bool(training and training.certain("precision") and training.precision != "fp32")
+    return flagged(
+        f"{count(ranks, 'rank')}, but {'only ' if visible else ''}{count(visible, 'GPU')} {'is' if visible == 1 else 'are'} visible",
+        certain=(bool(visible) or needs_gpu) and not _may_share(job, script),
+        cause=" ".join(causes),
+        fix="\n".join([*fixes, *_notes(job)]) or "Start fewer ranks.",
+        fault="job" if visible else "environment",
+        data=data,
+    )
+
+
+def _total(job: Job) -> int:
+    """accelerate counts the ranks of all nodes."""
+    return job.nnodes if "num_processes" in job.launcher.ranks else 1
+
+
+def _notes(job: Job) -> tuple[str, ...]:
+    return (job.devices_note,) if job.devices_note else ()
+
+
+def _may_share(job: Job, script: Script | None) -> bool:
+    """Ranks can share a GPU, or do without one, if they don't talk through NCCL."""
+    gloo = any(word.endswith("gloo") for word in job.program.arguments)
+    return gloo or job.env.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1" or bool(script and _avoids_nccl(script))
+
+
+def _avoids_nccl(script: Script) -> bool:
+    return script.cpu_only or script.backend == "gloo" or script.distributed is False

@@ -1,0 +1,96 @@
+"""launch"""
+
+from collections.abc import Iterator
+
+from preflight.facts.command import Command, Executable, Problem
+from preflight.facts.host import Login
+from preflight.facts.job import Launch, ScriptFile
+from preflight.facts.python import PythonEnv
+from preflight.facts.script import Script
+from preflight.facts.training import Training
+from preflight.findings import Finding, failed, flagged, passed, unknown, warned
+from preflight.plugins import check
+from preflight.text import quote
+
+PACKAGES = {"torchrun": "torch", "llamafactory-cli": "llamafactory", "tune": "torchtune", "swift": "ms-swift"}
+
+
+@check("launch")
+def launcher_accepts(
+    command: Command, launch: Launch, training: Training | None, script: Script | None
+) -> Iterator[Finding]:
+    """The launcher, its script and its config files exist, and it accepts its arguments."""
+    declared = script.declared if script else frozenset()
+    for problem in (*launch.problems, *(training.problems if training else ())):
+        if problem.flag[2:].replace("-", "_") not in declared:
+            yield _finding(problem)
+    if command.elsewhere:
+        before = " ".join(map(quote, command.words[: command.start]))
+        yield unknown(
+            f"behind {command.elsewhere}, this machine says nothing of the job",
+            cause="Put preflight where the job runs, just before the launcher:",
+            fix=f"  {before} preflight run -- {quote(command.inner[0]) if command.inner else 'torchrun'} ...",
+            data={"elsewhere": command.elsewhere},
+        )
+    elif launch.job and launch.job.launcher.name != "unknown":
+        yield passed(f"{launch.job.launcher.name} accepts its arguments")
+    elif launch.job and launch.job.doubt:
+        yield unknown(
+            "the launcher inside the shell script was not seen",
+            cause="To check each launcher as the script calls it:",
+            fix=f"  preflight run --intercept -- {' '.join(map(quote, command.inner[:2]))}"
+            + " ..." * bool(command.inner[2:]),
+        )
+    elif launch.job and command.inner:
+        yield unknown(f"{command.inner[0]} is not a launcher that we know", fix="pass --nproc-per-node")
+
+
+def _finding(problem: Problem) -> Finding:
+    return flagged(problem.summary, certain=problem.certain, cause=problem.cause, fix=problem.fix)
+
+
+@check("launch")
+def launcher_exists(executable: Executable, command: Command, python: PythonEnv | None) -> Iterator[Finding]:
+    name = executable.name
+    if executable.exists and not executable.path:
+        yield failed(f"{name} is not executable", fix=f"Allow it:\n  chmod +x {quote(name)}")
+    elif not executable.path and command.runner and (python is None or python.may_change):
+        yield unknown(f"{name} was not found, but `{command.runner.tool} run` may provide it", fix="pass --python")
+    elif not executable.path:
+        installable = name in (*PACKAGES, "deepspeed", "accelerate", "axolotl", "trl", "litgpt")
+        install = f", or install it:\n  pip install {PACKAGES.get(name, name)}" if installable else "."
+        yield failed(
+            f"{name} is not on PATH" if "/" not in name else f"{name} does not exist",
+            cause='The shell would answer "command not found".',
+            fix=f"Check its spelling, and activate the job's environment{install}",
+            fault="environment",
+        )
+
+
+@check("launch")
+def script_exists(file: ScriptFile, launch: Launch) -> Iterator[Finding]:
+    job = launch.job
+    if file.usable or not job or job.launcher.name == "unknown" or job.framework == job.launcher.name:
+        return
+    similar = f"A script with a similar name is there:\n  {quote(file.similar)}" if file.similar else ""
+    yield failed(
+        f"the script {file.name} " + ("can't be read as one" if file.exists else "does not exist"),
+        cause=f"Every rank would exit at once. The job starts in {file.folder}.",
+        fix=similar
+        or f"Change to its folder, or give its whole path:\n  find . -name {quote(file.name.rpartition('/')[2])}",
+    )
+
+
+@check("launch")
+def survives_logout(command: Command, launch: Launch, login: Login) -> Iterator[Finding]:
+    job = launch.job
+    under_nohup = "nohup" in command.wrappers or login.ignores_hangup
+    if not job or not under_nohup or not login.terminal or "setsid" in command.wrappers:
+        return
+    has_agent = job.launcher.name == "torchrun" or (job.launcher.name == "accelerate" and job.distributed)
+    if has_agent and "signals_to_handle" not in job.sources:
+        yield warned(
+            f"nohup doesn't protect {job.launcher.name} from a logout",
+            cause="torchrun's agent sets its own SIGHUP handler, so closing the terminal ends the job.",
+            fix=f"Run it inside tmux, or in a session of its own:\n  setsid nohup {quote(command.inner[0])} ...",
+        )

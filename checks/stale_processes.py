@@ -1,0 +1,49 @@
+"""stale-processes"""
+
+from collections.abc import Iterator, Sequence
+
+from preflight.facts.gpus import Gpus
+from preflight.facts.processes import Leftover, Processes
+from preflight.findings import Finding, passed, unknown, warned
+from preflight.plugins import check
+from preflight.text import count, listing, size
+
+
+@check("stale-processes")
+def no_leftovers(processes: Processes, gpus: Gpus | None) -> Iterator[Finding]:
+    """No rank of an earlier run has outlived its launcher, and no launcher is suspended."""
+    for suspended in (False, True):
+        if group := [each for each in processes.leftovers if each.suspended == suspended]:
+            yield _leftovers(group, processes, gpus)
+    if processes.hidden:
+        yield unknown(f"{count(processes.hidden, 'process')} of other users may be leftover ranks", fix="run as root")
+    elif not processes.leftovers:
+        yield passed("no rank of an earlier run is alive")
+
+
+def _leftovers(group: Sequence[Leftover], processes: Processes, gpus: Gpus | None) -> Finding:
+    pids = {each.process.pid for each in group}
+    used = {
+        gpu.index: [user.used or 0 for user in gpu.users if user.pid in pids] for gpu in (gpus.devices if gpus else ())
+    }
+    on_gpus = {index: sum(amounts) for index, amounts in used.items() if amounts}
+    ports = sorted({port for each in group for port in each.ports})
+    held = [f"{size(sum(on_gpus.values()))} on GPU {listing(on_gpus)}"] if on_gpus else []
+    held += [f"port {listing(ports, 3)}"] if ports else []
+    held += [f"{size(sum(each.process.resident for each in group))} of RAM"]
+    leaders = [each for each in group if each.kind == ("launcher" if each.suspended else "rank")] or group
+    first, are = leaders[0], "is" if len(leaders) == 1 else "are"
+    clean = f"  {processes.clean_command(group)}"
+    if first.suspended:
+        summary = f"{count(len(leaders), 'launcher')} {are} suspended, as by Ctrl-Z"
+        fix = f"Resume it with `fg` in its shell, or end it:\n{clean}"
+    else:
+        summary, fix = f"{count(len(leaders), first.kind)} of an earlier run {are} still alive", clean
+    return warned(
+        summary,
+        cause=f"{first.process.describe()}{' and others' if leaders[1:] else ''}. "
+        f"{'The run' if first.suspended else 'Its launcher is gone, but the run'} still holds {listing(held)}.",
+        fix=fix,
+        fault="node",
+        data={"pids": sorted(pids), "ports": ports, "gpu_memory": sum(on_gpus.values())},
+    )

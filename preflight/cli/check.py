@@ -1,0 +1,22 @@
+"""preflight check"""
+
+from preflight.cli.options import Call, command
+from preflight.cli.waiting import inspect_patiently
+from preflight.settings.table import CHECKS, JOB, LIVE, MACHINE, READING, REPORT, VERDICT, WAIT
+
+
+@command(REPORT, VERDICT, CHECKS, READING, LIVE, WAIT, MACHINE, JOB)
+def app(call: Call) -> int:
+    """Judge a job on this machine, or the machine alone.
+
+    Exits with 0 if nothing blocks the job, 1 if it is not ready, and 2 for misuse.
+
+    \b
+    Examples:
+      preflight check
+      preflight check -- torchrun --nproc_per_node=8 train.py --bf16
+      preflight check --model 7B --tuning lora -- deepspeed train.py
+      preflight check --fault node --expect-gpus 8 --format json
+    """
+    _, report = inspect_patiently(call.prepare, call.values.get("wait"))
+    return call.conclude(report)

@@ -1,0 +1,92 @@
+"""preflight run"""
+
+import os
+from dataclasses import replace
+
+from preflight.cli.console import complain, emit
+from preflight.cli.exits import Exit
+from preflight.cli.launching import become, program_and_environment, refuse_unless_runnable
+from preflight.cli.options import Call, command
+from preflight.cli.waiting import inspect_patiently
+from preflight.inspection import Inspection
+from preflight.report import Report
+from preflight.settings import Misuse
+from preflight.settings.table import CHECKS, JOB, LIVE, READING, REPORT, RUN, VERDICT, WAIT
+
+
+@command(REPORT, VERDICT, CHECKS, READING, LIVE, WAIT, RUN, JOB)
+def app(call: Call) -> int:
+    """Check a job, then launch it.
+
+    The report goes to standard error. The exit code is the job's, or 125 if it was stopped.
+    PREFLIGHT_DISABLE=1 launches at once.
+
+    \b
+    Examples:
+      preflight run -- torchrun --nproc_per_node=8 train.py --bf16
+      preflight run --fix --wait 10m -- deepspeed train.py
+      preflight run --watch -- accelerate launch train.py
+      preflight run --intercept -- bash finetune.sh
+    """
+    words, env = program_and_environment(call.words)
+    if not words:
+        raise Misuse("run needs a command, as in: preflight run -- torchrun train.py")
+    refuse_unless_runnable(words, env)
+    if os.environ.get("PREFLIGHT_DISABLE", "0").lower() not in ("", "0", "false"):
+        become(words, env)
+    inspection = None
+    if call.values.get("intercept") and not _is_launcher(call):
+        from preflight.intercept import intercept
+
+        return intercept(words, env, call.flags("intercept"))
+    try:
+        inspection, report = _inspect(call)
+        _show(call, report)
+    except Misuse:
+        raise
+    except Exception as error:
+        complain(f"internal error, so the job starts unchecked: {type(error).__name__}: {error}")
+    else:
+        if report.blockers:
+            return Exit.STOPPED
+        words, env = program_and_environment(inspection.command.words)
+    if call.values.get("watch"):
+        from preflight.watch import watch
+
+        return watch(words, env, inspection)
+    return become(words, env)
+
+
+def _is_launcher(call: Call) -> bool:
+    from pathlib import Path
+
+    from preflight.job.command import FRAMEWORK_COMMANDS, LAUNCHERS, read_command
+
+    inner = read_command(call.words, {}, Path())[0].inner
+    return bool(inner) and os.path.basename(inner[0]) in LAUNCHERS + FRAMEWORK_COMMANDS
+
+
+def _inspect(call: Call) -> tuple[Inspection, Report]:
+    if call.values.get("fix"):
+        from preflight.fixes import fixed
+
+        words, changes = fixed(call.words, call.options)
+        for change in changes:
+            complain(f"--fix: {change}")
+        call = replace(call, words=words)
+    return inspect_patiently(call.prepare, call.values.get("wait"))
+
+
+def _show(call: Call, report: Report) -> None:
+    table = report.render("table", call.verbose)
+    if report.blockers:
+        ids = ",".join(dict.fromkeys(finding.check for finding in report.blockers))
+        *body, verdict = table.rsplit("\n\n", 1)
+        table = "\n\n".join([*body, f"To launch anyway: preflight run --skip {ids} -- ...\n{verdict}"])
+    if call.format == "table" or call.values.get("output"):
+        emit(table, error=True, colour=True)
+    try:
+        if call.format != "table" or call.values.get("output"):
+            call.emit(report.render(call.format, call.verbose), error=True)
+    except Misuse as trouble:  # a full disk or a missing folder
+        complain(str(trouble))

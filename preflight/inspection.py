@@ -1,0 +1,168 @@
+"""One inspection, from a command line to a report."""
+
+import os
+import shlex
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from preflight.catalog import Catalog, discover
+from preflight.engine import Engine
+from preflight.facts.command import Command
+from preflight.facts.gpus import Gpus
+from preflight.facts.host import Host
+from preflight.facts.job import Job
+from preflight.facts.model import Model
+from preflight.facts.rehearsal import Rehearsal
+from preflight.facts.request import Environ, Options, Standing
+from preflight.facts.training import Training
+from preflight.findings import Finding, Status, skipped, unknown
+from preflight.job.command import read_command
+from preflight.plugins import Check, NotApplicable, Unavailable
+from preflight.redaction import redact, redact_all, secrets_in
+from preflight.report import Report
+from preflight.report.heading import job_record, job_sources, title
+from preflight.settings import Misuse, no_such, options_from, parse_all
+
+TIMEOUT, LIVE_TIMEOUT, PEERS_TIMEOUT = 10.0, 60.0, 600.0
+LATE_CHECKS = {"peers": "--peers", "collective": "--live"}  # they wait for the other checks' results
+SHARES_OUR_FILES = ("srun", "sbatch", "salloc", "qsub", "bsub", "sudo")
+
+
+@dataclass
+class Inspection:
+    command: Command
+    environ: Environ
+    options: Options
+    catalog: Catalog
+    engine: Engine
+    started: float = field(default_factory=time.monotonic)
+
+    def report(self) -> Report:
+        """Run the checks."""
+        chosen = [check for check in self.catalog.checks if self._wanted(check.id)]
+        ordinary = [check for check in chosen if check.id not in LATE_CHECKS]
+        asked = {"peers": self.options.peers, "collective": self.options.live}
+        late = [check for check in chosen if asked.get(check.id)]
+        self.engine.give(Rehearsal, NotApplicable("pass --live"))
+        findings = self._judge(ordinary)
+        self.engine.give(Standing, Standing(tuple(filter(self.options.stops, self.safe(findings)))))
+        if self.options.live:
+            self.engine.forget(Rehearsal)
+        if self.options.live or self.options.peers:
+            self.engine.allow(self._long_timeout())
+        late_findings = self._judge(late)
+        unasked = {check.id for check in chosen if asked.get(check.id) is False}
+        late_findings += [replace(skipped(f"pass {LATE_CHECKS[id]}"), check=id) for id in sorted(unasked)]
+        if self.engine.known(Rehearsal):
+            self.engine.allow(TIMEOUT)
+            findings = self._judge(ordinary)
+        broken = [unknown(reason, check=id) for id, reason in self.catalog.broken.items() if self._wanted(id)]
+        return self.summary([*findings, *late_findings, *broken])
+
+    def summary(self, findings: Iterable[Finding]) -> Report:
+        """A report of these findings, headed by the facts that have been read."""
+        known, secrets = self.engine.known, self._secrets()
+        job, training, host = known(Job), known(Training), known(Host)
+        return Report(
+            findings=tuple(self.safe(findings)),
+            host=host.name if host else os.uname().nodename,
+            job=redact_all(job_record(job, training), secrets) if job else None,
+            title=redact(title(job, training, known(Model), known(Gpus), host), secrets),
+            sources=redact_all(job_sources(job, training), secrets) if job else {},
+            seconds=time.monotonic() - self.started,
+            options=self.options,
+        )
+
+    def safe(self, findings: Iterable[Finding]) -> list[Finding]:
+        """The findings without tokens and passwords."""
+        secrets = self._secrets()
+        return [
+            replace(
+                finding,
+                **{name: redact_all(getattr(finding, name), secrets) for name in ("summary", "cause", "fix", "data")},
+                notes=tuple(redact_all(finding.notes, secrets)),
+            )
+            for finding in findings
+        ]
+
+    def _secrets(self) -> set[str]:
+        return secrets_in(self.environ.variables, self.command.words)
+
+    def _wanted(self, id: str) -> bool:
+        return id not in self.options.skip and (id in self.options.only or not self.options.only)
+
+    def _judge(self, checks: list[Check[...]]) -> list[Finding]:
+        return [self._softened(finding) for finding in self.engine.judge(checks, also=(Job, Training, Host))]
+
+    def _softened(self, finding: Finding) -> Finding:
+        """A failure stands only if what we saw is what the job will meet."""
+        job, elsewhere = self.engine.known(Job), self.command.elsewhere
+        if elsewhere and elsewhere not in SHARES_OUR_FILES and finding.status in (Status.WARN, Status.FAIL):
+            return unknown(f"the job runs behind {elsewhere}, with other files", check=finding.check)
+        doubt = f"the job runs behind {elsewhere}" if elsewhere else job.doubt if job else ""
+        if finding.status is Status.FAIL and doubt and (elsewhere or finding.check != "launch"):
+            return replace(finding, status=Status.WARN, notes=(*finding.notes, f"only a warning, since {doubt}"))
+        if finding.status is Status.FAIL and finding.check in self.options.warn_only:
+            return replace(finding, status=Status.WARN, notes=(*finding.notes, "only a warning, by --warn-only"))
+        return finding
+
+    def _long_timeout(self) -> float:
+        job = self.engine.known(Job)
+        meeting = (job.rendezvous_timeout if job else PEERS_TIMEOUT) if self.options.peers else 0
+        whole = self.options.timeout or meeting + LIVE_TIMEOUT * self.options.live
+        return max(whole - (time.monotonic() - self.started), 0)
+
+
+def prepare(
+    words: Sequence[str] = (),
+    options: Options | None = None,
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    given: Mapping[type, object] | None = None,
+    machine: Mapping[type, object] | None = None,
+) -> Inspection:
+    """Set an inspection up. `given` facts are not probed. With `machine`, a snapshot's facts, this one isn't read."""
+    started, options = time.monotonic(), options or Options()
+    timeout = options.timeout or TIMEOUT
+    catalog = discover(patience=timeout / 3)
+    _refuse_unknown_ids(options, catalog)
+    command, environ = read_command(words, os.environ if env is None else env, Path(os.path.abspath(cwd or ".")))
+    elsewhere = None
+    if machine is not None:
+        command = replace(command, elsewhere=None)
+        elsewhere = Unavailable("a snapshot doesn't hold this", "run preflight on that node")
+    elif command.elsewhere:
+        elsewhere = Unavailable(f"the job runs behind {command.elsewhere}, not here")
+    facts = {**(machine or {}), Command: command, Environ: environ, Options: options, **(given or {})}
+    first_part = min(timeout, TIMEOUT) if options.live or options.peers else timeout
+    engine = Engine(catalog, facts, timeout=first_part - (time.monotonic() - started), elsewhere=elsewhere)
+    return Inspection(command, environ, options, catalog, engine, started)
+
+
+def _refuse_unknown_ids(options: Options, catalog: Catalog) -> None:
+    for name in ("only", "skip", "warn_only"):
+        for id in getattr(options, name):
+            if id not in catalog.ids:
+                raise Misuse(f"--{name.replace('_', '-')}: {no_such('check', id, catalog.ids)} See `preflight list`.")
+
+
+def inspect(
+    command: str | Sequence[str] = (),
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Report:
+    """Judge a launch command on this machine; with no command, the machine alone.
+
+    `options` are those of the command line, as in `skip=["cpu"]` and `model="7B"`. No settings file is read.
+    Raises `ValueError` for a bad option.
+    """
+    words = shlex.split(command) if isinstance(command, str) else [os.fspath(word) for word in command]
+    return prepare(
+        words, options_from(parse_all(options, "inspect()")), env=env, cwd=Path(cwd) if cwd else None
+    ).report()

@@ -1,0 +1,94 @@
+"""accelerate's config file [accelerate commands/config/config_args.py, 1.16]."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from preflight.facts.request import Environ
+from preflight.files import BadFile, read_json, read_yaml
+from preflight.job.context import Refused
+from preflight.text import listing, quote
+
+SECTIONS = ("deepspeed_config", "fsdp_config", "parallelism_config", "megatron_lm_config", "mpirun_config",
+            "fp8_config", "dynamo_config")  # fmt: skip
+KEYS = (
+    *SECTIONS,
+    *[
+        "compute_environment",
+        "distributed_type",
+        "mixed_precision",
+        "use_cpu",
+        "debug",
+        "num_processes",
+        "machine_rank",
+        "num_machines",
+        "gpu_ids",
+        "main_process_ip",
+        "main_process_port",
+        "rdzv_backend",
+        "same_network",
+        "main_training_function",
+        "enable_cpu_affinity",
+        "downcast_bf16",
+        "tpu_name",
+        "tpu_zone",
+        "tpu_use_cluster",
+        "tpu_use_sudo",
+        "command_file",
+        "commands",
+        "tpu_vm",
+        "tpu_env",
+        "fp16",
+        "dynamo_backend",
+        "ipex_config",
+    ],
+)
+TYPES = ("NO", "DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA", "TPU", "TP")  # and MULTI_*
+
+
+def find_config(named: str | None, environ: Environ) -> Path | None:
+    if named is not None:
+        return environ.path(named)
+    cache = environ.variables.get("XDG_CACHE_HOME", "~/.cache")
+    home = environ.variables.get("HF_HOME", f"{cache}/huggingface")
+    folder = environ.home / home[2:] if home.startswith("~/") else environ.path(home)
+    default = folder / "accelerate/default_config.yaml"
+    return default if os.path.isfile(default) else None
+
+
+def read_config(path: Path, name: str, certain: bool) -> Mapping[str, Any]:
+    """`certain`: the installed accelerate is no newer than these tables."""
+    rewrite = f"Correct it, or write it anew:\n  accelerate config --config_file {quote(name)}"
+    try:
+        config = read_json(path) if path.name.endswith(".json") else read_yaml(path)
+        if not isinstance(config, dict):
+            raise BadFile("holds no settings")
+        if config.get("compute_environment") == "AMAZON_SAGEMAKER":
+            return config
+        _validate(config)
+    except BadFile as error:
+        raise Refused(f"{name} {error}", cause="accelerate exits at once.", fix=rewrite) from None
+    if certain and (strange := [str(key) for key in config if key not in KEYS]):
+        import difflib
+
+        close = difflib.get_close_matches(strange[0], KEYS, 1)
+        raise Refused(
+            f"{name} has unknown keys: {listing(strange, 3)}",
+            cause="accelerate exits at once.",
+            fix=f"Rename {strange[0]}:\n  {close[0]}" if close else rewrite,
+        )
+    return config
+
+
+def _validate(config: Mapping[str, Any]) -> None:
+    if "distributed_type" not in config:
+        raise BadFile("has no distributed_type")
+    kind = config["distributed_type"]
+    if kind is False:
+        raise BadFile("has distributed_type: NO without quotes, which YAML reads as false")
+    if kind not in TYPES and not str(kind).startswith("MULTI_"):
+        raise BadFile(f"has the unknown distributed_type {kind!r}")
+    for section in SECTIONS:
+        if not isinstance(config.get(section) or {}, dict):
+            raise BadFile(f"has a {section} that is not a set of keys")

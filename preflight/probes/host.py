@@ -1,0 +1,130 @@
+"""The machine, its memory, and the control groups above this process [kernel admin-guide/cgroup-v1, cgroup-v2]."""
+
+import os
+import re
+import signal
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from preflight.facts.host import Cgroups, Host, HostMemory, Login, MemoryLimit
+from preflight.facts.request import Environ
+from preflight.files import read_kernel
+from preflight.plugins import Unavailable, probe
+
+UNLIMITED = 2**62  # version 1 writes nearly 2**63 for no limit
+
+
+@probe
+def host(environ: Environ) -> Host:
+    env, system = environ.variables, os.uname()
+    signs: dict[Any, object] = {
+        "kubernetes": "KUBERNETES_SERVICE_HOST" in env or os.path.exists("/run/secrets/kubernetes.io"),
+        "apptainer": "APPTAINER_CONTAINER" in env or "SINGULARITY_CONTAINER" in env,
+        "podman": os.path.exists("/run/.containerenv"),
+        "docker": os.path.exists("/.dockerenv"),
+        "other": "container" in env or "ENROOT_PID" in env or "RUNPOD_POD_ID" in env,
+    }
+    return Host(
+        name=system.nodename,
+        container=next((name for name, seen in signs.items() if seen), None),
+        slurm_job=env.get("SLURM_JOB_ID"),
+        uid=os.geteuid(),
+        architecture=system.machine,
+    )
+
+
+@probe
+def cgroups() -> Cgroups:
+    return read_cgroups(read_kernel("/proc/self/cgroup") or "", read_kernel("/proc/self/mountinfo") or "")
+
+
+def read_cgroups(membership: str, mounts: str) -> Cgroups:
+    groups = {}
+    for line in membership.splitlines():
+        _, controllers, path = line.split(":", 2)
+        groups |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
+    mounted: dict[str, tuple[str, Path]] = {}
+    for line in mounts.splitlines():
+        fields, _, system = line.partition(" - ")
+        kind, *_, options = system.split(" ")
+        if kind in ("cgroup", "cgroup2"):
+            root, point = (re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), f) for f in fields.split(" ")[3:5])
+            mounted |= dict.fromkeys(options.split(",") if kind == "cgroup" else [""], (root, Path(point)))
+
+    def folders(controller: str) -> tuple[Path, ...]:
+        key = controller if controller in groups else ""  # on a hybrid host, version 1 has the controllers
+        if key not in groups or key not in mounted:
+            return ()
+        (root, point), group = mounted[key], groups[key]
+        tails = [group.relative_to(root)] if group.is_relative_to(root) and ".." not in group.parts else []
+        leaves = (point / tail for tail in (*tails, str(group).lstrip("/")) if ".." not in str(tail))
+        leaf = next(filter(os.path.isdir, leaves), point)
+        return tuple(folder for folder in (leaf, *leaf.parents) if folder.is_relative_to(point))
+
+    return Cgroups(memory=folders("memory"), cpu=folders("cpu"), pids=folders("pids"))
+
+
+def counters(path: Path | str) -> dict[str, int]:
+    """A file with a name and a number on each line."""
+    return {name: int(value) for name, value in re.findall(r"(?m)^([^\s:]+):?\s+(\d+)", read_kernel(path) or "")}
+
+
+@probe
+def host_memory(cgroups: Cgroups) -> HostMemory:
+    kibibytes = counters("/proc/meminfo")
+    if "MemAvailable" not in kibibytes:
+        raise Unavailable("/proc/meminfo can't be read")
+    total, available, swap = (kibibytes.get(name, 0) * 1024 for name in ("MemTotal", "MemAvailable", "SwapFree"))
+    available += _zfs_cache()
+    return HostMemory(
+        total=total, available=min(available, total), swap_free=swap, limits=tuple(_limits(cgroups.memory))
+    )
+
+
+def _zfs_cache() -> int:
+    """ZFS gives its cache back under pressure, but MemAvailable doesn't count it."""
+    found = dict(re.findall(r"(?m)^(size|c_min) +\d+ +(\d+)", read_kernel("/proc/spl/kstat/zfs/arcstats") or ""))
+    return max(int(found.get("size", 0)) - int(found.get("c_min", 0)), 0)
+
+
+def _number(folder: Path, name: str) -> int | None:
+    text = read_kernel(folder / name) or ""
+    return int(text) if text.isdecimal() and int(text) < UNLIMITED else None
+
+
+def _limits(folders: tuple[Path, ...]) -> Iterator[MemoryLimit]:
+    for folder in folders:
+        stat = counters(folder / "memory.stat")
+        if (usage := _number(folder, "memory.current")) is not None:
+            limit, swap = _number(folder, "memory.max"), _number(folder, "memory.swap.max")
+            swap = swap and swap - (_number(folder, "memory.swap.current") or 0)
+            cache = sum(stat.get(name, 0) for name in ("active_file", "inactive_file", "slab_reclaimable"))
+        else:
+            usage, limit = _number(folder, "memory.usage_in_bytes") or 0, _number(folder, "memory.limit_in_bytes")
+            both = _number(folder, "memory.memsw.limit_in_bytes")
+            if folder == folders[-1] and (hidden := stat.get("hierarchical_memory_limit", UNLIMITED)) < (
+                limit or UNLIMITED
+            ):
+                limit = hidden  # set above what this container may see
+            swap = both and limit and both - limit
+            cache = stat.get("total_active_file", 0) + stat.get("total_inactive_file", 0)
+        if limit is not None:
+            yield MemoryLimit(
+                path=str(folder),
+                limit=limit,
+                used=max(usage - cache, 0),
+                swap=UNLIMITED if swap is None else max(swap, 0),
+            )
+
+
+@probe
+def login(environ: Environ) -> Login:
+    env = environ.variables
+    terminal = (read_kernel("/proc/self/stat") or "").rpartition(") ")[2].split()[4:5] not in ([], ["0"])
+    over_ssh = "SSH_TTY" in env and os.getsid(0) != os.getpid()
+    outlives_logout = "TMUX" in env or "STY" in env or (not terminal and "SLURM_JOB_ID" in env)
+    return Login(
+        terminal=(terminal or over_ssh) and not outlives_logout,
+        ignores_hangup=signal.getsignal(signal.SIGHUP) == signal.SIG_IGN,
+    )

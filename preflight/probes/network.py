@@ -1,0 +1,102 @@
+"""Interfaces, name resolution, and the way to the master."""
+
+import errno
+import queue
+import re
+import socket
+import threading
+from ipaddress import ip_address
+
+from preflight.facts.host import Host
+from preflight.facts.job import Job
+from preflight.facts.network import Interface, Interfaces, Lookup, Master, OwnName
+from preflight.facts.request import Deadline, Options
+from preflight.files import read_kernel
+from preflight.plugins import NotApplicable, probe
+
+DNS_PATIENCE = 2.0
+CONNECT_PATIENCE = 0.7
+
+
+@probe
+def interfaces() -> Interfaces:
+    import psutil
+
+    states, found = psutil.net_if_stats(), []
+    for name, entries in psutil.net_if_addrs().items():
+        addresses = tuple(
+            f"{entry.address.partition('%')[0]}/{int(ip_address(entry.netmask or '0.0.0.0')).bit_count()}"
+            for entry in entries
+            if entry.family in (socket.AF_INET, socket.AF_INET6)
+        )
+        state = states.get(name.partition(":")[0])
+        flags = state.flags.split(",") if state else ["up", "running"]
+        mtu = state.mtu if state else None
+        found.append(Interface(name=name, addresses=addresses, up="up" in flags, running="running" in flags, mtu=mtu))
+    route = re.search(r"(?m)^(\S+)\t00000000\t", read_kernel("/proc/net/route") or "")
+    return Interfaces(all=tuple(found), default_route=route[1] if route else None)
+
+
+def resolve(name: str, options: Options, deadline: Deadline) -> Lookup:
+    """getaddrinfo can't be interrupted, so it runs in a thread that can be left behind."""
+    answers: queue.SimpleQueue[Lookup] = queue.SimpleQueue()
+
+    def ask(flags: int) -> None:
+        try:
+            entries = socket.getaddrinfo(name.encode(errors="replace"), None, type=socket.SOCK_STREAM, flags=flags)
+            addresses = dict.fromkeys(str(entry[4][0]).partition("%")[0] for entry in entries)
+            answers.put(Lookup(name=name, addresses=tuple(addresses)))
+        except OSError as error:
+            unknown = error.errno in (socket.EAI_NONAME, socket.EAI_NODATA)
+            answers.put(Lookup(name=name, failure="not asked" if flags else "no such name" if unknown else "no answer"))
+
+    if options.offline:
+        rows = (line.partition("#")[0].split() for line in (read_kernel("/etc/hosts") or "").splitlines())
+        if listed := tuple(row[0].partition("%")[0] for row in rows if name in row[1:]):
+            return Lookup(name=name, addresses=listed)
+    threading.Thread(target=ask, args=(socket.AI_NUMERICHOST if options.offline else 0,), daemon=True).start()
+    try:
+        return answers.get(timeout=min(DNS_PATIENCE, deadline.remaining() / 2))
+    except queue.Empty:
+        return Lookup(name=name, failure="no answer")
+
+
+@probe
+def own_name(job: Job | None, host: Host, options: Options, deadline: Deadline) -> OwnName:
+    if job and job.rendezvous != "c10d" and not (job.on_cpu and job.nnodes > 1):
+        raise NotApplicable("this job doesn't use the machine's name")
+    return OwnName(lookup=resolve(host.name, options, deadline))
+
+
+@probe
+def master(job: Job, interfaces: Interfaces, options: Options, deadline: Deadline) -> Master:
+    if not job.master_addr:
+        raise NotApplicable("the job names no master")
+    lookup = resolve(job.master_addr, options, deadline)
+    if not lookup.addresses:
+        return Master(lookup=lookup)
+    own = [address for address in lookup.addresses if address in interfaces.addresses]
+    if own or lookup.loopback or "0.0.0.0" in lookup.addresses:
+        return Master(lookup=lookup, local=True, source=(own or lookup.addresses)[0])
+    address, source = next(((a, source) for a in lookup.addresses if (source := _source(a))), (None, None))
+    if not address or options.offline or options.peers or not job.master_port or job.nnodes == 1 or job.node_rank == 0:
+        return Master(lookup=lookup, source=source)
+    try:
+        socket.create_connection((address, job.master_port), min(CONNECT_PATIENCE, deadline.remaining() / 2)).close()
+    except TimeoutError:
+        return Master(lookup=lookup, source=source, answer="silent")
+    except OSError as error:
+        return Master(
+            lookup=lookup, source=source, answer="refused" if error.errno == errno.ECONNREFUSED else "unreachable"
+        )
+    return Master(lookup=lookup, source=source, answer="open")
+
+
+def _source(address: str) -> str | None:
+    """Connecting a datagram socket looks up the route, and sends nothing."""
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as trial:
+            trial.connect((address, 9))
+            return str(trial.getsockname()[0])
+    except OSError:
+        return None

@@ -1,0 +1,127 @@
+"""The job's Python environment, read from its files as the site module would."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from preflight.facts.command import Command
+from preflight.facts.python import Package, PythonEnv, Torch
+from preflight.facts.request import Deadline, Environ, Options
+from preflight.files import read_kernel
+from preflight.plugins import NotApplicable, Unavailable, probe
+from preflight.probes._interpreter import FIX, find_interpreter
+from preflight.text import version_of
+
+
+@probe
+def python_env(command: Command, environ: Environ, options: Options, deadline: Deadline) -> PythonEnv:
+    executable = find_interpreter(command, environ, options, deadline.remaining() / 2)
+    env, real = environ.variables, Path(os.path.realpath(executable))
+    venv = _venv_settings(executable.parent.parent)
+    base = real.parent.parent
+    if venv and base == Path(os.path.realpath(executable.parent.parent)) and "home" in venv:
+        base = Path(venv["home"]).parent  # the interpreter was copied, not linked
+    prefix = executable.parent.parent if venv else base
+    folder = _library_folder(real, prefix)
+    sites = [*_site_folders(prefix, folder, system=not venv)] if venv else []
+    if not venv or venv.get("include-system-site-packages", "true").lower() == "true":
+        if not env.get("PYTHONNOUSERSITE"):
+            sites += _site_folders(Path(env.get("PYTHONUSERBASE") or environ.home / ".local"), folder, system=False)
+        sites += _site_folders(base, folder, system=True)
+    paths = [environ.path(entry) for entry in env["PYTHONPATH"].split(":")] if env.get("PYTHONPATH") else []
+    for library in (base / "lib" / folder, base / "lib64" / folder):
+        paths += [library, library / "lib-dynload"] if os.path.exists(library / "os.py") else []
+    for site in sites:
+        paths += [site, *_path_files(site)]
+    paths = list(dict.fromkeys(paths))
+    active = env.get("VIRTUAL_ENV") or env.get("CONDA_PREFIX")
+    runner = command.runner
+    major, minor, _ = version_of(folder.removeprefix("python"))
+    return PythonEnv(
+        executable=executable,
+        prefix=prefix,
+        python=(major, minor),
+        paths=tuple(paths),
+        site_packages=tuple(sites),
+        packages=dict(package for path in reversed(paths) for package in _packages(path)),
+        active_prefix=Path(active)
+        if active and not runner and os.path.realpath(active) != os.path.realpath(prefix)
+        else None,
+        may_change=bool(
+            runner
+            and runner.tool in ("uv", "pixi")
+            and ("--no-sync" not in runner.options or "--with" in runner.options)
+        ),
+    )
+
+
+def _venv_settings(prefix: Path) -> dict[str, str]:
+    lines = (line.partition("=") for line in (read_kernel(prefix / "pyvenv.cfg") or "").splitlines())
+    return {key.strip().lower(): value.strip() for key, equals, value in lines if equals}
+
+
+def _listing(folder: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []
+
+
+def _library_folder(real: Path, prefix: Path) -> str:
+    """Such as "python3.11"."""
+    for name in (real.name, *_listing(prefix / "lib")):
+        if re.fullmatch(r"python\d\.\d+t?", name) and not os.path.islink(prefix / "lib" / name):
+            return name
+    raise Unavailable(f"the version of {real} was not found", FIX)
+
+
+def _site_folders(prefix: Path, folder: str, system: bool) -> list[Path]:
+    names = [f"lib/{folder}/site-packages", f"lib64/{folder}/site-packages"]
+    if system:  # Debian and Red Hat
+        names = [
+            f"local/lib/{folder}/dist-packages",
+            *(f"local/{name}" for name in names),
+            "lib/python3/dist-packages",
+            *names,
+        ]
+    found = {os.path.realpath(prefix / name): prefix / name for name in reversed(names) if os.path.isdir(prefix / name)}
+    return [prefix / name for name in names if prefix / name in found.values()]
+
+
+def _path_files(site: Path) -> Iterator[Path]:
+    for name in _listing(site):
+        if name.endswith(".pth") and os.path.isfile(site / name):
+            for line in (read_kernel(site / name) or "").splitlines():
+                if (
+                    line.strip()
+                    and not line.startswith(("#", "import ", "import\t"))
+                    and os.path.isdir(site / line.rstrip())
+                ):
+                    yield Path(os.path.normpath(site / line.rstrip()))
+
+
+def _packages(folder: Path) -> Iterator[tuple[str, Package]]:
+    for entry in _listing(folder):
+        if entry.endswith((".dist-info", ".egg-info")) and not entry.startswith("~"):
+            name, _, rest = entry.rpartition(".")[0].partition("-")
+            version = rest.partition("-")[0]
+            if not version:  # a development install
+                found = re.search(r"(?m)^Version: *(\S+)", read_kernel(folder / entry / "PKG-INFO", 4096) or "")
+                version = found[1] if found else ""
+            yield name.lower().replace("_", "-").replace(".", "-"), Package(version, folder / entry)
+
+
+@probe
+def torch(python: PythonEnv, command: Command) -> Torch:
+    for path in python.paths:
+        if text := read_kernel(path / "torch/version.py"):
+            values = dict(re.findall(r"""(?m)^(__version__|cuda|hip)\b[^=\n]*= *['"]([^'"]+)""", text))
+            cuda = version_of(values.get("cuda", ""))
+            return Torch(
+                version=values.get("__version__", ""),
+                folder=path / "torch",
+                cuda=(cuda[0], cuda[1]) if cuda else None,
+                hip=values.get("hip"),
+            )
+    raise (Unavailable if command.words else NotApplicable)(f"no torch is installed for {python.executable}", FIX)

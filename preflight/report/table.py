@@ -1,0 +1,100 @@
+"""The report for people: one screen, with the verdict last."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from preflight.findings import Finding, Status
+from preflight.report import Report
+from preflight.report.layout import WIDTH, advice, wrap
+from preflight.text import count, listing, printable
+
+LABELS = {Status.SKIP: "skip", Status.PASS: "pass", Status.UNKNOWN: "unknown", Status.FAIL: "FAIL", Status.WARN: "warn"}
+SHORT_FIX = 40  # a longer way to settle an unknown goes above the verdict, not into it
+
+
+def render(report: Report, verbose: bool = False) -> str:
+    title = wrap(report.title) if report.title else []
+    sources = list(_sources(report)) if verbose else []
+    parts = (title, sources, list(_rows(report, verbose)), list(_details(report)), _verdict(report))
+    return "\n\n".join("\n".join(lines) for lines in parts if lines) + "\n"
+
+
+def _having(report: Report, *statuses: Status) -> list[Finding]:
+    return [finding for status in statuses for finding in report.findings if finding.status is status]
+
+
+def _sources(report: Report) -> Iterator[str]:
+    for name, value in (report.job or {}).items():
+        if value is not None:
+            source = report.sources.get(name)
+            yield from wrap(f"{value} ({source})" if source else str(value), f"{name:<23} ")
+
+
+def _rows(report: Report, verbose: bool) -> Iterator[str]:
+    statuses = report.by_check()
+    shown = [
+        finding
+        for finding in _having(report, *LABELS)
+        if verbose or finding.status.severity > Status.PASS.severity
+        or (finding.notable and statuses[finding.check] is Status.PASS)
+    ]  # fmt: skip
+    quiet = [id for id, status in statuses.items() if status is Status.PASS and all(f.check != id for f in shown)]
+    label_width = max((len(LABELS[finding.status]) for finding in shown), default=4) + 2
+    id_width = max((len(finding.check) for finding in shown), default=0) + 2
+    for status, label in LABELS.items():
+        label = label.ljust(label_width)
+        alike: dict[object, list[Finding]] = {}
+        for number, finding in enumerate(finding for finding in shown if finding.status is status):
+            alike.setdefault(finding.summary if status is Status.UNKNOWN and not verbose else number, []).append(
+                finding
+            )
+        for first, *others in alike.values():
+            ids = list(dict.fromkeys(finding.check for finding in (first, *others)))
+            if ids[1:]:
+                yield from wrap(f"{listing(ids, 3)}: {first.summary}", label)
+            else:
+                yield from wrap(first.summary, label + printable(first.check).ljust(id_width))
+            for note in first.notes if verbose else ():
+                yield from wrap(note, " " * label_width + "- ")
+        if status is Status.PASS and quiet:
+            lines = (label + printable(listing(quiet, most)) for most in range(len(quiet), 0, -1))
+            yield next((line for line in lines if len(line) <= WIDTH), label + count(len(quiet), "check"))
+
+
+def _details(report: Report) -> Iterator[str]:
+    unsettled = [finding for finding in _having(report, Status.UNKNOWN) if not _short(finding.fix)]
+    said = set()
+    for finding in (*_having(report, Status.FAIL, Status.WARN), *unsettled):
+        if (key := (finding.cause, finding.fix)) in said or not any(key):
+            continue
+        said.add(key)
+        lead = finding.cause or ("" if finding.fix.startswith("  ") else finding.fix.partition("\n")[0])
+        yield from wrap(f"{finding.check}: {lead}", rest="  ")
+        yield from advice(finding.fix if finding.cause else finding.fix.removeprefix(lead))
+
+
+def _short(fix: str) -> bool:
+    return len(fix) <= SHORT_FIX and "\n" not in fix
+
+
+def _joined(fixes: list[str]) -> str:
+    flags = [fix.removeprefix("pass ") for fix in fixes if fix.startswith("pass --")]
+    return ", ".join(
+        [*([f"pass {listing(flags)}"] if flags else []), *(f for f in fixes if not f.startswith("pass --"))]
+    )
+
+
+def _verdict(report: Report) -> list[str]:
+    tally = Counter(report.by_check().values())
+    unseen = _having(report, Status.UNKNOWN)
+    counts = [
+        f"{tally[Status.FAIL]} failed" if tally[Status.FAIL] else "",
+        count(tally[Status.WARN], "warning") if tally[Status.WARN] else "",
+        f"{tally[Status.PASS]} passed",
+    ]
+    word = "Not ready" if report.blockers else "Ready" if report.verdict is Status.PASS else "No blockers"
+    line = f"{word}: {', '.join(filter(None, counts))}"
+    if unseen:
+        fixes = list(dict.fromkeys(finding.fix for finding in unseen if finding.fix and _short(finding.fix)))
+        line += f"; {len({finding.check for finding in unseen})} not checked" + (f": {_joined(fixes)}" if fixes else "")
+    return wrap(f"{line} ({report.seconds:.1f} s)", rest="  ")

@@ -1,0 +1,126 @@
+"""Every option, once: the same entry reads a flag, a PREFLIGHT_* variable, a settings file and `inspect()`."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from preflight.findings import Status
+from preflight.report import FORMATS
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not value:
+        raise ValueError("some text")
+    return os.fspath(value)
+
+
+def switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("true or false")
+    return word in ("1", "true", "yes", "on")
+
+
+def number(value: object, least: int = 1, most: int = 10**9) -> int:
+    if not re.fullmatch(r"[0-9]{1,10}", word := str(value).strip()) or not least <= int(word) <= most:
+        raise ValueError(f"a whole number from {least} to {most:,}")
+    return int(word)
+
+
+def duration(value: object) -> float:
+    found = re.fullmatch(r"([0-9]*\.?[0-9]+) *(s|sec|m|min|h|)", str(value).strip().lower())
+    seconds = float(found[1]) * {"m": 60, "h": 3600}.get(found[2][:1], 1) if found else math.inf
+    if not 0 < seconds <= 30 * 86400:
+        raise ValueError("a time such as 30, 90s, 10m or 2h")
+    return seconds
+
+
+def names(value: object) -> tuple[str, ...]:
+    items = value.split(",") if isinstance(value, str) else value
+    if not isinstance(items, list | tuple | set) or not all(isinstance(item, str) for item in items):
+        raise ValueError("a list of names")
+    return tuple(item.strip() for item in items if item.strip())
+
+
+def version(value: object) -> str:
+    if not re.fullmatch(r"[0-9]+(\.[0-9]+)*", word := str(value).strip()) or isinstance(value, float):
+        raise ValueError('a version such as "550.90"')
+    return word
+
+
+class Setting(NamedTuple):
+    name: str
+    group: str
+    read: Callable[[Any], Any] | tuple[str, ...]  # a reader, or the choices
+    help: str
+    metavar: str = ""
+
+    @property
+    def flag(self) -> str:
+        return f"--{self.name.replace('_', '-')}"
+
+    def parse(self, value: object) -> Any:
+        """Raises `ValueError` with what is wanted."""
+        if not isinstance(self.read, tuple):
+            return self.read(value)
+        if (word := str(value).strip().lower()) not in self.read:
+            raise ValueError(f"one of {', '.join(self.read)}")
+        return Status(word) if self.name == "fail_on" else word
+
+
+REPORT, VERDICT, CHECKS, READING, LIVE, WAIT, MACHINE, RUN, JOB = (
+    "report", "verdict", "checks", "reading", "live", "wait", "machine", "run", "job",
+)  # fmt: skip
+_DTYPES = ("fp32", "fp16", "bf16")
+SETTINGS = {
+    setting.name: setting
+    for setting in (
+        Setting("format", REPORT, FORMATS, "The report's format."),
+        Setting("output", REPORT, text, "Write the report to this file, atomically.", "FILE"),
+        Setting("verbose", REPORT, switch, "Show every finding, its assumptions, and where each value came from."),
+        Setting("fail_on", VERDICT, ("fail", "warn", "unknown"), "The least status that gives a non-zero exit."),
+        Setting("fault", VERDICT, ("node",), "Exit non-zero only for a certain failure of the node."),
+        Setting("only", CHECKS, names, "Run only these checks.", "IDS"),
+        Setting("skip", CHECKS, names, "Leave these checks out.", "IDS"),
+        Setting("warn_only", CHECKS, names, "These checks may not stop a job.", "IDS"),
+        Setting("expect_gpus", CHECKS, number, "Fail if the node has fewer GPUs.", "N"),
+        Setting("expect_driver", CHECKS, version, "The driver that the node should have, such as 550.", "VERSION"),
+        Setting(
+            "timeout", READING, duration, "The whole deadline: 10 s, or longer with --live and --peers.", "SECONDS"
+        ),
+        Setting("python", READING, text, "The job's interpreter; by default the launcher's.", "PATH"),
+        Setting("offline", READING, switch, "Contact no other host."),
+        Setting(
+            "never_stale", READING, names, "Command lines that are never leftovers; * matches any text.", "PATTERNS"
+        ),
+        Setting("live", LIVE, switch, "Rehearse the job's collectives."),
+        Setting("peers", LIVE, switch, "Meet the job's other nodes, and reach one verdict."),
+        Setting("wait", WAIT, duration, "Retry this long while the obstacles may pass, such as a busy GPU.", "TIME"),
+        Setting("machine", MACHINE, text, "Judge against a snapshot, not this machine.", "FILE"),
+        Setting("watch", RUN, switch, "Stay beside the job, and explain it if it dies."),
+        Setting("fix", RUN, switch, "Move to a free port and set the right interface, where needed."),
+        Setting("intercept", RUN, switch, "Check each launcher that a bash script calls."),
+        Setting("model", JOB, text, "A folder, config.json, Hub id, or size such as 7B.", "MODEL"),
+        Setting("nnodes", JOB, lambda value: number(value, most=10**5), "Nodes in the job.", "N"),
+        Setting("nproc_per_node", JOB, lambda value: number(value, most=4096), "Ranks on each node.", "N"),
+        Setting("master_addr", JOB, text, "The rendezvous host.", "HOST"),
+        Setting("master_port", JOB, lambda value: number(value, most=65535), "The rendezvous port.", "PORT"),
+        Setting("strategy", JOB, ("ddp", "fsdp", "zero1", "zero2", "zero3"), "How the model is spread."),
+        Setting("offload", JOB, ("none", "optimizer", "all"), "What is kept in host memory."),
+        Setting("tuning", JOB, ("full", "lora", "qlora"), "What is trained."),
+        Setting("lora_rank", JOB, number, "LoRA's rank.", "N"),
+        Setting("lora_targets", JOB, names, "The modules that LoRA adapts.", "A,B"),
+        Setting("precision", JOB, _DTYPES, "What is computed in."),
+        Setting("pure", JOB, switch, "No autocast and no fp32 master copy."),
+        Setting("weights_dtype", JOB, _DTYPES, "What the weights are loaded as."),
+        Setting("optimizer", JOB, text, "By transformers' names, such as adamw_torch.", "NAME"),
+        Setting("micro_batch", JOB, number, "Sequences per rank and step.", "N"),
+        Setting("seq_len", JOB, number, "Tokens per sequence.", "N"),
+        Setting("gradient_checkpointing", JOB, switch, "Activations are recomputed."),
+        Setting("attention", JOB, ("eager", "sdpa", "flash"), "The attention kernel."),
+        Setting("fused_loss", JOB, switch, "The logits are never held whole."),
+        Setting("output_dir", JOB, text, "Where checkpoints go.", "FOLDER"),
+    )
+}
