@@ -71,7 +71,6 @@ class Training:
     model_revision: str | None = None
     model_cache_dir: str | None = None
     model_hub: str | None = None  # where an id is fetched from, if not from Hugging Face's Hub: "ModelScope"
-    model_loader: str | None = None  # a framework that reads the folder in a layout of its own: "litgpt"
     strategy: Strategy = "ddp"
     offload: Literal["none", "optimizer", "all"] = "none"
     fsdp: Fsdp = Fsdp()

@@ -64,7 +64,6 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
     if (model := made.values.get("model")) and not os.path.isdir(context.environ.path(model)):
         downloaded = os.path.join("checkpoints", model)
         made.values["model"] = downloaded if os.path.isdir(context.environ.path(downloaded)) else model
-    made.put("model_loader", NAME)
     quantize = settings.word("quantize")
     made.tune("full" if pretraining else method, "", (8 if "int8" in quantize else 4) if quantize else None)
     made.put("double_quantization", quantize.endswith("-dq"), "quantize")

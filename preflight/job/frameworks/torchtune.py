@@ -91,7 +91,6 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
     settings = _read(config, arguments[:at] + arguments[at + 2 :], context)
     made = Translation(NAME, settings, flag="{key}={{}}")
     made.take(FIELDS)
-    made.put("model_loader", NAME)
     made.put("objective", next((OBJECTIVES[word] for word in task.split("_") if word in OBJECTIVES), "sft"))
     precision = vocabulary.dtype(settings.get("dtype", "bf16" if settings.partial else None))
     made.put("precision", precision, "dtype")
