@@ -1,0 +1,40 @@
+"""Words that the memory checks share."""
+
+from preflight.facts.host import HostMemory
+from preflight.facts.job import Job
+from preflight.facts.workload import Workload
+from preflight.memory.assumptions import guesses
+from preflight.memory.estimate import Range
+from preflight.memory.suggest import Room, Suggestion, suggestions
+from preflight.text import listing, size
+
+
+def figures(need: Range, free: int) -> dict[str, int]:
+    return {"free": free, "needed": need.expected, "low": need.low, "high": need.high}
+
+
+def needs(need: Range, free: int) -> str:
+    """As in "needs about 19 GiB". Where only the high end is too much, that is the figure."""
+    return f"needs about {size(need.expected)}" if need.expected > free else f"may need up to {size(need.high)}"
+
+
+def share(need: Range, free: int) -> str:
+    """As in "about 19 of 31.7 GiB"."""
+    number, unit = size(need.expected).split()
+    return f"about {number if size(free).endswith(unit) else size(need.expected)} of {size(free)}"
+
+
+def host_room(memory: HostMemory) -> str:
+    limit = memory.binding
+    return f"the cgroup leaves {size(memory.headroom)}" if limit else f"{size(memory.headroom)} is available"
+
+
+def settling(workload: Workload) -> str:
+    """A line for a warning that rests on guesses, or nothing."""
+    guessed = guesses(workload)
+    return f"This assumes {listing(guessed.values())}; correct that with {listing(guessed)}.\n" if guessed else ""
+
+
+def first_suggestion(workload: Workload, job: Job, *rooms: Room) -> Suggestion | None:
+    """The least invasive change that fits the first of these rooms in which any does."""
+    return next((each for room in rooms for each in suggestions(workload, job, room)), None)

@@ -1,0 +1,97 @@
+"""Whether a save fits in memory, so that a run doesn't die at its very end."""
+
+from collections.abc import Iterator
+
+from preflight.facts.gpus import Gpus
+from preflight.facts.host import HostMemory
+from preflight.facts.job import Job
+from preflight.facts.script import Script
+from preflight.facts.workload import Workload
+from preflight.findings import Finding, Status, flagged, passed, unknown
+from preflight.memory import host
+from preflight.memory.estimate import bare_save_need, gpu_need, host_need
+from preflight.memory.room import cards, free_of
+from preflight.memory.setup import setup_of
+from preflight.memory.versions import since
+from preflight.plugins import check
+from preflight.text import size
+from preflight_checks._memory import figures, host_room, needs, share
+
+GATHER_ON_THE_HOST = """\
+Gather on rank 0's host instead, or save sharded state dicts. Before training, on the wrapped model:
+  config = FullStateDictConfig(offload_to_cpu=True, rank0_only=True)
+  FSDP.set_state_dict_type(model, StateDictType.FULL_STATE_DICT, config)"""
+
+
+@check("checkpoint-save")
+def save_fits(
+    job: Job, workload: Workload, memory: HostMemory, gpus: Gpus | None, script: Script | None
+) -> Iterator[Finding]:
+    """What a save gathers must fit in the host's RAM, or on every GPU."""
+    training = workload.training
+    if script and not (script.saves or script.unread or training.uses_trainer or training.strategy != "ddp"):
+        return
+    if gpus and (on_gpus := _gathered_on_gpus(job, workload, memory, gpus, script)):
+        yield on_gpus
+        return
+    need, free = host_need(workload), memory.headroom
+    if job.node_rank:
+        yield passed("saves are gathered on the first node")
+    elif need.train.expected > free:
+        yield unknown("training itself doesn't fit in host RAM")
+    elif need.save.expected <= free:
+        yield passed(f"a save takes {share(need.save, free)} of host RAM", data=figures(need.save, free))
+    else:
+        weights, states = host.gathered(setup_of(workload))
+        gathers = f"gathers {size(weights)} of weights" if weights else "copies a whole file of weights from its GPU"
+        saves = training.uses_trainer and training.saves_checkpoints and training.certain("saves_checkpoints")
+        yield flagged(
+            f"a save {needs(need.save, free)}; {host_room(memory)}",
+            certain=saves and need.save.low > memory.headroom_with_swap and not job.per_task,
+            cause=f"rank 0 {gathers}{f' and {size(states)} of optimizer states' * bool(states)}. "
+            "The kernel may kill it (exitcode -9) at the first save, after the training is done.",
+            fix=_lighter_save(workload),
+            data=figures(need.save, free),
+        )
+
+
+def _gathered_on_gpus(
+    job: Job, workload: Workload, memory: HostMemory, gpus: Gpus, script: Script | None
+) -> Finding | None:
+    training = workload.training
+    if training.strategy != "fsdp" or training.fsdp.version != 1 or workload.world == 1:
+        return None
+    save = next((save for save in script.saves if save.bare), None) if script else None
+    old_trainer = training.uses_trainer and not since(workload, "Trainer uses accelerate")
+    used = cards(job, workload, gpus, memory, None)
+    if not used or not (save or old_trainer):
+        return None
+    # What others hold is gpu-memory's to judge, and so is a job that can't train.
+    need, room = bare_save_need(workload), min(gpu.total or free_of(gpu) for gpu in used)
+    if need.expected <= room or gpu_need(workload).free.within(room) is Status.FAIL:
+        return None
+    caller = f"{save.call}() at {save.where}" if save else "this version of the Trainer"
+    return flagged(
+        f"a save {needs(need, room)} on each GPU of {size(room)}",
+        certain=bool(save and save.certain) and need.low > room,
+        cause=f'{caller} builds the whole model on every GPU, beside its shards. The run would end in "CUDA '
+        'out of memory" with nothing saved.',
+        fix=GATHER_ON_THE_HOST if save else "Newer versions gather with offload_to_cpu:\n  pip install -U transformers",
+        data=figures(need, room),
+    )
+
+
+def _lighter_save(workload: Workload) -> str:
+    if workload.training.strategy == "fsdp":
+        return (
+            "Save sharded state dicts, which gather nothing, and join them later with `accelerate merge-weights`:\n"
+            "  export FSDP_STATE_DICT_TYPE=SHARDED_STATE_DICT\n"
+            "  fsdp_state_dict_type: SHARDED_STATE_DICT  # in accelerate's file, if you use one\n"
+            '  "state_dict_type": "SHARDED_STATE_DICT"  # in fsdp_config, from transformers 5.10'
+        )
+    if workload.training.strategy == "zero3":
+        return (
+            "Keep the checkpoint sharded, and join it on a larger machine with its zero_to_fp32.py:\n"
+            '  "stage3_gather_16bit_weights_on_model_save": false'
+        )
+    return 'Write smaller files:\n  model.save_pretrained(..., max_shard_size="2GB")'

@@ -1,0 +1,97 @@
+"""Whether the node's ranks fit in the RAM that this process may use."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from preflight.facts.gpus import Gpus
+from preflight.facts.host import Host, HostMemory
+from preflight.facts.job import Job
+from preflight.facts.workload import Workload
+from preflight.findings import Finding, Status, flagged, passed, unknown
+from preflight.memory import host
+from preflight.memory.assumptions import assumptions
+from preflight.memory.estimate import Range, host_need
+from preflight.memory.room import cards, free_of
+from preflight.memory.setup import loaded_dtype, setup_of
+from preflight.memory.suggest import Room
+from preflight.plugins import check
+from preflight.text import GiB, count, listing, size
+from preflight_checks._memory import figures, first_suggestion, host_room, needs, settling, share
+
+
+@check("host-memory")
+def node_fits(
+    job: Job, workload: Workload, memory: HostMemory, gpus: Gpus | None, machine: Host | None
+) -> Iterator[Finding]:
+    """Loading on every local rank, and offload, must fit in the available RAM and under every cgroup limit."""
+    need, free = host_need(workload), memory.headroom
+    # Swap can carry a job through loading, but what is offloaded is pinned.
+    swappable = memory.headroom_with_swap
+    ceilings = {"loading": swappable, "training": swappable if workload.on_cpu else free}
+    needed = {"loading": need.load, "training": need.train}
+    phase = max(needed, key=lambda name: (needed[name].low > ceilings[name], needed[name].high))
+    peak = needed[phase]
+    certain = peak.low > ceilings[phase] and not job.per_task  # a task may have a limit of its own, or share one
+    if peak.within(free) is Status.PASS:
+        finding = passed(share(peak, free), notable=True)
+    elif workload.training.unmodelled and not certain:
+        finding = unknown(f"{listing(workload.training.unmodelled)} is not modelled")
+    else:
+        gpu = min(map(free_of, cards(job, workload, gpus, memory, None)), default=None) if gpus else None
+        suggestion = first_suggestion(workload, job, Room(gpu, free), Room(host=free))
+        fixes = [suggestion.as_fix(suggestion.host)] if suggestion else []
+        ceiling = memory.binding.limit if memory.binding else memory.total
+        by_others = peak.high <= ceiling and ceiling - free > peak.high / 4
+        outcome = "would" if certain else "may"
+        finding = flagged(
+            f"{phase} {needs(peak, free)}; {host_room(memory)}",
+            certain=certain,
+            cause=f"{_reason(workload, phase)} The kernel {outcome} kill a rank: exitcode -9 (SIGKILL), no traceback.",
+            fix=settling(workload) * (not certain) + "\n".join((*fixes, _more(peak, memory, machine, by_others))),
+            fault="environment" if by_others or (memory.binding and peak.high <= memory.available) else "job",
+            transient=by_others,
+        )
+    data = {**figures(peak, free), "load": need.load.expected, "train": need.train.expected}
+    yield replace(finding, data=data, notes=tuple(assumptions(workload)))
+
+
+@check("host-memory")
+def available_memory(job: Job | None, memory: HostMemory) -> Iterator[Finding]:
+    """With no job: what is available."""
+    if job is None:
+        data = {"free": memory.headroom, "total": memory.total}
+        yield passed(f"{host_room(memory)}, of {size(memory.total)}", data=data, notable=True)
+
+
+def _reason(workload: Workload, phase: str) -> str:
+    setup, ranks = setup_of(workload), count(workload.ranks, "rank")
+    if phase == "training" and workload.on_cpu:
+        return f"{ranks} would train in host RAM."
+    if phase == "training" and (offloaded := sum(host.offloaded(setup))):
+        return f"offload keeps {size(offloaded)} in host RAM."
+    if phase == "loading" and host.preparing(setup) > host.loading(setup):
+        return "accelerate makes an fp32 copy of the weights on the host before FSDP shards them."
+    if phase == "loading" and (loading := host.loading(setup)):
+        loaders = host.loaders(setup)
+        each = f"{size(loading / loaders)}{' each' * (loaders > 1)}"
+        return f"{count(loaders, 'rank')} would load the model in {loaded_dtype(workload)}, at {each}."
+    return f"{ranks} would run, each with its own copy of torch."
+
+
+def _more(need: Range, memory: HostMemory, machine: Host | None, by_others: bool) -> str:
+    """How to get more RAM, from where the user is."""
+    limit = memory.binding
+    if by_others:
+        used = limit.used if limit else memory.total - memory.available
+        return f"Other processes hold {size(used)}; to see which:\n  ps -eo rss,pid,user,args --sort=-rss | head"
+    if not limit or need.expected > memory.available:
+        return f"As it stands, the job needs a machine with about {size(need.high)} available."
+    wanted = -(-(need.high + limit.used) // GiB)
+    advice = f"The cgroup {limit.path} has a limit of {size(limit.limit)}. Ask for {wanted} GiB"
+    if machine and machine.slurm_job:
+        return f"{advice}:\n  #SBATCH --mem={wanted}G"
+    if machine and machine.container == "kubernetes":
+        return f"{advice}:\n  resources: {{limits: {{memory: {wanted}Gi}}}}"
+    if machine and machine.container in ("docker", "podman"):
+        return f"{advice}:\n  {machine.container} run --memory={wanted}g ..."
+    return f"{advice}."

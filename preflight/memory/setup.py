@@ -1,0 +1,133 @@
+"""A job's settings, turned into bytes per value and counts of tokens."""
+
+from typing import Any, NamedTuple
+
+from preflight.facts.shape import Linear, Shape
+from preflight.facts.training import Dtype, Training
+from preflight.facts.workload import Workload
+from preflight.memory.optimizers import Optimizer, optimizer_of
+from preflight.memory.versions import since
+
+WIDTH = {"fp32": 4, "fp16": 2, "bf16": 2}
+CONFIG_DTYPES: dict[str, Dtype] = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+ASSUMED_TOKENS = 512  # in a sequence, where no limit was read
+PAIRED = ("dpo", "orpo", "cpo", "reward")  # each example is a chosen and a rejected sequence
+
+
+class Setup(NamedTuple):
+    """Widths are the bytes of one value."""
+
+    workload: Workload
+    shape: Shape
+    training: Training
+    optimizer: Optimizer
+    trainable: int
+    adapted: tuple[Linear, ...]
+    loaded: int  # the width of a weight as it is loaded
+    master: int  # of a trainable weight, and of its gradient
+    weight: int  # of a base weight as its layer sees it; more than `compute` where autocast copies it
+    adapter: int  # of a LoRA weight as its layer sees it
+    stream: int  # of the hidden states between layers
+    compute: int  # of what a matrix product takes and gives
+    autocast: bool
+    sequences: int
+    length: int
+    attention: str
+    reentrant: bool
+    second_model: bool  # a frozen one: a reference or a teacher
+
+    @property
+    def tokens(self) -> int:
+        return self.sequences * self.length
+
+    @property
+    def full(self) -> bool:
+        return self.training.tuning == "full"
+
+    @property
+    def quantized(self) -> bool:
+        return self.training.tuning == "qlora" or bool(self.workload.model.quantized_bits and not self.full)
+
+    @property
+    def zero(self) -> bool:
+        return self.training.strategy.startswith("zero") or self.training.deepspeed is not None
+
+    def zero_setting(self, *path: str) -> Any:
+        """A value under zero_optimization in DeepSpeed's config, or None."""
+        value: Any = self.training.deepspeed and self.training.deepspeed.config
+        for key in ("zero_optimization", *path):
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
+
+
+def is_option(training: Training, field: str) -> bool:
+    return field in training.sources and training.sources[field].kind == "option"
+
+
+def stored_dtype(workload: Workload) -> Dtype:
+    config = workload.model.config
+    return workload.model.stored_dtype or CONFIG_DTYPES.get(
+        str(config.get("dtype") or config.get("torch_dtype")), "bf16"
+    )
+
+
+def loaded_dtype(workload: Workload) -> Dtype:
+    """What from_pretrained gives."""
+    training = workload.training
+    if training.weights_dtype == "auto":
+        return stored_dtype(workload)
+    if training.weights_dtype:
+        return training.weights_dtype
+    if is_option(training, "pure") and training.pure:
+        return stored_dtype(workload) if training.precision == "fp32" else training.precision
+    if is_option(training, "precision") and training.precision == "fp32":
+        return "fp32"
+    if not training.certain("weights_dtype") and training.precision == "fp16" and training.tuning == "full":
+        return "fp32"  # the gradient scaler refuses fp16 gradients
+    return stored_dtype(workload) if since(workload, "dtype is auto") else "fp32"
+
+
+def setup_of(workload: Workload) -> Setup:
+    training, shape = workload.training, workload.shape
+    full, sixteen = training.tuning == "full", training.precision != "fp32"
+    loaded = WIDTH[loaded_dtype(workload)]
+    autocast = sixteen and not training.pure
+    # PEFT makes its adapters fp32, whatever the base model is.
+    master = loaded if full or (training.pure and is_option(training, "pure")) else 4
+    weight, adapter, compute = loaded, master, 2 if autocast else loaded
+    if training.strategy.startswith("zero") or training.deepspeed:  # it casts the whole model, and autocasts nothing
+        master = weight = adapter = compute = 2 if sixteen else loaded
+        autocast = False
+    elif training.strategy == "fsdp" and autocast:  # accelerate upcasts what is trained; FSDP gathers it in 16 bits
+        master, weight, adapter = 4, 2, 2
+    # PEFT's preparation for quantised training upcasts the norms, and with them all that flows between layers.
+    upcast = training.tuning == "qlora" and autocast and training.strategy == "ddp"
+    return Setup(
+        workload=workload,
+        shape=shape,
+        training=training,
+        optimizer=optimizer_of(workload),
+        trainable=shape.trainable(training),
+        adapted=() if full else shape.adapted(training.lora_targets),
+        loaded=loaded,
+        master=master,
+        weight=4 if upcast else weight,
+        adapter=adapter,
+        stream=4 if upcast else weight,
+        compute=compute,
+        autocast=autocast,
+        sequences=training.micro_batch * (2 if training.objective in PAIRED else 1),
+        length=training.seq_len or min(shape.context or ASSUMED_TOKENS, ASSUMED_TOKENS),
+        attention=training.attention or ("sdpa" if since(workload, "attention is SDPA") else "eager"),
+        reentrant=_reentrant(workload),
+        second_model=training.objective in ("ppo", "distill")
+        or (full and training.objective in ("dpo", "kto", "grpo")),
+    )
+
+
+def _reentrant(workload: Workload) -> bool:
+    """torch's own default is reentrant; the Trainer's depends on its version."""
+    options = workload.training.arguments.get("gradient_checkpointing_kwargs")
+    if isinstance(options, dict) and "use_reentrant" in options:
+        return bool(options["use_reentrant"])
+    return not (workload.training.uses_trainer and since(workload, "checkpointing is not reentrant"))

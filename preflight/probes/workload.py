@@ -1,0 +1,28 @@
+"""Gathers what the memory estimate is made from."""
+
+from preflight.facts.job import Job
+from preflight.facts.model import Model
+from preflight.facts.python import PythonEnv
+from preflight.facts.shape import Shape
+from preflight.facts.training import Training
+from preflight.facts.workload import Workload
+from preflight.plugins import Unavailable, probe
+
+
+@probe(portable=True)
+def workload(job: Job, training: Training, model: Model, shape: Shape, python: PythonEnv | None) -> Workload:
+    if job.nproc_per_node is None:
+        raise Unavailable("the number of ranks is not known", "pass --nproc-per-node")
+    allocator = job.env.get("PYTORCH_CUDA_ALLOC_CONF", "") + job.env.get("PYTORCH_ALLOC_CONF", "")
+    return Workload(
+        model=model,
+        shape=shape,
+        training=training,
+        ranks=max(job.nproc_per_node, 1),
+        nodes=max(job.nnodes, 1),
+        on_cpu=job.on_cpu,
+        described=job.program.script is None and job.framework is None and not job.program.arguments,
+        transformers=python and python.version("transformers"),
+        torch=python and python.version("torch"),
+        expandable_segments="expandable_segments:True" in allocator.replace(" ", ""),
+    )

@@ -1,0 +1,48 @@
+"""Workloads for the memory tests, and the stored measurements that the estimate is held to."""
+
+import json
+from pathlib import Path
+
+from preflight.facts.model import Model
+from preflight.facts.training import Fsdp, Source, Training
+from preflight.facts.workload import Workload
+from preflight.model.shape import shape_of
+
+DATA = Path(__file__).parent / "data" / "memory"
+CONFIGS = json.loads((DATA / "configs.json").read_text())
+
+
+def rows(name):
+    return [json.loads(line) for line in (DATA / f"{name}.jsonl").read_text().splitlines()]
+
+
+def model_of(name, config=None, **fields):
+    return Model(name=name, origin="config", config=CONFIGS[name] | (config or {}), **fields)
+
+
+def workload(model="llama-2-7b", *, ranks=1, nodes=1, transformers=None, torch=None, guessed=(), **settings):
+    """A Trainer's job in bf16, whose every setting is certain but those in `guessed`."""
+    model = model_of(model) if isinstance(model, str) else model
+    training = {"precision": "bf16", "weights_dtype": "bf16", "seq_len": 1024, "uses_trainer": True} | settings
+    sources = {name: Source("flag") for name in Training.__dataclass_fields__ if name not in guessed}
+    return Workload(
+        model=model,
+        shape=shape_of(model),
+        training=Training(**training, sources=sources),
+        ranks=ranks,
+        nodes=nodes,
+        transformers=transformers,
+        torch=torch,
+    )
+
+
+def traced(row):
+    """The workload of a row of traces.jsonl."""
+    return workload(
+        model_of(row["model"], row["config"]),
+        ranks=row["ranks"],
+        fsdp=Fsdp(version=row["fsdp_version"], sharding=row["sharding"]),
+        arguments={"gradient_checkpointing_kwargs": {"use_reentrant": row["use_reentrant"]}},
+        **{name: row[name] for name in row.keys() & Training.__dataclass_fields__.keys() - {"model"}}
+        | {"lora_targets": tuple(row["lora_targets"])},
+    )
