@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from preflight.facts.training import Dtype
+from preflight.text import quote
 
 Format = Literal["safetensors", "bin"]
 DamageKind = Literal["absent", "no-weights", "missing", "lfs", "truncated", "corrupt", "unfinished", "forbidden"]
@@ -30,8 +31,7 @@ class Model:
     quantized_bits: int | None = None  # the checkpoint itself is quantised
 
 
-@dataclass(frozen=True)
-class Damage:
+class Damage(NamedTuple):
     """A file or folder that transformers would refuse."""
 
     kind: DamageKind
@@ -55,6 +55,20 @@ class ModelFiles:
     other_cache: Path | None = None  # one that holds it, but that the job doesn't use
     lookalike: Path | None = None  # for a name that is no folder, the one that may have been meant
 
+    def download_command(self, tool: str, *files: str) -> str:
+        revision = () if self.revision == "main" else ("--revision", self.revision)
+        return " ".join(map(quote, (tool, "download", self.name, *files, *revision, "--cache-dir", self.cache)))
+
+
+class ModelUse(NamedTuple):
+    """What the job is seen to do with the model's name. Only that can make a fault of its files certain."""
+
+    described: bool = False  # the name is that of --model, which may only stand for the job's own model
+    weights: bool = False  # it loads the weights of that name, in the usual layout
+    tokenizer: bool = False  # and the tokenizer
+    hub: bool = False  # with no cache, endpoint or token but those that were read
+    tool: str = "hf"  # the command of its huggingface_hub
+
 
 @dataclass(frozen=True, kw_only=True)
 class HubAnswer:
@@ -62,7 +76,8 @@ class HubAnswer:
 
     To ask once for many nodes, read `engine.get(HubAnswer)` in one place and start the others' engines with
     `given={HubAnswer: answer}`. It holds no token and no path, so it travels as JSON. Where the first machine had no
-    need to ask, the outcome is "unasked" and `model` is its own copy, which serves the nodes that lack one.
+    need to ask, the outcome is "unasked" and `model` is its own copy, which serves the nodes that lack one. Hand on
+    `HubTraffic` in the same way, for datasets and uploads.
     """
 
     name: str

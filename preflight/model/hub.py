@@ -50,6 +50,8 @@ def answer_from(name: str, reply: Reply, settings: HubSettings) -> HubAnswer:
     detail = reply.error or f"HTTP {reply.status}" + (f": {message[:200]}" if message else "")
     if message == BAD_TOKEN:
         outcome = "refused"
+    elif outcome == "refused" and not message:  # the Hub gives its reasons, so this is a firewall's
+        outcome = "unreachable"
     elif not reply.tried:
         outcome = "unasked"
     elif reply.status == 200 and reply.body.lstrip().startswith(b"<"):

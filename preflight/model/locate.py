@@ -8,7 +8,7 @@ from pathlib import Path
 from preflight.facts.model import Damage, Model, ModelFiles
 from preflight.files import BadFile, read_json, read_text
 from preflight.model.folder import Folder
-from preflight.model.settings import HubSettings, is_hub_id
+from preflight.model.settings import HubSettings, is_hub_id, repository_folder
 from preflight.model.weights import described
 from preflight.plugins import Unavailable
 
@@ -26,6 +26,8 @@ def locate(name: str, settings: HubSettings, revision: str | None = None, *, bas
     if found := re.fullmatch(r"(\d{1,6}(?:\.\d{1,6})?) ?([mbt])", name.strip().lower()):
         parameters = round(float(found[1]) * SCALES[found[2]])
         return ModelFiles(name=name, model=Model(name=name, origin="size", parameters=parameters or None))
+    if is_hub_id(name) and settings.other_hub:
+        return _from_modelscope(name, settings)
     if is_hub_id(name):
         files = _cached(name, settings, revision or "main", base)
         return replace(files, lookalike=_lookalike(path)) if files.download and not files.adapter else files
@@ -33,7 +35,7 @@ def locate(name: str, settings: HubSettings, revision: str | None = None, *, bas
         return replace(_read(name, expanded, settings, base), lookalike=expanded)
     if "://" in name:
         return ModelFiles(name=name, unread=(f"{name} is a URL, which is not followed",))
-    return ModelFiles(name=name, damage=(_absence(path),), lookalike=_lookalike(path))
+    return ModelFiles(name=name, damage=(absence(path),), lookalike=_lookalike(path))
 
 
 def _read(name: str, path: Path, settings: HubSettings, base: bool) -> ModelFiles:
@@ -76,7 +78,7 @@ def _cached(name: str, settings: HubSettings, revision: str, base: bool) -> Mode
 
 def _from_cache(name: str, cache: Path, settings: HubSettings, revision: str, base: bool) -> ModelFiles:
     """As try_to_load_from_cache, which doesn't strip the ref either."""
-    repository = cache / f"models--{name.replace('/', '--')}"
+    repository = repository_folder(cache, name)
     try:
         commit = read_text(repository / "refs" / revision)
     except (BadFile, Unavailable):
@@ -91,7 +93,14 @@ def _from_cache(name: str, cache: Path, settings: HubSettings, revision: str, ba
     return replace(files, model=model, revision=revision, cache=cache, download=lacking)
 
 
-def _absence(path: Path) -> Damage:
+def _from_modelscope(name: str, settings: HubSettings) -> ModelFiles:
+    cache = settings.expand(settings.env.get("MODELSCOPE_CACHE", "~/.cache/modelscope/hub"))
+    copies = (Folder(path).files(name) for path in (cache / "models" / name, cache / name) if os.path.isdir(path))
+    unseen = ModelFiles(name=name, unread=(f"{name} comes from another hub than Hugging Face's, which is not asked",))
+    return next((files for files in copies if not files.damage), unseen)
+
+
+def absence(path: Path) -> Damage:
     try:
         os.stat(path)
     except PermissionError:

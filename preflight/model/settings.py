@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from preflight.facts.request import Environ
+from preflight.facts.model import HubAnswer
+from preflight.facts.request import Environ, Options
 from preflight.files import BadFile, read_text
 from preflight.plugins import Unavailable
 
@@ -29,12 +30,17 @@ def is_hub_id(name: str) -> bool:
     return bool(shaped) and "--" not in name and ".." not in name and not name.endswith(".git")
 
 
+def repository_folder(cache: Path, name: str, kind: str = "models") -> Path:
+    return cache / f"{kind}--{name.replace('/', '--')}"
+
+
 @dataclass(frozen=True)
 class HubSettings:
     environ: Environ  # with the ranks' variables
     transformers: tuple[int, ...] | None = None
     cache_dir: str | None = None  # given to from_pretrained
     own_token: str | None = field(default=None, repr=False)  # likewise
+    other_hub: bool = False  # its framework fetches from ModelScope or OpenMind instead
 
     @property
     def env(self) -> Mapping[str, str]:
@@ -44,12 +50,12 @@ class HubSettings:
     def endpoint(self) -> str:
         return self.env.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
 
-    @property
-    def offline(self) -> str | None:
-        """The variable that keeps the job off the Hub."""
-        # Once, each library read only its own; so HF_HUB_OFFLINE=0 is taken at its word.
-        name = "HF_HUB_OFFLINE" if self.env.get("HF_HUB_OFFLINE") else "TRANSFORMERS_OFFLINE"
-        return name if is_true(self.env.get(name)) else None
+    def forbids(self, name: str, options: Options, *, dataset: bool = False) -> HubAnswer | None:
+        """The answer for a repository that is not to be asked about, because the job is offline or we are."""
+        switches = ("HF_DATASETS_OFFLINE",) * dataset + ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
+        if is_true(self.env.get(switch := next(filter(self.env.get, switches), ""))):
+            return HubAnswer(name=name, outcome="offline", detail=switch)
+        return HubAnswer(name=name, outcome="unasked", detail="--offline is set") if options.offline else None
 
     @property
     def home(self) -> Path:
@@ -58,11 +64,10 @@ class HubSettings:
     def caches(self) -> list[Path]:
         """The cache that the job uses, and then those where its user may have left a model."""
         version = self.transformers
-        ranked = sorted(CACHE_VARIABLES, key=lambda row: not (version is None or row[1] <= version < row[2]))
-        used = [name for name, since, until in ranked if version is None or since <= version < until]
-        first = [self.cache_dir, *map(self.env.get, used), str(self.home / "hub")]
-        others = [*(self.env.get(name) for name, _, _ in ranked), str(self.home), "~/.cache/huggingface/hub"]
-        return list(dict.fromkeys(self.expand(place) for place in (*first, *others) if place))
+        honoured = [name for name, since, until in CACHE_VARIABLES if version is None or since <= version < until]
+        places = [self.cache_dir, *map(self.env.get, honoured), str(self.home / "hub")]
+        places += [*(self.env.get(name) for name, _, _ in CACHE_VARIABLES), str(self.home), "~/.cache/huggingface/hub"]
+        return list(dict.fromkeys(self.expand(place) for place in places if place))
 
     def token(self) -> tuple[str, str]:
         """The token that the job sends, and where it is from; both empty if there is none."""

@@ -1,28 +1,70 @@
 """The model: from this machine's files, and from the Hub only for what they lack."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from preflight.facts.job import Job
-from preflight.facts.model import HubAnswer, Model, ModelFiles
+from preflight.facts.model import HubAnswer, Model, ModelFiles, ModelUse
 from preflight.facts.python import PythonEnv
+from preflight.facts.recipe import Recipe
 from preflight.facts.request import Deadline, Environ, Options
+from preflight.facts.script import Script
 from preflight.facts.training import Training
 from preflight.model.locate import locate
-from preflight.model.settings import HubSettings
+from preflight.model.settings import HubSettings, is_true
 from preflight.plugins import Unavailable, probe
 
 TOKEN_ARGUMENTS = ("token", "hf_token", "hf_hub_token", "use_auth_token")
+HUB_PREFIXES = ("HF_", "HUGGING", "TRANSFORMERS_CACHE", "TRANSFORMERS_OFFLINE", "XDG_CACHE_HOME")
+OWN_LAYOUTS = ("torchtune", "litgpt")  # frameworks that don't load with from_pretrained
+HF_COMMAND = (0, 34)  # huggingface-cli before
 
 
 @probe(portable=True)
-def hub_settings(training: Training, environ: Environ, job: Job | None, python: PythonEnv | None) -> HubSettings:
+def hub_settings(
+    training: Training,
+    environ: Environ,
+    job: Job,
+    script: Script | None,
+    recipe: Recipe | None,
+    python: PythonEnv | None,
+) -> HubSettings:
+    scripted = {name: value for name, value in script.environment.items() if value is not None} if script else {}
+    env = {**job.env, **scripted}
     tokens = (training.arguments.get(name) for name in TOKEN_ARGUMENTS)
     return HubSettings(
-        replace(environ, variables=job.env) if job else environ,
+        replace(environ, variables=env),
         python.version("transformers") if python else None,
         training.model_cache_dir,
         next((token for token in tokens if isinstance(token, str) and token.startswith("hf_")), None),
+        other_hub=bool(recipe and _uses_other_hub(recipe, env)),
     )
+
+
+def _uses_other_hub(recipe: Recipe, env: Mapping[str, str]) -> bool:
+    if recipe.framework.endswith("swift"):
+        return not is_true(recipe.arguments.get("use_hf", env.get("USE_HF")))
+    return is_true(env.get("USE_MODELSCOPE_HUB")) or is_true(env.get("USE_OPENMIND_HUB"))
+
+
+@probe
+def model_use(training: Training, script: Script | None, recipe: Recipe | None, python: PythonEnv | None) -> ModelUse:
+    """Not portable, so that the files of this machine don't judge a job that runs on another."""
+    described = "model" in training.sources and training.sources["model"].kind == "option"
+    seen = training.certain("model") and not described and not (recipe and recipe.framework.lower() in OWN_LAYOUTS)
+    hub = python.version("huggingface-hub") if python else None
+    return ModelUse(
+        described=described,
+        weights=seen,
+        hub=seen and not (script and _may_redirect(script)),
+        tool="huggingface-cli" if hub and hub < HF_COMMAND else "hf",
+    )
+
+
+def _may_redirect(script: Script) -> bool:
+    """Whether the script may log in, or choose its own cache or endpoint."""
+    changed = any(name.startswith(HUB_PREFIXES) for name in script.environment)
+    return changed or bool(script.imports & {"huggingface_hub", "dotenv", "modelscope"})
 
 
 @probe(portable=True)
@@ -36,10 +78,8 @@ def model_files(training: Training, settings: HubSettings) -> ModelFiles:
 def hub_answer(files: ModelFiles, settings: HubSettings, options: Options, deadline: Deadline) -> HubAnswer:
     if not files.download:
         return HubAnswer(name=files.name, outcome="unasked", detail="another machine has it", model=_portable(files))
-    if settings.offline:
-        return HubAnswer(name=files.name, outcome="offline", detail=settings.offline)
-    if options.offline:
-        return HubAnswer(name=files.name, outcome="unasked", detail="--offline is set")
+    if answer := settings.forbids(files.name, options):
+        return answer
     from preflight.model.hub import ask
 
     answer, base_name = ask(files.name, files.revision, settings, deadline)

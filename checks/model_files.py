@@ -1,0 +1,120 @@
+"""The model's files and the data are there and whole."""
+
+from collections.abc import Iterator, Sequence
+
+from preflight.facts.disk import DataFiles
+from preflight.facts.model import Damage, HubAnswer, ModelFiles, ModelUse
+from preflight.findings import Finding, failed, flagged, passed, skipped, unknown, warned
+from preflight.plugins import check
+from preflight.text import count, listing, quote, size
+
+WHERE = "A relative path counts from the folder that you launch in."
+
+
+@check("model-files")
+def model_files(files: ModelFiles, use: ModelUse, answer: HubAnswer | None) -> Iterator[Finding]:
+    """The model's files and the data are there and whole."""
+    to_fetch = [each for each in files.damage if files.download and each.kind in ("missing", "no-weights")]
+    damage = [each for each in files.damage if each not in to_fetch]
+    if damage:
+        yield _damaged(damage, files, use)
+    elif to_fetch and not (answer and answer.outcome == "available") and not use.described:
+        yield _unfinished(to_fetch, files, use, offline=bool(answer and answer.outcome == "offline"))
+    elif files.download:
+        yield skipped(f"{files.name} is yet to be downloaded")
+    elif files.unread:
+        yield unknown(files.unread[0])
+    elif files.model is None or files.model.folder is None:
+        yield skipped(f"{files.name} is only a description of the model")
+    elif files.lookalike and not use.described:
+        yield warned(
+            f"the shell left {files.name} as it is",
+            cause="from_pretrained expands neither ~ nor variables, so it would take this for a name on the Hub.",
+            fix=f"Give the whole path:\n  {quote(files.lookalike)}",
+        )
+    elif use.tokenizer and not files.tokenizer and not files.cache:
+        yield failed(
+            f"{files.name} has no tokenizer",
+            cause="The script loads its tokenizer from there, and would get an error or one with no vocabulary.",
+            fix=f"Copy the original model's tokenizer files into {quote(files.model.folder)}.",
+        )
+    else:
+        shards = files.model.shards
+        yield passed(
+            f"{count(len(shards), 'weight file')} of {size(sum(shards))}, whole",
+            data={"folder": str(files.model.folder), "shards": len(shards), "size": sum(shards)},
+            notes=() if files.tokenizer else ("no tokenizer is there; the script is not seen to need one from there",),
+        )
+
+
+def _damaged(damage: Sequence[Damage], files: ModelFiles, use: ModelUse) -> Finding:
+    first = damage[0]
+    whole = first.kind in ("absent", "no-weights")
+    summary = f"{files.name if whole else first.path.name} {first.detail}"
+    if whole and not use.weights and (use.described or first.kind == "no-weights"):
+        return unknown(summary, cause="The job is not seen to load weights from there.")
+    # A tokenizer may come from elsewhere, and a download may end before the job reads it.
+    certain = any(
+        (use.tokenizer if _is_tokenizer(each) else use.weights) for each in damage if each.kind != "unfinished"
+    )
+    cause = "Every rank would stop in from_pretrained." if certain else "If the job loads it, every rank would stop."
+    if files.adapter and first.path.parent != files.adapter:
+        cause += f" {files.name} is the base model of the adapter in {files.adapter}."
+    if others := [each.path.name for each in damage[1:]]:
+        cause += f" Also at fault: {listing(others, 3)}."
+    data = {"files": [{"path": str(each.path), "kind": each.kind} for each in damage]}
+    return flagged(summary, certain=certain, cause=cause, fix=_mend(damage, files, use), data=data)
+
+
+def _is_tokenizer(damage: Damage) -> bool:
+    name = damage.path.name
+    return damage.kind == "lfs" and not name.endswith((".safetensors", ".bin", "config.json", "index.json"))
+
+
+def _mend(damage: Sequence[Damage], files: ModelFiles, use: ModelUse) -> str:
+    first = damage[0]
+    if first.kind in ("absent", "no-weights") and files.lookalike:
+        return f"Did you mean this folder?\n  {quote(files.lookalike)}"
+    if first.kind == "no-weights":
+        return "Name the folder that holds config.json and the weights, as save_pretrained writes them."
+    if files.cache and first.kind != "forbidden":
+        names = [each.path.name for each in damage if each.path.parent == first.path.parent]
+        return f"Download it again:\n  {files.download_command(use.tool, *names)} --force-download"
+    return _usual_fix(first)
+
+
+def _usual_fix(damage: Damage) -> str:
+    folder = quote(damage.path.parent)
+    fixes = {
+        "absent": f"Correct the path. {WHERE}",
+        "lfs": f"It was cloned without git-lfs. Install that, then:\n  git -C {folder} lfs pull",
+        "forbidden": f"Ask its owner to run:\n  chmod -R a+rX {folder}",
+        "unfinished": "Let the download end, or start it again.",
+    }
+    return fixes.get(damage.kind, f"Copy or download it again, after looking for a full disk:\n  df -h {folder}")
+
+
+def _unfinished(lacking: Sequence[Damage], files: ModelFiles, use: ModelUse, *, offline: bool) -> Finding:
+    names = listing(("the weights" if each.kind == "no-weights" else each.path.name for each in lacking), 3)
+    return flagged(
+        f"the download of {files.name} is unfinished",
+        certain=offline and use.hub and not files.other_cache,
+        fault="environment",
+        cause=f"The cache lacks {names}, and " + ("the job is offline." if offline else "the Hub may not supply that."),
+        fix=f"Finish it where the Hub can be reached:\n  HF_HUB_OFFLINE=0 {files.download_command(use.tool)}",
+    )
+
+
+@check("model-files")
+def data_files(data: DataFiles) -> Iterator[Finding]:
+    for faults, certain in ((data.damage, True), (data.doubtful, False)):
+        if faults:
+            others = f" Also at fault: {listing((each.path for each in faults[1:]), 3)}." if faults[1:] else ""
+            yield flagged(
+                f"{faults[0].path.name} {faults[0].detail}",
+                certain=certain,
+                cause=f"The job would stop when it reads its data from {faults[0].path}.{others}",
+                fix=_usual_fix(faults[0]),
+            )
+    if data.found:
+        yield passed(f"{count(len(data.found), 'data file')} found")

@@ -1,0 +1,73 @@
+"""The data files that the job's arguments name."""
+
+import glob
+import os
+from pathlib import Path
+
+from preflight.facts.disk import DataFiles
+from preflight.facts.job import Job
+from preflight.facts.model import Damage
+from preflight.facts.request import Environ
+from preflight.facts.training import Training
+from preflight.model.headers import LFS_POINTER
+from preflight.model.locate import absence
+from preflight.plugins import probe
+
+SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".parquet", ".arrow", ".gz", ".zst")
+OPTIONAL = ("eval", "valid", "test")  # such files may be opened only when asked for
+PARQUET_END = (b"PAR1", b"PARE")
+
+
+@probe
+def data_files(training: Training, job: Job, environ: Environ) -> DataFiles:
+    optional = [value for name, value in training.arguments.items() if name.startswith(OPTIONAL)]
+    found, damage, doubtful = [], [], []
+    for name in training.data_files:
+        path = environ.path(name)
+        if os.path.exists(path):
+            fault = _fault_of(path)
+        elif "://" in name or _matches(name, environ) or _lies_nearby(name, training, job, environ):
+            continue
+        elif name.endswith(SUFFIXES) or name.startswith(("/", "./", "../")):
+            fault = absence(path)
+        else:
+            continue  # a dataset's name
+        if not fault:
+            found.append(name)
+        elif training.certain("data_files") and name.endswith(SUFFIXES) and name not in optional:
+            damage.append(fault)
+        else:
+            doubtful.append(fault)
+    return DataFiles(tuple(found), tuple(damage), tuple(doubtful))
+
+
+def _matches(name: str, environ: Environ) -> bool:
+    """Whether the script could take it for a pattern, a prefix, a list or a path under ~."""
+    first = name.split(",")[0]
+    first = f"{environ.home}{first[1:]}" if first.startswith("~/") else first
+    pattern = first if first.endswith(SUFFIXES) else f"{first}*"
+    return "{" in name or any(glob.iglob(pattern, root_dir=environ.cwd, recursive=True))
+
+
+def _lies_nearby(name: str, training: Training, job: Job, environ: Environ) -> bool:
+    """Whether the script could put a folder before it: its own, data/, or that of another argument."""
+    script = environ.path(job.program.script or "").parent
+    named = (environ.path(value) for value in training.arguments.values() if isinstance(value, str))
+    return any(os.path.exists(folder / name) for folder in (script, script / "data", environ.path("data"), *named))
+
+
+def _fault_of(path: Path) -> Damage | None:
+    if not os.path.isfile(path):
+        return None
+    try:
+        with open(path, "rb") as file:
+            start = file.read(len(LFS_POINTER))
+            file.seek(max(file.seek(0, os.SEEK_END) - 4, 0))
+            end = file.read(4)
+    except PermissionError:
+        return Damage("forbidden", path, "can't be read: permission denied")
+    if start == LFS_POINTER:
+        return Damage("lfs", path, "is a Git LFS pointer")
+    if not start:
+        return Damage("truncated", path, "is empty")
+    return Damage("truncated", path, "is cut short") if start.startswith(b"PAR1") and end not in PARQUET_END else None

@@ -1,0 +1,162 @@
+"""The `model-files` check."""
+
+import json
+import os
+import shutil
+import zipfile
+
+import pytest
+
+from preflight.facts.training import Source
+from preflight.findings import Status
+from tests.storage import POINTER, cache_model, problems, repository, server, verdict, write_model
+
+CACHE = ".cache/huggingface/hub"
+LAST = "model-00002-of-00002.safetensors"
+
+
+def judge(cwd, **job):
+    return verdict("model-files", cwd, **{"model": "m"} | job)
+
+
+def cut(path):
+    os.truncate(path, path.stat().st_size // 2)
+
+
+def test_a_whole_model_passes(tmp_path):
+    write_model(tmp_path / "m")
+    assert (judge(tmp_path).status, judge(tmp_path).data["shards"]) == (Status.PASS, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "harm", "says"),
+    [
+        (LAST, cut, "lacks"),
+        (LAST, lambda path: os.truncate(path, 20), "cut short"),
+        (LAST, lambda path: os.truncate(path, 9999), "too long"),
+        (LAST, os.unlink, "missing"),
+        (LAST, lambda path: path.unlink() or path.symlink_to("../blobs/gone"), "link to nothing"),
+        (LAST, "", "empty"),
+        (LAST, "\0" * 999, "zeros"),
+        (LAST, POINTER, "lfs pull"),
+        (LAST, "<!DOCTYPE html><title>Sign in</title>", "web page"),
+        ("config.json", os.unlink, "does not exist"),
+        ("config.json", '\ufeff{"model_type": "llama"}', "byte-order mark"),
+        ("config.json", '{"model_type": "llama",}', "line 1"),
+        ("config.json", "[]", "not a JSON object"),
+        ("model.safetensors.index.json", POINTER, "lfs pull"),
+        ("model.safetensors.index.json", os.unlink, "missing"),
+        ("model.safetensors.index.json", '{"weight_map": {"w": 1}}', "weight_map"),
+    ],
+)
+def test_damage_fails_only_where_the_job_surely_loads_it(tmp_path, name, harm, says):
+    write_model(tmp_path / "m")
+    path = tmp_path / "m" / name
+    path.write_text(harm) if isinstance(harm, str) else harm(path)
+    finding = judge(tmp_path)
+    assert finding.status is Status.FAIL
+    assert finding.summary.startswith(name) and says in finding.summary + finding.fix
+    assert judge(tmp_path, guessed=["model"]).status is Status.WARN
+
+
+def test_every_bad_shard_is_in_one_failure(tmp_path):
+    for shard in write_model(tmp_path / "m", shards=6):
+        shard.write_text(POINTER)
+    assert problems(tmp_path, model="m", output_dir="out") == [("model-files", "fail")]
+    assert len(judge(tmp_path).data["files"]) == 6
+
+
+def test_files_that_are_not_loaded_may_be_pointers(tmp_path):
+    write_model(tmp_path / "m")
+    for name in ("pytorch_model.bin", "tf_model.h5", "tokenizer.model", "consolidated.safetensors"):
+        (tmp_path / "m" / name).write_text(POINTER)
+    assert judge(tmp_path).status is Status.PASS
+
+
+def test_a_bin_without_its_end(tmp_path):
+    write_model(tmp_path / "m")
+    (tmp_path / "m/model.safetensors.index.json").unlink()
+    with zipfile.ZipFile(tmp_path / "m/pytorch_model.bin", "w") as archive:
+        archive.writestr("data/0", bytes(200_000))
+    assert judge(tmp_path).status is Status.PASS
+    cut(tmp_path / "m/pytorch_model.bin")
+    assert judge(tmp_path).summary == "pytorch_model.bin is cut short at 97.7 KiB"
+
+
+def test_a_running_download_warns(tmp_path):
+    write_model(tmp_path / "m")
+    (tmp_path / f"m/{LAST}.aria2").touch()
+    assert judge(tmp_path).status is Status.WARN
+
+
+def test_a_mistyped_path_names_the_folder_beside_it(tmp_path):
+    write_model(tmp_path / "models/Llama-7B")
+    finding = judge(tmp_path, model="./models/llama-7b")
+    assert finding.status is Status.FAIL and finding.fix.endswith("models/Llama-7B")
+    assert problems(tmp_path, model="./models/llama-7b", output_dir="out") == [("model-files", "fail")]
+
+
+def test_a_model_that_only_describes_the_job_never_stops_it(tmp_path):
+    option = {"sources": {"model": Source("option", "--model")}}
+    (tmp_path / "m").mkdir()
+    (tmp_path / "m/config.json").write_text(json.dumps({"model_type": "llama"}))
+    for name in ("m", "m/config.json", "7B", "/no/such/folder", "org/model"):
+        assert problems(tmp_path, model=name, **option) == []
+
+
+def test_a_tilde_that_the_shell_left(tmp_path):
+    write_model(tmp_path / "m")
+    finding = judge(tmp_path, model="~/m")
+    assert finding.status is Status.WARN and str(tmp_path / "m") in finding.fix
+
+
+def test_an_adapter_whose_base_is_gone(tmp_path):
+    write_model(tmp_path / "m")[0].rename(tmp_path / "m/adapter_model.safetensors")
+    (tmp_path / "m/config.json").unlink()
+    (tmp_path / "m/adapter_config.json").write_text('{"base_model_name_or_path": "/other/machine/llama"}')
+    finding = judge(tmp_path)
+    assert finding.summary == "/other/machine/llama does not exist" and "base model" in finding.cause
+
+
+def test_a_cached_shard_that_is_cut_is_downloaded_again(tmp_path):
+    cut(cache_model(tmp_path / CACHE)[1])
+    finding = judge(tmp_path, model="org/model", packages={"huggingface-hub": "0.26.2"})
+    assert finding.status is Status.FAIL
+    assert f"huggingface-cli download org/model {LAST} --cache-dir {tmp_path / CACHE} --force-download" in finding.fix
+
+
+def test_an_unfinished_download_matters_only_without_the_hub(tmp_path):
+    cache_model(tmp_path / CACHE)[1].unlink()
+    job = {"model": "org/model", "output_dir": "out"}
+    assert problems(tmp_path, env={"HF_HUB_OFFLINE": "1"}, **job) == [("model-files", "fail")]
+    assert judge(tmp_path, **job).status is Status.WARN
+    with server(repository()) as hub:
+        assert problems(tmp_path, env={"HF_ENDPOINT": hub.url}, **job) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "says"),
+    [
+        ("d.json", None, "does not exist"),
+        ("d.jsonl", "", "is empty"),
+        ("d.json", POINTER, "is a Git LFS pointer"),
+        ("d.parquet", "PAR1 and no end", "is cut short"),
+    ],
+)
+def test_bad_data(tmp_path, name, content, says):
+    write_model(tmp_path / "m")
+    if content is not None:
+        (tmp_path / name).write_text(content)
+    finding = judge(tmp_path, data_files=(name,))
+    assert (finding.status, finding.summary) == (Status.FAIL, f"{name} {says}")
+    assert judge(tmp_path, data_files=(name,), guessed=["data_files"]).status is Status.WARN
+    assert judge(tmp_path, data_files=(name,), arguments={"test_file": name}).status is Status.WARN
+
+
+def test_data_that_the_script_may_find(tmp_path):
+    write_model(tmp_path / "m")
+    os.mkfifo(tmp_path / "stream.jsonl")
+    (tmp_path / "corpus").mkdir()
+    shutil.copy(tmp_path / "m/config.json", tmp_path / "corpus/a.json")
+    names = ("stream.jsonl", "a.json", "~/corpus/a.json")
+    assert judge(tmp_path, data_files=names, arguments={"data_dir": "corpus"}).status is Status.PASS
