@@ -15,19 +15,22 @@ from preflight.facts.gpus import Gpus
 from preflight.facts.host import Host
 from preflight.facts.job import Job
 from preflight.facts.model import Model
+from preflight.facts.peers import Peers, Vote
 from preflight.facts.rehearsal import Rehearsal
 from preflight.facts.request import Environ, Options, Standing
 from preflight.facts.training import Training
 from preflight.findings import Finding, Status, skipped, unknown
 from preflight.job.command import read_command
 from preflight.plugins import Check, NotApplicable, Unavailable
+from preflight.probes.peers import AFTER_GATHERING, Room
 from preflight.redaction import redact, redact_all, secrets_in
 from preflight.report import Report
 from preflight.report.heading import job_record, job_sources, title
 from preflight.settings import Misuse, no_such, options_from, parse_all
 
 TIMEOUT, LIVE_TIMEOUT, PEERS_TIMEOUT = 10.0, 60.0, 600.0
-LATE_CHECKS = {"peers": "--peers", "collective": "--live"}  # they wait for the other checks' results
+# These wait for the other checks' results. With each: the flag that asks for it, and the facts that are read only then.
+LATE_CHECKS = {"peers": ("--peers", (Room, Peers)), "collective": ("--live", (Rehearsal,))}
 SHARES_OUR_FILES = ("srun", "sbatch", "salloc", "qsub", "bsub", "sudo")
 
 
@@ -42,25 +45,44 @@ class Inspection:
 
     def report(self) -> Report:
         """Run the checks."""
-        chosen = [check for check in self.catalog.checks if self._wanted(check.id)]
-        ordinary = [check for check in chosen if check.id not in LATE_CHECKS]
-        asked = {"peers": self.options.peers, "collective": self.options.live}
-        late = [check for check in chosen if asked.get(check.id)]
-        self.engine.give(Rehearsal, NotApplicable("pass --live"))
+        ordinary = [check for check in self.catalog.checks if self._wanted(check.id) and check.id not in LATE_CHECKS]
+        flags = {"peers": self.options.peers, "collective": self.options.live}
+        asked = [id for id in LATE_CHECKS if self._wanted(id) and flags[id]]
+        for id, (flag, facts) in LATE_CHECKS.items():
+            for fact in facts:
+                self.engine.give(fact, NotApplicable(f"pass {flag}"))
         findings = self._judge(ordinary)
-        self.engine.give(Standing, Standing(tuple(filter(self.options.stops, self.safe(findings)))))
-        if self.options.live:
-            self.engine.forget(Rehearsal)
-        if self.options.live or self.options.peers:
-            self.engine.allow(self._long_timeout())
-        late_findings = self._judge(late)
-        unasked = {check.id for check in chosen if asked.get(check.id) is False}
-        late_findings += [replace(skipped(f"pass {LATE_CHECKS[id]}"), check=id) for id in sorted(unasked)]
+        rest = [unknown(reason, check=id) for id, reason in self.catalog.broken.items() if self._wanted(id)]
+        rest += [
+            replace(skipped(f"pass {flag}"), check=id)
+            for id, (flag, _) in LATE_CHECKS.items()
+            if self._wanted(id) and id not in asked and id in self.catalog.ids
+        ]
+        return self.summary(self._with_late_checks(asked, ordinary, findings, rest) if asked else findings + rest)
+
+    def _with_late_checks(
+        self, ids: list[str], ordinary: list[Check[...]], findings: list[Finding], rest: list[Finding]
+    ) -> list[Finding]:
+        """Meet and rehearse; let the proof overrule the ordinary checks; and only then vote, on the final findings."""
+        late = [check for check in self.catalog.checks if check.id in ids]
+        voting = [check for check in late if any(need.fact is Vote for need in check.needs)]
+        for id in ids:
+            for fact in LATE_CHECKS[id][1]:
+                self.engine.forget(fact)
+        self._stand(findings)
+        rest = self._judge([check for check in late if check not in voting]) + rest
         if self.engine.known(Rehearsal):
-            self.engine.allow(TIMEOUT)
+            self._stand(findings)
             findings = self._judge(ordinary)
-        broken = [unknown(reason, check=id) for id, reason in self.catalog.broken.items() if self._wanted(id)]
-        return self.summary([*findings, *late_findings, *broken])
+        if (room := self.engine.known(Room)) and room.meeting:
+            self._stand(findings + rest)
+            rest = [finding for finding in self._judge(voting) if finding.status is not Status.SKIP] + rest
+        return findings + rest
+
+    def _stand(self, findings: list[Finding]) -> None:
+        """Say what stops this node so far, and give the next checks all the time that is left."""
+        self.engine.give(Standing, Standing(tuple(filter(self.options.stops, self.safe(findings)))))
+        self.engine.allow(max(self._long_timeout(), 1.0))
 
     def summary(self, findings: Iterable[Finding]) -> Report:
         """A report of these findings, headed by the facts that have been read."""
@@ -111,7 +133,7 @@ class Inspection:
 
     def _long_timeout(self) -> float:
         job = self.engine.known(Job)
-        meeting = (job.rendezvous_timeout if job else PEERS_TIMEOUT) if self.options.peers else 0
+        meeting = (job.rendezvous_timeout if job else PEERS_TIMEOUT) + AFTER_GATHERING if self.options.peers else 0
         whole = self.options.timeout or meeting + LIVE_TIMEOUT * self.options.live
         return max(whole - (time.monotonic() - self.started), 0)
 

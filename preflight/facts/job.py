@@ -60,6 +60,7 @@ class Job:
     nproc_per_node: int | None = 1  # None where it depends on GPUs that were not seen, or on an unknown launcher
     node_rank: int | None = 0  # None where the rendezvous assigns it
     hosts: tuple[str, ...] = ()  # from a hostfile
+    fans_out: bool = False  # this node's launcher starts the other nodes' too, so they run no wrapper
     master_addr: str | None = None
     master_port: int | None = None  # None where the launcher picks a free one, or has none
     rendezvous: Literal["static", "c10d", "none", "unknown"] = "static"

@@ -1,0 +1,1 @@
+"""Other nodes, and the live rehearsal."""

@@ -1,0 +1,85 @@
+"""Plain TCP between nodes: why an address can't be reached, and which directions are open."""
+
+import contextlib
+import errno
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from preflight.facts.peers import Obstacle
+
+Result = TypeVar("Result")
+GREETING = 2**16  # bytes: several full packets, which a path with a smaller MTU may drop
+PATIENCE = 8.0  # seconds for one connection: four SYNs, or a failed ARP lookup
+LEAST_PATIENCE = 1.2  # with less, one lost SYN would pass for a firewall
+EVERYONE = 9  # up to this many nodes, every direction is tried
+
+
+def side_by_side(tasks: Sequence[Callable[[], Result]], seconds: float, late: Result) -> list[Result]:
+    """Their results, each `late` if it isn't there in time. Only a thread can give up on a name server."""
+    results = [late] * len(tasks)
+
+    def work(index: int) -> None:
+        results[index] = tasks[index]()
+
+    threads = [threading.Thread(target=work, args=(index,), daemon=True) for index in range(len(tasks))]
+    until = time.monotonic() + seconds
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(until - time.monotonic(), 0))
+    return list(results)
+
+
+def obstacle_to(address: str, port: int, token: str = "") -> Obstacle | None:
+    """What stands in the way of a connection. With a token, the `Listener` that has it must answer."""
+    try:
+        connection = socket.create_connection((address, port), PATIENCE)
+    except (socket.gaierror, UnicodeError):
+        return "unresolvable"
+    except OSError as error:
+        return "refused" if error.errno == errno.ECONNREFUSED else "unreachable" if error.errno else "filtered"
+    try:
+        with connection, connection.makefile("rb") as answer:
+            return "stranger" if token and answer.read(GREETING) != _greeting(token) else None
+    except OSError:
+        return "stalled"
+
+
+def partners(me: int, nodes: int) -> list[int]:
+    """Whom a node calls: the first, which is NCCL's root; its neighbours in the ring; and a few further off."""
+    if nodes <= EVERYONE:
+        return [other for other in range(nodes) if other != me]
+    steps = (1, -1, 2, -2, nodes // 8, nodes // 4, nodes // 2)
+    return sorted({0, *((me + step) % nodes for step in steps)} - {me})
+
+
+class Listener:
+    """Greets every caller with a token, on a random port as NCCL and gloo use."""
+
+    def __init__(self, token: str) -> None:
+        both = socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both else socket.AF_INET
+        self._socket = socket.create_server(("", 0), family=family, dualstack_ipv6=both, backlog=socket.SOMAXCONN)
+        self.port: int = self._socket.getsockname()[1]
+        threading.Thread(target=self._accept, args=(_greeting(token),), daemon=True).start()
+
+    def _accept(self, greeting: bytes) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                connection, _ = self._socket.accept()
+                with contextlib.suppress(OSError), connection:
+                    connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * GREETING)  # so that none waits
+                    connection.settimeout(1)
+                    connection.sendall(greeting)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+
+def _greeting(token: str) -> bytes:
+    return token.encode().ljust(GREETING)

@@ -1,0 +1,50 @@
+"""The meeting's last step: each node tells what would stop it, so that all launch or none does."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from preflight.cluster.codec import decode, encode
+from preflight.cluster.meeting import Meeting
+from preflight.cluster.store import Lost
+from preflight.facts.peers import Objection, Roster, Vote
+from preflight.findings import Finding
+from preflight.text import shorten
+
+LONGEST = 1000  # characters of a summary or a fix
+MOST = 10  # objections of one node
+
+
+def take_vote(meeting: Meeting, roster: Roster, blockers: Sequence[Finding]) -> Vote:
+    """Closes the meeting. The blockers cross the network, so their secrets must be hidden already."""
+    own = [_objection(finding) for finding in blockers[:MOST]]
+    try:
+        ballots = meeting.vote(encode(own))
+    except Lost:
+        return Vote(lost=(roster.leader,), enough=False)
+    finally:
+        meeting.part()
+    known = {(each.check, each.summary) for each in own}
+    objections: dict[tuple[str, str], Objection] = {}
+    for node, ballot in zip(roster.nodes, ballots, strict=True):
+        for objection in (decode(Objection, each) for each in ballot or ()):
+            if (key := (objection.check, objection.summary)) not in known:
+                same = objections.get(key, objection)
+                objections[key] = replace(same, nodes=(*same.nodes, node.name))
+    mute = [seat for seat, ballot in enumerate(ballots) if ballot is None]
+    return Vote(
+        objections=tuple(objections.values()),
+        lost=tuple(roster.nodes[seat].name for seat in mute if seat in meeting.lost),
+        unheard=tuple(roster.nodes[seat].name for seat in mute if seat not in meeting.lost),
+        enough=len(ballots) - len(meeting.lost) >= roster.fewest,
+    )
+
+
+def _objection(finding: Finding) -> Objection:
+    return Objection(
+        check=finding.check,
+        status=finding.status,
+        summary=shorten(finding.summary, LONGEST),
+        fix=finding.fix if len(finding.fix) <= LONGEST else "",
+        fault=finding.fault,
+        transient=finding.transient,
+    )

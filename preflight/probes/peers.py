@@ -1,0 +1,115 @@
+"""--peers: meets the other nodes of the launch, tries the ways between them, and takes the vote."""
+
+import contextlib
+import os
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from preflight.facts.gpus import Gpus
+from preflight.facts.host import Host
+from preflight.facts.job import Job
+from preflight.facts.model import ModelFiles
+from preflight.facts.network import Interfaces
+from preflight.facts.peers import Node, Peers, Vote
+from preflight.facts.python import PythonEnv, Torch
+from preflight.facts.rehearsal import Transport
+from preflight.facts.request import Deadline, Environ, Options, Standing
+from preflight.plugins import NotApplicable, Unavailable, probe
+from preflight.probes.network import resolve
+
+if TYPE_CHECKING:
+    from preflight.cluster.meeting import Meeting
+    from preflight.cluster.sockets import Listener
+
+AFTER_GATHERING = 15.0  # seconds kept for the connections and the vote, but at most a third of the time
+
+
+class Room(NamedTuple):
+    """This node's place at the meeting, which stays open until the vote."""
+
+    peers: Peers
+    meeting: "Meeting | None" = None  # None where the master was not reached, or lost
+    listener: "Listener | None" = None
+
+
+@probe
+def this_node(
+    options: Options,
+    job: Job,
+    environ: Environ,
+    host: Host,
+    torch: Torch,
+    transport: Transport,
+    interfaces: Interfaces,
+    deadline: Deadline,
+    gpus: Gpus | None,
+    files: ModelFiles | None,
+) -> Node:
+    """What this node tells the others."""
+    if not options.peers:
+        raise NotApplicable("add --peers to meet the other nodes")
+    if job.nnodes == 1:
+        raise NotApplicable("the job has one node")
+    if job.fans_out:
+        raise NotApplicable("only this node runs the launcher: check the others with preflight fleet")
+    if job.rendezvous not in ("static", "c10d") or not job.master_port:
+        raise Unavailable("the job names no TCP rendezvous at which the nodes could meet")
+    from preflight.cluster import links, traits
+
+    own_name = resolve(host.name, replace(options, offline=False), deadline)
+    endpoints = tuple(links.endpoints(job, transport, interfaces, own_name))
+    mtus = {each.mtu for each in endpoints if each.needed and each.mtu}
+    alike = {
+        **traits.of_job(job, environ),
+        **traits.of_gpus(transport, gpus),
+        **traits.of_model(files.model if files else None),
+        **({"mtu": {"the MTU": str(min(mtus))}} if mtus else {}),
+        "torch": {"torch": torch.version},
+    }
+    alike = traits.fit_to_send(alike, job)
+    return Node(name=host.name, rank=job.node_rank, token=os.urandom(8).hex(), endpoints=endpoints, traits=alike)
+
+
+@probe
+def room(me: Node, job: Job, python: PythonEnv, environ: Environ, standing: Standing, deadline: Deadline) -> Room:
+    from preflight.cluster.meeting import Meeting
+    from preflight.cluster.program import Program
+    from preflight.cluster.progress import Progress
+    from preflight.cluster.sockets import Listener
+    from preflight.cluster.store import Lost, Store, Unreached
+
+    began, seconds = time.monotonic(), deadline.remaining()
+    until = began + min(job.rendezvous_timeout, seconds - min(AFTER_GATHERING, seconds / 3))
+    peers = Peers(master=f"{job.master_addr}:{job.master_port}")
+    stops = [f"{finding.check}: {finding.summary}" for finding in standing.blockers]
+    remark = f"waiting to tell the other nodes of {stops[0]}" if stops else ""
+    with contextlib.ExitStack() as unless_seated, Progress(remark) as progress:
+        listener = unless_seated.enter_context(contextlib.closing(Listener(me.token)))
+        store = Store(Program("store", python.executable, job.env, environ.cwd), deadline.at - 0.3)
+        unless_seated.callback(store.close)
+        try:
+            meeting = Meeting(store, store.join(job, me.token, until, progress), deadline.at - 0.3)
+            roster = meeting.gather(job, replace(me, port=listener.port), until, progress)
+        except (Unreached, Lost) as error:
+            obstacle = error.obstacle if isinstance(error, Unreached) else "lost"
+            return Room(replace(peers, obstacle=obstacle, waited=time.monotonic() - began))
+        unless_seated.pop_all()
+    return Room(replace(peers, roster=roster, late=meeting.seat is None), meeting, listener)
+
+
+@probe
+def peers(room: Room) -> Peers:
+    from preflight.cluster.links import try_links
+
+    return try_links(room.meeting, room.peers) if room.meeting else room.peers
+
+
+@probe
+def vote(room: Room, standing: Standing) -> Vote:
+    if not (room.meeting and room.listener and room.peers.roster):
+        raise NotApplicable("the nodes did not meet")
+    from preflight.cluster.vote import take_vote
+
+    with contextlib.closing(room.listener):
+        return take_vote(room.meeting, room.peers.roster, standing.blockers)
