@@ -16,14 +16,9 @@ PACKAGES = {"torchrun": "torch", "llamafactory-cli": "llamafactory", "tune": "to
 
 
 @check("launch")
-def launcher_accepts(
-    command: Command, launch: Launch, training: Training | None, script: Script | None
-) -> Iterator[Finding]:
+def launcher_accepts(command: Command, launch: Launch, script: Script | None) -> Iterator[Finding]:
     """The launcher, its script and its config files exist, and it accepts its arguments."""
-    declared = script.declared if script else frozenset()
-    for problem in (*launch.problems, *(training.problems if training else ())):
-        if problem.flag[2:].replace("-", "_") not in declared:
-            yield _finding(problem)
+    yield from _findings(launch.problems, script)
     if command.elsewhere:
         before = " ".join(map(quote, command.words[: command.start]))
         yield unknown(
@@ -45,8 +40,17 @@ def launcher_accepts(
         yield unknown(f"{command.inner[0]} is not a launcher that we know", fix="pass --nproc-per-node")
 
 
-def _finding(problem: Problem) -> Finding:
-    return flagged(problem.summary, certain=problem.certain, cause=problem.cause, fix=problem.fix)
+@check("launch")
+def settings_are_read(training: Training, script: Script | None) -> Iterator[Finding]:
+    """Apart from the launcher's own problems, since a launcher that refuses to start leaves no `Training`."""
+    yield from _findings(training.problems, script)
+
+
+def _findings(problems: tuple[Problem, ...], script: Script | None) -> Iterator[Finding]:
+    declared = script.declared if script else frozenset()
+    for problem in problems:
+        if problem.flag[2:].replace("-", "_") not in declared:
+            yield flagged(problem.summary, certain=problem.certain, cause=problem.cause, fix=problem.fix)
 
 
 @check("launch")
