@@ -50,6 +50,7 @@ class Parser(NamedTuple):
     where: str  # the call of parse_args
     certain: bool
     abbreviations: bool = True
+    partial: bool = False  # HfArgumentParser: of the library's own flags, only --local_rank is listed
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,263 @@
+"""The value of an expression, as far as constants and the job's flags decide it."""
+
+import ast
+import builtins
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from preflight.job import vocabulary
+from preflight.job.script import values
+from preflight.job.script.flow import Flow, joined
+from preflight.job.script.values import (
+    ABSENT,
+    MORE,
+    UNKNOWN,
+    Class,
+    Either,
+    Function,
+    Method,
+    Scope,
+    Thing,
+    each,
+    either,
+    fold,
+    truth,
+)
+
+BUILTINS = frozenset(vars(builtins))
+ARITHMETIC: dict[type, Callable[..., Any]] = {
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+}
+COMPARISONS: dict[type, Callable[..., Any]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+
+
+class Expressions(Flow):
+    def call(self, target: Any, args: list[Any], keywords: dict[Any, Any], where: str) -> Any:
+        raise NotImplementedError
+
+    def library_attribute(self, thing: Thing, name: str) -> Any:
+        raise NotImplementedError
+
+    def assign(self, target: ast.expr, value: Any, scope: Scope) -> None:
+        raise NotImplementedError
+
+    def value(self, node: ast.expr | None, scope: Scope) -> Any:
+        self.step()
+        match node:
+            case ast.Name(name):
+                return self._named(name, scope)
+            case ast.Constant(constant):
+                return constant if values.scalar(constant) else UNKNOWN
+            case ast.Attribute(owner, name):
+                return self.attribute(self.value(owner, scope), name)
+            case ast.Call(target, args, keywords):
+                function = self.value(target, scope)
+                if isinstance(function, Thing) and function.name == "builtins.super":
+                    return self._named("super()", scope)
+                named = self._mapping([(each.arg, each.value) for each in keywords], scope)
+                return self.call(function, self._items(args, scope), named, scope.where(node))
+            case ast.Compare(left, [relation], [right]):
+                return each(lambda a, b: _compare(relation, a, b), self.value(left, scope), self.value(right, scope))
+            case ast.Subscript(owner, key):
+                return each(_item, self.value(owner, scope), self.value(key, scope))
+            case ast.BoolOp(op, parts):
+                return self._logic(isinstance(op, ast.And), parts, scope)
+            case ast.UnaryOp(ast.Not(), operand):
+                return each(_negated, self.value(operand, scope))
+            case ast.UnaryOp(ast.USub(), operand):
+                return fold(operator.neg, self.value(operand, scope))
+            case ast.BinOp(left, op, right):
+                return _arithmetic(op, self.value(left, scope), self.value(right, scope))
+            case ast.List(items) | ast.Set(items):
+                return self._items(items, scope)
+            case ast.Tuple(items):
+                return tuple(self._items(items, scope))
+            case ast.Dict(keys, items):
+                return self._mapping(list(zip(keys, items, strict=True)), scope)
+            case ast.JoinedStr(parts):
+                return fold(lambda *texts: "".join(map(str, texts)), *self._items(parts, scope))
+            case ast.FormattedValue(inner, -1, None) | ast.Await(inner):
+                return self.value(inner, scope)
+            case ast.IfExp(test, then, otherwise):
+                return self._choice(self.value(test, scope), scope.where(node), scope, then, otherwise)
+            case ast.Lambda():
+                return self.function(node, scope)
+            case ast.NamedExpr(target, inner):
+                self.assign(target, result := self.value(inner, scope), scope)
+                return result
+            case ast.Slice(start, stop, None):
+                return fold(slice, self.value(start, scope), self.value(stop, scope))
+            case None:
+                return None
+        return self._opaque(node, scope)
+
+    def function(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda, scope: Scope) -> Function:
+        made, args = Function(node, scope), node.args
+        pairs = [*zip([*args.posonlyargs, *args.args][::-1], args.defaults[::-1], strict=False)]
+        keywords = zip(args.kwonlyargs, args.kw_defaults, strict=True)
+        made.defaults = {arg.arg: self.value(default, scope) for arg, default in (*pairs, *keywords) if default}
+        return made
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        if isinstance(owner, Either):
+            return each(lambda option: self.attribute(option, name), owner)
+        if isinstance(owner, Scope):
+            return owner.names.get(name, Thing(f"?.{name}"))
+        if isinstance(owner, Class):
+            return self.member(owner, owner, name)
+        if not isinstance(owner, Thing):
+            return Thing(f"builtins.method.{name}" if isinstance(owner, str | list | dict) else f"?.{name}", {}, owner)
+        if name in owner.attrs:
+            return owner.attrs[name]
+        if owner.name == "super()":
+            return self.member(owner.owner, owner.attrs[Class], name, after=True)
+        if owner.cls and (owner.cls.member(name) is not ABSENT):
+            return self.member(owner, owner.cls, name)
+        if owner.name == "torch" and name.removeprefix("torch.") in vocabulary.DTYPES:
+            return f"torch.{vocabulary.dtype(name)}"
+        return self.library_attribute(owner, name)
+
+    def member(self, receiver: Any, cls: Class, name: str, after: bool = False) -> Any:
+        whole = (receiver.cls if isinstance(receiver, Thing) else None) or cls
+        found = whole.member(name, cls if after else None)
+        if found is ABSENT:
+            return Thing(f"{(whole.base or UNKNOWN).name}{'()' * isinstance(receiver, Thing)}.{name}", {}, receiver)
+        if not isinstance(found, Function) or "staticmethod" in found.marks:
+            return found
+        if "classmethod" in found.marks:
+            return Method(found, whole)
+        if found.marks & {"property", "functools.cached_property"}:
+            return self.call(found, [receiver], {}, "")
+        return Method(found, receiver) if isinstance(receiver, Thing) else found
+
+    def _named(self, name: str, scope: Scope) -> Any:
+        if holder := scope.holder(name):
+            return holder.names[name]
+        starred = scope.holder("*")
+        return Thing(f"{'builtins' if name in BUILTINS else starred.names['*'] if starred else '?'}.{name}")
+
+    def _items(self, nodes: list[ast.expr], scope: Scope) -> list[Any]:
+        items: list[Any] = []
+        for node in nodes:
+            if isinstance(node, ast.Starred):
+                inner = self.value(node.value, scope)
+                items += inner if isinstance(inner, list | tuple) and len(inner) < values.MOST_ITEMS else [MORE]
+            else:
+                items.append(self.value(node, scope))
+        return items
+
+    def _mapping(self, pairs: list[tuple[Any, ast.expr]], scope: Scope) -> dict[Any, Any]:
+        mapping: dict[Any, Any] = {}
+        for name, node in pairs:
+            key = self.value(name, scope) if isinstance(name, ast.expr) else name
+            item = self.value(node, scope)
+            if name is None:
+                mapping |= spread(item)
+            else:
+                mapping[key if values.scalar(key) else MORE] = item
+        return mapping
+
+    def _logic(self, conjunction: bool, parts: list[ast.expr], scope: Scope) -> Any:
+        left = self.value(parts[0], scope)
+        if not parts[1:] or truth(left) is (not conjunction):
+            return left
+        with self.within(certain=self.reach.certain and truth(left) is conjunction):
+            right = self._logic(conjunction, parts[1:], scope)
+
+        def combine(one: Any, other: Any) -> Any:
+            if truth(one) is None:  # `anything and False` is false
+                return (not conjunction) if truth(other) is (not conjunction) and conjunction else either(one, other)
+            return other if truth(one) is conjunction else one
+
+        return each(combine, left, right)
+
+    def _choice(self, test: Any, where: str, scope: Scope, *sides: ast.expr) -> Any:
+        results = [UNKNOWN, UNKNOWN]
+
+        def side(index: int) -> None:
+            results[index] = self.value(sides[index], scope)
+
+        self.branch(test, where, lambda: side(0), lambda: side(1))
+        return joined(test, *results)
+
+    def _opaque(self, node: ast.expr | None, scope: Scope) -> Any:
+        """We don't know its value, but it may hold calls that matter."""
+        if isinstance(node, ast.Yield | ast.YieldFrom):
+            scope.returns.append(UNKNOWN)
+        if isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp):
+            scope = Scope(scope.file, scope.label, scope)
+            for loop in node.generators:
+                self.value(loop.iter, scope)
+                self.assign(loop.target, UNKNOWN, scope)
+        with self.within(certain=False):
+            for child in ast.iter_child_nodes(node) if node else ():
+                if isinstance(child, ast.expr):
+                    self.value(child, scope)
+        return UNKNOWN
+
+
+def spread(value: Any) -> dict[Any, Any]:
+    """What `**value` passes."""
+    choices = [option if isinstance(option, dict) else {MORE: UNKNOWN} for option in values.options(value)]
+    return {key: either(*(other.get(key, ABSENT) for other in choices)) for choice in choices for key in choice}
+
+
+def lookup(table: dict[Any, Any], key: Any, default: Any) -> Any:
+    if not values.scalar(key):
+        return either(*table.values(), UNKNOWN)
+    missing = either(default, UNKNOWN) if MORE in table else default
+    return each(lambda found: missing if found is ABSENT else found, table.get(key, ABSENT))
+
+
+def _item(owner: Any, key: Any) -> Any:
+    if isinstance(owner, dict):
+        return lookup(owner, key, UNKNOWN)
+    if isinstance(owner, list | tuple | str) and isinstance(key, int | slice) and all(i is not MORE for i in owner):
+        try:
+            return owner[key]
+        except (IndexError, TypeError):
+            pass
+    return Thing(f"{owner.name}[]") if isinstance(owner, Thing) and "." in owner.name[:200] else UNKNOWN
+
+
+def _negated(value: Any) -> Any:
+    return UNKNOWN if truth(value) is None else not truth(value)
+
+
+def _arithmetic(op: ast.operator, left: Any, right: Any) -> Any:
+    if isinstance(op, ast.Add):
+        return fold(operator.add, left, right)
+    if isinstance(op, ast.BitOr) and isinstance(left, dict):
+        return left | spread(right)
+    compute = ARITHMETIC.get(type(op))
+    numbers = int | float
+    return fold(
+        lambda a, b: compute(a, b) if compute and isinstance(a, numbers) and isinstance(b, numbers) else UNKNOWN,
+        left,
+        right,
+    )
+
+
+def _compare(test: ast.cmpop, left: Any, right: Any) -> Any:
+    if isinstance(test, ast.IsNot | ast.NotIn):
+        return each(_negated, _compare(ast.Is() if isinstance(test, ast.IsNot) else ast.In(), left, right))
+    if isinstance(test, ast.In) and isinstance(right, dict):
+        return each(lambda found: UNKNOWN if found is UNKNOWN else found is not MORE, lookup(right, left, MORE))
+    if isinstance(test, ast.In):
+        return fold(operator.contains, right, left)
+    if isinstance(test, ast.Is):
+        settled = all(not isinstance(side, Thing) or side.made for side in (left, right))
+        return left is right if settled and (right is None or isinstance(right, bool)) else UNKNOWN
+    return fold(COMPARISONS[type(test)], left, right)

@@ -1,0 +1,119 @@
+"""Follows imports into the user's own modules, and notes the libraries that are asked for."""
+
+import ast
+import os
+from pathlib import Path
+from typing import Any
+
+from preflight.facts.script import Import
+from preflight.job.script.modules import Modules
+from preflight.job.script.statements import Statements
+from preflight.job.script.values import Scope, Thing
+from preflight.plugins import Unavailable
+
+
+class Imports(Statements):
+    def __init__(self, modules: Modules, cwd: Path, until: float) -> None:
+        super().__init__(until)
+        self.modules, self.cwd = modules, cwd
+        self.libraries: dict[str, Thing] = {}
+        self.missing: dict[str, Import] = {}
+        self.unread: list[str] = []
+        self.path_extended = False  # the script may make more modules importable
+        self._own: dict[str, Scope | None] = {}
+        self._folders: dict[Scope, list[Path]] = {}  # of each package
+
+    def library(self, name: str) -> Thing:
+        return self.libraries.setdefault(name, Thing(name))
+
+    def run_main(self, path: Path, package: str = "") -> Scope:
+        """Raises `Unavailable` where it can't be parsed."""
+        tree = self.modules.parse(path)
+        if package:
+            self._module(package, None)
+        scope = self._scope(path, "__main__", package)
+        self.block(tree.body, scope)
+        return scope
+
+    def locate(self, dotted: str) -> Path | None:
+        """The file that `python -m` would run, if it is the user's own."""
+        folders, found = None, []
+        for part in [*dotted.split("."), "__main__"]:
+            found = self.modules.find(part, folders)
+            if folders is None and not self.modules.is_own(part, found):
+                return None
+            folders = _package_folders(found)
+            if not folders:
+                break
+        return found[0] if found and not folders else None
+
+    def import_names(self, node: ast.Import | ast.ImportFrom, scope: Scope) -> None:
+        where = scope.where(node)
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                module, top = self._module(alias.name, where), alias.name.partition(".")[0]
+                self.bind(alias.asname or top, module if alias.asname else self._module(top, where), scope)
+            return
+        parents = scope.package.split(".") if node.level and scope.package else []
+        name = ".".join(filter(None, [*parents[: len(parents) - node.level + 1], node.module]))
+        module = self._module(name, where) if parents or not node.level else Thing("?")
+        for alias in node.names:
+            if alias.name == "*":
+                starred = module.names if isinstance(module, Scope) else {"*": getattr(module, "name", "?")}
+                scope.names |= {key: value for key, value in starred.items() if not key.startswith("__")}
+                continue
+            if isinstance(module, Scope) and alias.name not in module.names:
+                self._read(f"{name}.{alias.name}")
+            self.bind(alias.asname or alias.name, self.attribute(module, alias.name), scope)
+
+    def _module(self, dotted: str, where: str | None) -> Any:
+        top, *rest = dotted.split(".")
+        if top in self._own or (top not in self.libraries and self.modules.is_own(top, self.modules.find(top))):
+            return self._read(dotted) or Thing(f"?.{dotted}")
+        self._note(top, where)
+        module: Any = self.library(top)
+        for part in rest:
+            module = self.attribute(module, part)
+        return module
+
+    def _note(self, top: str, where: str | None) -> None:
+        lacking = where and self.reach.certain and self.modules.lacks(top) and not self.modules.find(top)
+        if where and lacking and top not in self.missing:
+            self.missing[top] = Import(top, where, certain=not (self.path_extended or self.modules.has_hooks()))
+
+    def _read(self, dotted: str) -> Scope | None:
+        if dotted in self._own:
+            return self._own[dotted]
+        above, _, name = dotted.rpartition(".")
+        parent = self._read(above) if above else None
+        if dotted in self._own:  # its package has imported it
+            return self._own[dotted]
+        found = self.modules.find(name, self._folders.get(parent, []) if parent else [] if above else None)
+        self._own[dotted] = None
+        if not found:
+            return None
+        folders = _package_folders(found)
+        try:
+            body = self.modules.parse(found[0]).body if found[0].suffix == ".py" else []
+        except Unavailable as reason:
+            self.unread.append(reason.reason)
+            return None
+        scope = self._own[dotted] = self._scope(found[0], dotted, dotted if folders else above)
+        self._folders[scope] = folders
+        if parent:
+            parent.names[name] = scope
+        with self.for_good():
+            self.block(body, scope)
+        return scope
+
+    def _scope(self, path: Path, name: str, package: str) -> Scope:
+        label = os.path.relpath(path, self.cwd) if path.is_relative_to(self.cwd) else path.name
+        scope = Scope(path, label, package=package)
+        scope.names |= {"__name__": name, "__file__": str(path)}
+        return scope
+
+
+def _package_folders(found: list[Path]) -> list[Path]:
+    if found and found[0].name == "__init__.py":
+        return [found[0].parent]
+    return [] if found and found[0].suffix in (".py", ".so", ".pyc") else found

@@ -1,0 +1,129 @@
+"""Finds modules as the job's Python would, and tells the user's own from libraries."""
+
+import ast
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+from preflight.facts.python import PythonEnv
+from preflight.files import BadFile, read_bytes
+from preflight.plugins import Unavailable
+from preflight.text import KiB
+
+FILE_LIMIT = 256 * KiB
+TOTAL_LIMIT = 512 * KiB
+COUNT_LIMIT = 200
+
+# Known by their public names, so never read, even where they are installed as editable.
+MODELLED = frozenset(("torch", "transformers", "trl", "peft", "accelerate", "deepspeed"))
+# These change neither a model nor the settings that they are handed.
+HARMLESS = (
+    "bitsandbytes clearml comet_ml datasets dotenv evaluate fire huggingface_hub loguru mlflow neptune numpy packaging "
+    "pandas PIL psutil rich safetensors sklearn swanlab tensorboard tensorboardX torchvision tqdm trackio wandb yaml"
+)
+FAMILIAR = MODELLED | sys.stdlib_module_names | {*HARMLESS.split(), "object"}
+PLAIN_HOOKS = ("distutils-precedence", "_virtualenv", "__editable__", "coloredlogs", "easy-install", "a1_coverage")
+
+
+class Modules:
+    def __init__(self, first: Iterable[Path], python: PythonEnv | None) -> None:
+        self.python = python
+        self.search = list(dict.fromkeys([*first, *(python.paths if python else ())]))
+        self.read: list[Path] = []
+        self.sources: list[bytes] = []
+        self._listings: dict[Path, dict[str, list[str]]] = {}
+        self._editable: dict[str, str] | None = None
+
+    def version(self, package: str) -> tuple[int, ...] | None:
+        return self.python.version(package) if self.python else None
+
+    def find(self, name: str, folders: Iterable[Path] | None = None) -> list[Path]:
+        """A module's file or a package's __init__.py; else the folders of a namespace package; else nothing."""
+        namespace = []
+        for folder in self.search if folders is None else folders:
+            for entry in self._listing(folder).get(name, ()):
+                path = folder / entry
+                if entry.endswith((".py", ".so", ".pyc")):
+                    return [path]
+                if entry == name and os.path.isfile(path / "__init__.py"):
+                    return [path / "__init__.py"]
+                namespace += [path] if entry == name and os.path.isdir(path) else []
+        if folders is None and (target := self._editables().get(name)):
+            return self.find(Path(target).name, [Path(target).parent]) or namespace
+        return namespace
+
+    def is_own(self, name: str, found: list[Path]) -> bool:
+        if not found or name in MODELLED or name in sys.builtin_module_names:
+            return False
+        if name in FAMILIAR and (found[0].parent != self.search[0] or found[0].suffix != ".py"):
+            return name not in sys.stdlib_module_names and found[0] == self.search[0] / name / "__init__.py"
+        parts = found[0].parts
+        if "site-packages" in parts or "dist-packages" in parts or any(re.match(r"python3\.\d+$", p) for p in parts):
+            return False
+        return not (self.python and any(found[0].is_relative_to(site) for site in self.python.site_packages))
+
+    def lacks(self, name: str) -> bool:
+        """For a name that was not found: whether nothing else in the job's Python may supply it."""
+        if not self.python or name in sys.stdlib_module_names or name in ("distutils", "__main__"):
+            return False
+        return name.lower().replace("_", "-") not in self.python.packages
+
+    def has_hooks(self) -> bool:
+        """Whether an archive on the path, or code that runs at start-up, may supply what we can't find."""
+        sites = self.python.site_packages if self.python else ()
+        entries = [(site, entry) for site in sites for group in self._listing(site).values() for entry in group]
+        hooks = [site / name for site, name in entries if name.endswith(".pth") and not name.startswith(PLAIN_HOOKS)]
+        archives = any(os.path.isfile(path) for path in self.search)
+        return archives or any(b"import " in _content(hook) and "nspkg" not in hook.name for hook in hooks)
+
+    def parse(self, path: Path) -> ast.Module:
+        """Raises `Unavailable`."""
+        if len(self.read) >= COUNT_LIMIT or sum(map(len, self.sources)) > TOTAL_LIMIT:
+            raise Unavailable(f"the script imports over {COUNT_LIMIT} files or {TOTAL_LIMIT // KiB} KiB of code")
+        try:
+            source = read_bytes(path, FILE_LIMIT)
+            self.sources.append(source)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # about the script's escapes
+                tree = ast.parse(source)
+        except BadFile as refusal:
+            raise Unavailable(f"{path.name} {refusal}") from None
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            line = f":{error.lineno}" if isinstance(error, SyntaxError) and error.lineno else ""
+            ours = f"{sys.version_info.major}.{sys.version_info.minor}"
+            raise Unavailable(f"{path.name}{line} can't be parsed as Python {ours}") from None
+        self.read.append(path)
+        return tree
+
+    def _listing(self, folder: Path) -> dict[str, list[str]]:
+        if folder not in self._listings:
+            self._listings[folder] = {}
+            try:
+                entries = sorted(os.listdir(folder))
+            except (OSError, ValueError):
+                entries = []
+            for entry in entries:
+                self._listings[folder].setdefault(entry.partition(".")[0], []).append(entry)
+        return self._listings[folder]
+
+    def _editables(self) -> dict[str, str]:
+        """The packages that setuptools maps to a folder with an import hook."""
+        if self._editable is None:
+            self._editable = {}
+            for site in self.python.site_packages if self.python else ():
+                for name in self._listing(site):
+                    if name.startswith("__editable___"):
+                        text = _content(site / f"{name}.py").decode(errors="replace")
+                        mapping = re.search(r"^MAPPING\b.*", text, re.MULTILINE)
+                        self._editable |= dict(re.findall(r"'([\w.]+)': '([^']+)'", mapping[0] if mapping else ""))
+        return self._editable
+
+
+def _content(path: Path) -> bytes:
+    try:
+        return read_bytes(path, FILE_LIMIT)
+    except (BadFile, Unavailable):
+        return b""
