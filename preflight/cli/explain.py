@@ -1,0 +1,86 @@
+"""preflight explain"""
+
+import contextlib
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from preflight.cli.exits import Exit
+from preflight.cli.options import Call, command
+from preflight.explain import Log, explain
+from preflight.explain.sources import logs_in, read_file, read_stream
+from preflight.report.explanation import render
+from preflight.settings import Misuse
+from preflight.text import MiB
+
+STANDARD_INPUT = Path("-")
+WORTH_A_BAR = 64 * MiB
+
+
+@command(words=False, only=("format", "output"))
+def app(
+    call: Call,
+    names: Annotated[
+        list[Path], typer.Argument(metavar="LOG...", help="Files, a folder of logs, or - for standard input.")
+    ],
+) -> int:
+    """Name the cause of a crash from its logs.
+
+    Exits with 0 if it found the cause, 1 if the logs do not show one, and 2 for misuse.
+
+    \b
+    Examples:
+      preflight explain slurm-4121.out
+      preflight explain node*.log.gz --format json
+      kubectl logs trainer-0 | preflight explain -
+    """
+    if call.typed.get("format", "table") not in ("table", "json"):
+        raise Misuse(f"explain has no format {call.format}; use table or json.")
+    try:
+        explanation = explain(_read(_expand(names)))
+    except OSError as error:
+        raise Misuse(f"{error.filename or 'the log'} can't be read: {error.strerror}.") from None
+    call.emit(json.dumps(explanation.as_json(), indent=2) + "\n" if call.format == "json" else render(explanation))
+    return Exit.OK if explanation.found else Exit.NOT_READY
+
+
+def _expand(names: Sequence[Path]) -> list[Path]:
+    paths = []
+    for name in dict.fromkeys(names):
+        if not (found := logs_in(name) if name != STANDARD_INPUT and name.is_dir() else [name]):
+            raise Misuse(
+                f"{name} holds no logs. torchrun writes them to its --log-dir only with --tee 3 or --redirects 3."
+            )
+        paths += found
+    return paths
+
+
+def _read(paths: Sequence[Path]) -> list[Log]:
+    logs = []
+    with _progress(sum((os.fstat(0) if path == STANDARD_INPUT else path.stat()).st_size for path in paths)) as advance:
+        for path in paths:
+            if path == STANDARD_INPUT:
+                with open(0, "rb", closefd=False) as stream:
+                    logs.append(read_stream(stream, Log("-"), advance))
+            else:
+                logs.append(read_file(path, advance))
+    return logs
+
+
+@contextlib.contextmanager
+def _progress(total: int) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal, once there is enough to read. A pipe's `total` is 0."""
+    if not os.isatty(2) or (total < WORTH_A_BAR and (total or os.isatty(0))):
+        yield lambda amount: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress
+
+    columns = ("reading", BarColumn(), DownloadColumn(binary_units=True))
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task("", total=total or None)
+        yield lambda amount: progress.advance(task, amount)

@@ -1,0 +1,60 @@
+"""Python's tracebacks, picked out from between other ranks' lines."""
+
+import re
+from dataclasses import replace
+
+from preflight.explain import lines
+from preflight.explain.lines import Line
+from preflight.explain.scan import Sighting
+
+_FRAME = re.compile(r'\s*File "|│ \S+:\d+ in ')
+_LIBRARY = re.compile(r"-packages/|/lib/python\d|<frozen ")
+_ODD_EXCEPTION = re.compile(r"(?:\w+\.)*[A-Z]\w*[a-z]\w*(?:: |$)")
+_USUAL_EXCEPTION = re.compile(r"Error|Exception|Interrupt|StopIteration|Warning")
+FRAMES = 3  # of the user's own, besides the innermost
+
+
+def _body(start: Sighting) -> list[tuple[int, Line]]:
+    """The numbered lines that the same rank wrote after "Traceback"."""
+    numbered = enumerate(lines.split(start.context)[1:], start.number + 1)
+    return [(number, line) for number, line in numbered if line.writer == start.line.writer]
+
+
+def odd_exception(start: Sighting) -> Sighting | None:
+    """The line that ends a traceback, if its exception's name is not one that a signature could look for."""
+    body = _body(start)
+    number, line = next(((number, line) for number, line in body if not line.text.startswith(" ")), (0, Line("")))
+    if not _ODD_EXCEPTION.match(line.text) or _USUAL_EXCEPTION.search(line.text.partition(":")[0]):
+        return None
+    if any(each.number == number and each.signature.cause for each in start.log.sightings):
+        return None
+    return replace(start, number=number, line=line, column=0, context=b"")
+
+
+def leading_to(error: Sighting) -> list[tuple[int, str]]:
+    """The traceback before an error, cut to the user's last frames and the innermost one."""
+    starts = [
+        each
+        for each in error.log.sightings
+        if each.signature.mark == "traceback" and each.number < error.number and each.line.writer == error.line.writer
+    ]
+    if not starts or error.offset - starts[-1].offset >= len(starts[-1].context):
+        return []
+    frames = _frames([(number, line.text) for number, line in _body(starts[-1]) if number < error.number])
+    own = [frame for frame in frames[:-1] if not _LIBRARY.search(frame[0][1])]
+    shown = [line for frame in own[-FRAMES:] + frames[-1:] for line in frame]
+    return [(starts[-1].number, "Traceback (most recent call last):"), *shown] if shown else []
+
+
+def innermost_frame(error: Sighting) -> str:
+    return next((text for _, text in reversed(leading_to(error)) if _FRAME.match(text)), "")
+
+
+def _frames(body: list[tuple[int, str]]) -> list[list[tuple[int, str]]]:
+    """Each frame's place, with its line of code. Ranks without a prefix repeat each other's frames."""
+    frames: dict[str, list[tuple[int, str]]] = {}
+    for (number, text), following in zip(body, [*body[1:], (0, "")], strict=False):
+        if _FRAME.match(text):
+            code = following[1].startswith("    ") and not _FRAME.match(following[1])
+            frames.setdefault(text, [(number, text.rstrip("│ ")), *([following] if code else [])])
+    return list(frames.values())
