@@ -1,0 +1,81 @@
+"""Listens to the job, measures it, and gives the account of its end."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator, Mapping
+
+from preflight.clean.ending import end, is_alive
+from preflight.explain import Log
+from preflight.facts.gpus import Gpus
+from preflight.facts.job import Job
+from preflight.inspection import Inspection
+from preflight.probes.gpus import sampling_memory
+from preflight.redaction import secrets_in
+from preflight.report.explanation import render
+from preflight.report.layout import wrap
+from preflight.text import count, listing
+from preflight.watch.account import Predicted, diagnose, ending, peak_lines
+from preflight.watch.family import Family
+from preflight.watch.sampler import Sampler
+
+LINGERING = 1.0  # seconds that a process may take to follow its launcher
+
+
+class Observer:
+    def __init__(self, env: Mapping[str, str], inspection: Inspection | None) -> None:
+        self._env = env
+        self._secrets = secrets_in(env, inspection.command.words if inspection else ())
+        self._predicted = Predicted()
+        with contextlib.suppress(Exception):
+            self._predicted = _predict(inspection) if inspection else Predicted()
+        self._output = Log("-", secrets=self._secrets)
+        self._hearing = threading.Lock()
+        self._trouble: Exception | None = None
+        self._sampler = Sampler()
+        self._gpu_sampling = contextlib.ExitStack()
+
+    def hear(self, data: bytes) -> None:
+        with self._hearing:
+            try:
+                if not self._trouble:
+                    self._output.feed(data)
+            except Exception as error:
+                self._trouble = error
+
+    def follow(self, pid: int) -> None:
+        self._family = Family(pid)
+        self._sampler.start(self._family)
+        self._gpu_sampling.enter_context(sampling_memory(self._env, self._sampler.peaks.note_gpu))
+
+    def end_survivors(self) -> None:
+        """A shell that was asked to stop leaves its launcher running, and a launcher that is hurried, its ranks."""
+        self._sampler.stop()
+        end(self._family.members())
+
+    def account(self, code: int, stopped: bool) -> str:
+        self._sampler.stop()
+        self._gpu_sampling.close()
+        if self._trouble:
+            raise self._trouble
+        peaks = self._sampler.peaks
+        parts = ["\n".join(wrap(ending(code) + (", after a request to stop" if stopped else ""), "preflight: "))]
+        if code and not stopped:
+            parts.append(render(diagnose(self._output, code, peaks), places=False).rstrip())
+        parts += ["\n".join(self._survivors()), "\n".join(peak_lines(peaks, self._predicted))]
+        return "\n" + "\n\n".join(filter(None, parts)) + "\n"
+
+    def _survivors(self) -> Iterator[str]:
+        family, until = self._family, time.monotonic() + LINGERING
+        ranks = [each for each in family.members() if each.pid in family.ranks and not family.is_worker(each)]
+        while (ranks := list(filter(is_alive, ranks))) and time.monotonic() < until:
+            time.sleep(0.05)
+        if ranks:
+            names = listing(f"rank {family.ranks[each.pid]} (pid {each.pid})" for each in ranks)
+            yield from wrap(f"{count(len(ranks), 'rank')} outlived the launcher: {names}. To end what is left:")
+            yield "  preflight clean"
+
+
+def _predict(inspection: Inspection) -> Predicted:
+    job, gpus = inspection.engine.known(Job), inspection.engine.known(Gpus)
+    return Predicted(gpus=tuple(gpu.index for gpu in gpus.used_by(job)) if job and gpus else ())
