@@ -62,6 +62,19 @@ class DeepSpeed:
     # Who gets the config first: the Trainer's `deepspeed` argument, accelerate's plugin, or deepspeed.initialize.
     reader: Literal["trainer", "accelerate", "deepspeed"] | None = None
 
+    def get(self, key: str) -> Any:
+        """The value under a dotted key, as in "zero_optimization.stage"."""
+        found: Any = self.config
+        for part in key.split("."):
+            found = found.get(part) if isinstance(found, Mapping) else None
+        return found
+
+    @property
+    def strategy(self) -> Strategy:
+        stage = 1 if self.get("zero_optimization") is True else self.get("zero_optimization.stage")
+        stages: dict[str, Strategy] = {"1": "zero1", "2": "zero2", "3": "zero3"}
+        return stages.get(str(stage), "ddp")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
@@ -108,6 +121,7 @@ class Training:
     arguments: Mapping[str, Any] = field(default_factory=dict, repr=False)  # all that was set, by name_like_this
     argument_sources: Mapping[str, Source] = field(default_factory=dict, repr=False)
     arguments_complete: bool = False  # what is not in `arguments` keeps the Trainer's default
+    argument_defaults: Mapping[str, Setting] = field(default_factory=dict, repr=False)
     spellings: Mapping[str, str] = field(default_factory=dict)  # how this job sets a field: "micro_batch_size: {}"
     sources: Mapping[str, Source] = field(default_factory=dict)
     problems: tuple[Problem, ...] = ()
@@ -116,5 +130,7 @@ class Training:
         return name in self.sources and self.sources[name].kind != "guess"
 
     def argument(self, name: str) -> Setting | None:
-        source = self.argument_sources.get(name, Source("guess"))
-        return Setting(self.arguments[name], source) if name in self.arguments else None
+        """What was set under this name, else the Trainer's default where that is seen to hold."""
+        if name not in self.arguments:
+            return self.argument_defaults.get(name)
+        return Setting(self.arguments[name], self.argument_sources.get(name, Source("guess")))

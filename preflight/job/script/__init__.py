@@ -117,12 +117,13 @@ def _deepspeed(call: Call, reader: Reader) -> Setting:
     """deepspeed.initialize takes its config as an argument, or from `args.deepspeed_config`."""
     config, args = call.get("config config_params"), call.get("args", 0)
     flag = reader.arguments.flags.get("deepspeed_config")
+    divided = call.get("mpu") is not None or any(each.name == "PipelineModule" for each in reader.calls)
     if config is None and flag and isinstance(args, values.Thing) and args.parsed:
-        return flag.guessed(not call.reach.certain)
+        return flag.guessed(divided or not call.reach.certain)
     if isinstance(config, dict) and not values.constant(config):
         known = {key: value for key, value in config.items() if values.constant([key, value])}
         return setting(known, call).guessed()
-    return setting(config, call)
+    return setting(config, call).guessed(divided)
 
 
 def _trackers(calls: list[Call], variable: Any) -> tuple[Tracker, ...]:

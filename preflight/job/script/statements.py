@@ -12,7 +12,7 @@ EXITS = ("sys.exit", "builtins.exit", "builtins.quit", "os._exit")
 
 
 class Statements(Calls):
-    freezes = False  # whether it may freeze some parameters by hand
+    freezes = False  # whether it may freeze or recast some parameters by hand
 
     def import_names(self, node: ast.Import | ast.ImportFrom, scope: Scope) -> None:
         raise NotImplementedError
@@ -86,7 +86,7 @@ class Statements(Calls):
             case ast.Starred(inner):
                 self.assign(inner, UNKNOWN, scope)
             case ast.Attribute(owner, name):
-                self.freezes |= name == "requires_grad" and value is not True
+                self.freezes |= name in ("requires_grad", "data") and value is not True
                 self.store(self.value(owner, scope), name, value)
             case ast.Subscript(owner, key):
                 self.store(self.value(owner, scope), self.value(key, scope), value)

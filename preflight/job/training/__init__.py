@@ -53,6 +53,7 @@ def read_training(
         arguments={name: each.value for name, each in draft.given.items()},
         argument_sources={name: each.source for name, each in draft.given.items()},
         arguments_complete=draft.complete,
+        argument_defaults={name: each for name, each in fields.defaults(draft).items() if each.certain},
         spellings={**fields.usual_spellings(draft), **spellings, **(recipe.spellings if recipe else {})},
         sources={name: each.source for name, each in draft.values.items()},
         problems=tuple(draft.problems),
@@ -103,11 +104,11 @@ def _override(draft: Draft, overrides: Mapping[str, Any], *, only_gaps: bool) ->
         source = Source("option", "--" + name.replace("_", "-"))
         draft.values[name] = Setting(tuple(value) if isinstance(value, list) else value, source, read and read.spelling)
     strategy, used = draft.value("strategy") or "ddp", draft.value("deepspeed")
-    if strategy.startswith("zero") and not (used and deepspeed.strategy_of(used.config) == strategy):
+    if strategy.startswith("zero") and not (used and used.strategy == strategy):
         config = {"zero_optimization": {"stage": int(strategy[-1])}}
         made = DeepSpeed(config=config, zero_init=strategy == "zero3")
         draft.values["deepspeed"] = Setting(made, draft.values["strategy"].source)
-    elif used and deepspeed.strategy_of(used.config) != strategy:
+    elif used and used.strategy != strategy:
         del draft.values["deepspeed"]
         if "offload" not in overrides:
             draft.values.pop("offload", None)

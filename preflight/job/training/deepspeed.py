@@ -37,7 +37,7 @@ def read(draft: Draft) -> None:
         return
     launcher = _accelerate_settings(draft) if reader == "accelerate" else None
     config = _filled_in(config, launcher) if launcher is not None else config
-    strategy = strategy_of(config)
+    strategy = DeepSpeed(config=config).strategy
     partitioned = reader != "deepspeed" and truth((launcher or {}).get("zero3_init_flag", True))
     used = DeepSpeed(path=path, config=config, zero_init=strategy == "zero3" and bool(partitioned), reader=reader)
     if path and given.certain:
@@ -48,17 +48,6 @@ def read(draft: Draft) -> None:
         spelling = '"stage": {}  # in ' + literally(path.name)
         draft.values["deepspeed"] = draft.values["deepspeed"]._replace(spelling=spelling)
     _take_fields(draft, given, used)
-
-
-def lookup(config: Any, key: str) -> Any:
-    for part in key.split("."):
-        config = config.get(part) if isinstance(config, Mapping) else None
-    return config
-
-
-def strategy_of(config: Mapping[str, Any]) -> str:
-    stage = 1 if config.get("zero_optimization") is True else lookup(config, "zero_optimization.stage")
-    return f"zero{int(stage)}" if stage in (1, 2, 3, "1", "2", "3") else "ddp"
 
 
 def _find(draft: Draft) -> tuple[Setting | None, Reader | None]:
@@ -99,6 +88,7 @@ def _built_by_accelerate(launcher: Mapping[str, Any]) -> dict[str, Any]:
         "train_batch_size": "auto",
         "train_micro_batch_size_per_gpu": "auto",
         "gradient_accumulation_steps": number_or_text(launcher.get("gradient_accumulation_steps", "auto")),
+        "gradient_clipping": number_or_text(launcher.get("gradient_clipping", "auto")),
         "zero_optimization": zero | {"stage3_gather_16bit_weights_on_model_save": "auto"},
     }
 
@@ -113,28 +103,33 @@ def _filled_in(config: Mapping[str, Any], launcher: Mapping[str, Any]) -> Mappin
     }
     filled = {key: value for key, value in values.items() if zero.get(key) == "auto"}
     for key in ("offload_optimizer", "offload_param"):
-        if lookup(zero, f"{key}.device") == "auto":
+        if DeepSpeed(config=zero).get(f"{key}.device") == "auto":
             filled[key] = {**zero[key], "device": launcher.get(f"{key}_device", "none")}
     return {**config, "zero_optimization": {**zero, **filled}}
 
 
 def _take_fields(draft: Draft, given: Setting, used: DeepSpeed) -> None:
-    zero = used.config.get("zero_optimization")
     away = ("cpu", "nvme")
-    weights = lookup(zero, "offload_param.device") in away or lookup(zero, "cpu_offload_params") is True
-    optimizer = lookup(zero, "offload_optimizer.device") in away or lookup(zero, "cpu_offload") is True
-    strategy = strategy_of(used.config)
+    weights = (
+        used.get("zero_optimization.offload_param.device") in away
+        or used.get("zero_optimization.cpu_offload_params") is True
+    )
+    optimizer = (
+        used.get("zero_optimization.offload_optimizer.device") in away
+        or used.get("zero_optimization.cpu_offload") is True
+    )
+    strategy = used.strategy
     offload = "all" if weights and strategy == "zero3" else "optimizer" if optimizer and strategy != "ddp" else "none"
     draft.set("offload", given, offload)
     for key, precision in (("fp16", "fp16"), ("bf16", "bf16"), ("bfloat16", "bf16")):
-        if lookup(used.config, f"{key}.enabled") is True and draft.value("precision") in (None, "fp32"):
+        if used.get(f"{key}.enabled") is True and draft.value("precision") in (None, "fp32"):
             draft.set("precision", given, precision)
     batch = {"micro_batch": "train_micro_batch_size_per_gpu", "gradient_accumulation": "gradient_accumulation_steps"}
     for field, key in batch.items():
         size = vocabulary.positive(used.config.get(key))
         if size and field not in draft.values:  # a loader of the script's own may well use another size
             draft.values[field] = Setting(size, given.source, f'"{key}": {{}}').guessed(field == "micro_batch")
-    if (vocabulary.positive(lookup(used.config, "tensor_parallel.autotp_size")) or 1) > 1:
+    if (vocabulary.positive(used.get("tensor_parallel.autotp_size")) or 1) > 1:
         draft.set("unmodelled", given, (*(draft.value("unmodelled") or ()), "tensor parallelism"))
 
 

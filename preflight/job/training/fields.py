@@ -25,7 +25,7 @@ TRAINER_NAMES = {
 
 
 def read(draft: Draft) -> None:
-    given = _with_defaults(draft)
+    given = defaults(draft) | {name: each for name, each in draft.given.items() if each.value is not None}
     for field, (convert, names) in words.NAMES.items():
         draft.set(field, first(given, names, convert))
     model = draft.values.get("model")
@@ -46,22 +46,23 @@ def read(draft: Draft) -> None:
     _read_unmodelled(draft, given)
 
 
-def _with_defaults(draft: Draft) -> dict[str, Setting]:
-    """What was given, over the defaults of the Trainer that is seen to run the job."""
-    if not (draft.script and draft.script.trainer):
-        return draft.given
-    defaults = {name: Setting(value, Source("default", "Trainer")) for name, value in words.TRAINER_DEFAULTS.items()}
-    if draft.script.trainer.startswith("trl."):
+def defaults(draft: Draft) -> dict[str, Setting]:
+    """Those of the Trainer that is seen to run the job."""
+    trainer = draft.script.trainer if draft.script else None
+    if not trainer:
+        return {}
+    found = {name: Setting(value, Source("default", "Trainer")) for name, value in words.TRAINER_DEFAULTS.items()}
+    if trainer.startswith("trl."):
         version = draft.version("trl")
         for since, name, value in words.TRL_DEFAULTS:
-            if (version or since) >= since and (name != "loss_type" or draft.script.trainer == "trl.SFTTrainer"):
-                defaults[name] = Setting(value, Source("default", "TRL")).guessed(version is None)
+            if (version or since) >= since and (name != "loss_type" or trainer == "trl.SFTTrainer"):
+                found[name] = Setting(value, Source("default", "TRL")).guessed(version is None)
+        del found["learning_rate"]  # each trainer has its own
         if any(name in draft.given for name in words.NAMES["seq_len"][1].split()):
-            del defaults["max_length"]
+            del found["max_length"]
         if switched_on(draft.given, "fp16"):
-            del defaults["bf16"]
-    known = {name: each for name, each in draft.given.items() if each.value is not None or name not in defaults}
-    return {name: each.guessed(not draft.complete or name in draft.given) for name, each in defaults.items()} | known
+            found["bf16"] = found["bf16"]._replace(value=False)
+    return {name: each.guessed(not draft.complete or name in draft.given) for name, each in found.items()}
 
 
 def _read_tuning(draft: Draft, given: dict[str, Setting]) -> None:

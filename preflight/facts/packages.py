@@ -1,0 +1,20 @@
+"""How the training packages in the job's Python fit together."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Unmet(NamedTuple):
+    """A requirement of one installed package on another."""
+
+    owner: str
+    name: str
+    wanted: str  # as in ">=0.20,<0.21"
+    installed: str | None
+    enforced: bool  # the owner checks it at import, and refuses to load
+
+
+@dataclass(frozen=True, kw_only=True)
+class Requirements:
+    unmet: tuple[Unmet, ...] = ()
+    present: frozenset[str] = frozenset()  # distributions, and the packages that flags may need which lie on the path
