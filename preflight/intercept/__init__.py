@@ -48,7 +48,7 @@ def intercept(words: Sequence[str], env: Mapping[str, str], forward: Sequence[st
 
 def _commands() -> dict[str, list[str]]:
     """The console scripts and modules to check, each with the first words that start a job; none stands for any."""
-    launchers = {name: [] for name in ("torchrun", "deepspeed", "preflight", *ALIASES, *MODULES)}
+    launchers: dict[str, list[str]] = {name: [] for name in ("torchrun", "deepspeed", "preflight", *ALIASES, *MODULES)}
     subcommands = {name: ["launch"] for name in ("accelerate", "accelerate.commands.accelerate_cli")}
     return {**training_commands(), **launchers, **subcommands}
 

@@ -21,7 +21,7 @@ def own_pythonpath() -> str:
 
 
 def typed_command() -> "tuple[str, list[str], list[str]]":
-    """The name of the console script or module that this Python runs, its arguments, and a line that starts it again."""
+    """The console script or module that this Python runs, its arguments, and a line that starts it again."""
     with open("/proc/self/cmdline", "rb") as file:
         python, *words = [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
     at = 0

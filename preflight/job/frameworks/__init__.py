@@ -38,9 +38,11 @@ PROGRAMS = {
     "axolotl": ("axolotl.cli.train",),
     "trl": tuple(f"trl.scripts.{task}" for task in ("sft", "dpo", "grpo", "kto", "reward", "rloo")),
     "swift": ("swift.cli.sft", "swift.cli.pt", "swift.cli.rlhf"),
-    "openrlhf": tuple(f"openrlhf.cli.train_{task}" for task in ("sft", "dpo", "rm", "kto", "kd", "prm", "ppo", "ppo_ray")),
+    "openrlhf": tuple(
+        f"openrlhf.cli.train_{task}" for task in ("sft", "dpo", "rm", "kto", "kd", "prm", "ppo", "ppo_ray")
+    ),
     "cookbook": ("llama_cookbook.finetuning", "llama_recipes.finetuning"),
-}  # fmt: skip
+}
 
 # Scripts whose names say nothing: words that such a script holds, and a pattern for its line where it isn't here.
 SCRIPTS = {
@@ -61,7 +63,7 @@ def read_framework_launch(words: Sequence[str], context: Context) -> Launch | No
     if reader is None or not hasattr(reader, "launch"):
         return None
     launch: Launch | None = reader.launch(command, context)
-    return launch and launch.job and replace(launch, job=replace(launch.job, framework=reader.NAME))
+    return replace(launch, job=replace(launch.job, framework=reader.NAME)) if launch and launch.job else launch
 
 
 def read_recipe(job: Job, context: Context) -> Recipe | None:

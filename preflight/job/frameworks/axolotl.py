@@ -1,7 +1,6 @@
 """axolotl [0.4 to 0.18: cli/main.py, cli/utils/train.py, utils/schemas/ and utils/config/]."""
 
 import os
-from dataclasses import replace
 
 from preflight.facts.job import Job, Launch, Launcher, Program
 from preflight.facts.recipe import Recipe
@@ -13,6 +12,7 @@ from preflight.job.frameworks.translation import Translation
 from preflight.plugins import Unavailable
 
 NAME = "axolotl"
+LAUNCHER = Launcher(name=NAME, ranks="--num-processes {}", port="--main-process-port {}")
 FIELDS = {
     "model": ("base_model", None),
     "model_revision": ("revision_of_model", None),
@@ -58,10 +58,10 @@ def launch(command: Program, context: Context) -> Launch:
     if options.on("cloud"):
         raise Unavailable("axolotl runs this job in the cloud, not here")
     if options.on("use_ray"):
-        return launching.launch_on_ray(command, context, Launcher(name=NAME))
+        return launching.launch_on_ray(command, context, NAME)
     tool = "python" if options.on("no_accelerate") else options.word("launcher", "accelerate")
     if tool == "python":
-        return launching.launch_alone(command, context, Launcher(name=NAME, ranks="", port="MASTER_PORT={}"))
+        return launching.launch_alone(command, context, NAME)
     if tool == "torchrun":
         meets = any("--rdzv_endpoint" in word for word in extra)
         c10d = ["--rdzv_backend=c10d"] if meets and not any("--rdzv_backend" in word for word in extra) else []
@@ -69,13 +69,7 @@ def launch(command: Program, context: Context) -> Launch:
     else:
         given = [f"--{key}={options.get(key)}" for key in ("num_processes", "main_process_port") if options.find(key)]
         line = ["accelerate", "launch", *given, *extra]
-    read = launching.read_launch([*line, launching.PROGRAM], context)
-    if read.job is None:
-        return read
-    launcher = replace(read.job.launcher, name=NAME)
-    if tool != "torchrun" and not extra:
-        launcher = Launcher(name=NAME, ranks="--num-processes {}", port="--main-process-port {}")
-    return replace(read, job=replace(read.job, launcher=launcher, program=command))
+    return launching.launch_through(line, command, context, NAME if extra or tool == "torchrun" else LAUNCHER)
 
 
 def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recipe:
@@ -109,10 +103,10 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
     made.load_on_device(job)
     made.leave_out({feature: settings.on(keys) for feature, keys in UNMODELLED.items()})
     made.leave_out({feature: settings.several(keys) for feature, keys in PARALLELISM.items()})
-    spread = job.launcher.name != "accelerate" and job.rendezvous == "none" and (context.visible_gpus(job.env) or 2) > 1
+    alone = job.rendezvous == "none" and not (job.accelerate or job.per_task)  # then its device_map is "auto"
     made.leave_out(
         {
-            "a model split across GPUs": spread and not (job.accelerate or job.per_task),
+            "a model split across GPUs": alone and context.visible_gpus(job.env) != 1,
             "offloaded checkpoints": settings.word("gradient_checkpointing").startswith(("offload", "unsloth")),
         }
     )
@@ -130,7 +124,7 @@ def _read_tuning(made: Translation) -> None:
 
 
 def _read_precision(made: Translation, job: Job) -> None:
-    """`bf16: auto` follows the GPU, and before Ampere also the version of torch. Weights load in what is computed in."""
+    """`bf16: auto` follows the GPU, and before Ampere the version of torch too. Weights load in the same type."""
     settings, gpus = made.settings, made.settings.context.gpus
     automatic = settings.word("bf16", "auto") == "auto" and not settings.on("fp16 float16")
     explicit = settings.on("bfloat16") or (settings.on("bf16") and settings.word("bf16") != "auto")

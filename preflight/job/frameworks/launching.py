@@ -13,21 +13,27 @@ PROGRAM = "framework.py"  # stands for the script that the framework hands to it
 
 
 def launch_through(
-    line: Sequence[str], command: Program, context: Context, launcher: Launcher, **changes: Any
+    line: Sequence[str], command: Program, context: Context, launcher: Launcher | str, **changes: Any
 ) -> Launch:
-    """`line` is the launcher with its flags. `changes` are fields of `Job`."""
+    """`line` is the launcher with its flags, and `changes` are fields of `Job`.
+
+    Where the user types the launcher's own flags, its words for a change hold too, and `launcher` is only a name.
+    """
     launch = read_launch([*line, PROGRAM], context)
-    return replace(launch, job=launch.job and replace(launch.job, launcher=launcher, program=command, **changes))
+    if launch.job is None:
+        return launch
+    launcher = replace(launch.job.launcher, name=launcher) if isinstance(launcher, str) else launcher
+    return replace(launch, job=replace(launch.job, launcher=launcher, program=command, **changes))
 
 
-def launch_alone(command: Program, context: Context, launcher: Launcher, **changes: Any) -> Launch:
+def launch_alone(command: Program, context: Context, launcher: Launcher | str, **changes: Any) -> Launch:
     return launch_through(["python"], command, context, launcher, **changes)
 
 
-def launch_on_ray(command: Program, context: Context, launcher: Launcher) -> Launch:
+def launch_on_ray(command: Program, context: Context, name: str) -> Launch:
     job = unknown_job(["ray"], context)
     doubt = "Ray may place the workers on other nodes"
-    return Launch(job=replace(job, launcher=replace(job.launcher, name=launcher.name), program=command, doubt=doubt))
+    return Launch(job=replace(job, launcher=replace(job.launcher, name=name), program=command, doubt=doubt))
 
 
 def torchrun_flags(env: Mapping[str, str], variables: Mapping[str, str]) -> list[str]:

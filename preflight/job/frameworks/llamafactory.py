@@ -57,7 +57,7 @@ def launch(command: Program, context: Context) -> Launch | None:
         return None
     if not _enabled(env, "FORCE_TORCHRUN USE_MCA USE_MEGATRON_BRIDGE"):
         if _enabled(env, "USE_RAY"):
-            return launching.launch_on_ray(command, context, LAUNCHER)
+            return launching.launch_on_ray(command, context, NAME)
         if _enabled(env, "USE_KT") or (gpus is not None and gpus < 2):
             return launching.launch_alone(command, context, LAUNCHER)
     variables = {"nnodes": "NNODES", "nproc_per_node": "NPROC_PER_NODE"}

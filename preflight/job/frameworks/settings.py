@@ -109,7 +109,8 @@ def _refuse_duplicates(text: str) -> None:
     import yaml
 
     seen = set()
-    for key, _ in yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)).value:
+    document: Any = yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    for key, _ in document.value:
         if key.value in seen and key.value != "<<":
             raise BadFile(f"sets {key.value} a second time on line {key.start_mark.line + 1}, which OmegaConf refuses")
         seen.add(key.value)

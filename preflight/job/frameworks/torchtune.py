@@ -1,7 +1,6 @@
 """torchtune [0.3 to 0.6: _cli/run.py, config/_utils.py and recipes/]."""
 
 import os
-from dataclasses import replace
 
 from preflight.facts.job import Job, Launch, Launcher, Program
 from preflight.facts.recipe import Recipe
@@ -74,11 +73,8 @@ def launch(command: Program, context: Context) -> Launch | None:
             cause="Without it, tune runs standalone whatever --master_addr says, and each node would wait alone.",
             fix=f"Add:\n  --rdzv_backend c10d --rdzv_endpoint {quote(given.get('master_addr', 'FIRST_NODE'))}:29400",
         )
-    read = launching.read_launch(["torchrun", *options, *["--standalone"] * alone, launching.PROGRAM], context)
-    if read.job is None:
-        return read
-    launcher = LAUNCHER if alone else replace(read.job.launcher, name=NAME)
-    return replace(read, job=replace(read.job, launcher=launcher, program=command))
+    line = ["torchrun", *options, *["--standalone"] * alone]
+    return launching.launch_through(line, command, context, LAUNCHER if alone else NAME)
 
 
 def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recipe | None:

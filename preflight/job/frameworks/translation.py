@@ -7,12 +7,11 @@ from typing import Any
 from preflight.facts.command import Problem
 from preflight.facts.job import Job
 from preflight.facts.recipe import Recipe
-from preflight.facts.training import Source
+from preflight.facts.training import DeepSpeed, Source
 from preflight.files import BadFile, read_json
 from preflight.job import vocabulary
 from preflight.job.arguments import literally
 from preflight.job.frameworks.settings import Settings
-from preflight.job.training.deepspeed import strategy_of
 from preflight.job.training.fields import TRAINER_NAMES
 from preflight.plugins import Unavailable
 
@@ -99,8 +98,9 @@ class Translation:
         config = self.arguments.get("deepspeed") or {}
         with contextlib.suppress(BadFile, Unavailable):
             config = read_json(self.settings.context.environ.path(config)) if isinstance(config, str) else config
+        whole = isinstance(config, dict) and DeepSpeed(config=config).strategy != "zero3"
         placed = job.accelerate and job.accelerate.distributed_type in ("FSDP", "DEEPSPEED")
-        if not (placed or self.arguments.get("fsdp") or not isinstance(config, dict) or strategy_of(config) == "zero3"):
+        if whole and not placed and not self.arguments.get("fsdp"):
             self.put("device_map", "device")
         self.put("low_cpu_mem_usage", True)
 

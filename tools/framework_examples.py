@@ -1,0 +1,107 @@
+"""Reads every training config that LLaMA-Factory, axolotl, TRL and torchtune ship, as a job on eight A100s.
+
+    python tools/framework_examples.py --llama-factory DIR --axolotl DIR --trl DIR --torchtune DIR
+
+Each DIR is a checkout. A job is complete when its ranks and the fields of NEEDED are all certain. The configs are
+taken to be healthy, so each warning or failure of the checks that judge only the job's settings is listed too.
+"""
+
+import argparse
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from preflight.facts.gpus import Gpu, Gpus
+from preflight.facts.job import Job
+from preflight.facts.python import Package, PythonEnv
+from preflight.facts.request import Options
+from preflight.facts.training import Training
+from preflight.findings import Status
+from preflight.inspection import prepare
+from preflight.text import GiB
+
+NEEDED = ("model", "strategy", "tuning", "precision", "micro_batch", "seq_len")
+CHECKS = ("launch", "gpu-count", "deepspeed-config", "precision")
+A100S = Gpus(devices=tuple(Gpu(index=n, name="A100", total=80 * GiB, capability=(8, 0)) for n in range(8)))
+Line = list[str]
+
+
+def configs(root: Path, key: str) -> Iterator[Path]:
+    for path in sorted(root.glob("examples/**/*.y*ml")):
+        if re.search(key, path.read_text(), re.MULTILINE):
+            yield path.relative_to(root)
+
+
+def llama_factory(root: Path) -> Iterator[Line]:
+    for path in configs(root, r"^(do_train: true|train_dataset:)"):
+        yield [*["USE_V1=1"] * ("v1" in path.parts), "llamafactory-cli", "train", str(path)]
+
+
+def axolotl(root: Path) -> Iterator[Line]:
+    for path in configs(root, "^base_model:"):
+        yield ["axolotl", "train", str(path)]
+
+
+def trl(root: Path) -> Iterator[Line]:
+    """It ships one training config; that is read alone, and with each of its files for accelerate."""
+    for path in configs(root, "^model_name_or_path:"):
+        yield (line := ["trl", "sft", "--config", str(path)])
+        names = [
+            *configs(root, "^distributed_type:"),
+            *(file.stem for file in root.glob("trl/accelerate_configs/*.yaml")),
+        ]
+        yield from ([*line, "--accelerate_config", str(name)] for name in names)
+
+
+def torchtune(root: Path) -> Iterator[Line]:
+    for entry in (root / "torchtune/_recipe_registry.py").read_text().split("    Recipe(")[1:]:
+        recipe, *names = re.findall(r'name="(.*?)"', entry)
+        ranks = ["--nproc_per_node=8"] * ("supports_distributed=True" in entry)
+        if not re.search("generate|eval|quantize", recipe):
+            yield from (["tune", "run", *ranks, recipe, "--config", name] for name in names)
+
+
+def judge(line: Line, root: Path) -> tuple[list[str], list[str]]:
+    """The fields that are not certain, and the warnings and failures."""
+    packages = {
+        "torch": "2.9.0",
+        "transformers": "5.0.0",
+        "accelerate": "1.12.0",
+        "trl": "1.9.0",
+        "deepspeed": "0.18.0",
+    }
+    python = PythonEnv(
+        executable=root, prefix=root, python=(3, 12), paths=(root,),
+        packages={name: Package(version) for name, version in packages.items()},
+    )  # fmt: skip
+    inspection = prepare(line, Options(only=CHECKS), env={}, cwd=root, given={Gpus: A100S, PythonEnv: python})
+    findings = inspection.report().findings
+    job, training = inspection.engine.known(Job), inspection.engine.known(Training)
+    gaps = [field for field in NEEDED if not (training and training.certain(field))]
+    alarms = [each for each in findings if each.status in (Status.WARN, Status.FAIL) and each.fault == "job"]
+    return gaps + ["ranks"] * (not job or not job.world_size), [f"{each.status}: {each.summary}" for each in alarms]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    sources = (llama_factory, axolotl, trl, torchtune)
+    for source in sources:
+        parser.add_argument("--" + source.__name__.replace("_", "-"), type=Path, metavar="DIR")
+    roots = vars(parser.parse_args())
+    for source in (source for source in sources if roots[source.__name__]):
+        root = roots[source.__name__].resolve()
+        results = [(line, *judge(line, root)) for line in source(root)]
+        for line, gaps, alarms in results:
+            if alarms or set(gaps) - {"seq_len"}:
+                print(f"  {line[-1]}: {', '.join([*(f'no {field}' for field in gaps), *alarms])}")
+        complete, unlimited = (sum(gaps == wanted for _, gaps, _ in results) for wanted in ([], ["seq_len"]))
+        alarmed = sum(bool(alarms) for _, _, alarms in results)
+        print(
+            f"{source.__name__}: {complete} of {len(results)} complete, {unlimited} more lack only a length limit;",
+            end=" ",
+        )
+        print(f"{alarmed} with a warning or failure")
+
+
+if __name__ == "__main__":
+    main()
