@@ -82,7 +82,7 @@ def test_equal_findings_are_said_once_and_their_nodes_are_excluded():
         "2 of 4 nodes to leave out: n[2-3]",
     ]
     last = fold_findings(results)[-1]
-    assert (last.status, last.data) == (Status.FAIL, {"exclude": "n[2-3]"})
+    assert (last.status, last.data) == (Status.FAIL, {"exclude": "n[2-3]", "excluded": 2})
     assert "--exclude='n[2-3]'" in last.fix
 
 
@@ -96,6 +96,6 @@ def test_a_few_failures_keep_their_own_figures_and_many_are_shown_by_one():
 
 def test_no_node_is_excluded_for_what_fails_everywhere_or_was_not_seen():
     results = {"n1": [shm("small")], "n2": [shm("small")], "n3": [unknown("no preflight", check="fleet")]}
-    assert summaries(results) == ["n[1-2]: small", "n3: no preflight"]
+    assert summaries(results) == ["n[1-2]: small", "n3: no preflight", "2 of 3 nodes answered"]
     results["n2"] = [shm("small", "node")]
     assert summaries(results)[-1] == "1 of 3 nodes to leave out: n2"

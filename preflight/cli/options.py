@@ -49,15 +49,16 @@ class Call:
         return words
 
     def prepare(self, given: Mapping[type, object] | None = None) -> Inspection:
-        machine = None
         if name := self.values.get("machine"):
+            from preflight.cluster.replay import prepare_replay
             from preflight.cluster.snapshot import load
 
             try:
-                machine = load(Path(name))
+                snapshot = load(Path(name))
             except (BadFile, Unavailable) as error:
                 raise Misuse(f"--machine: {name} {error}" if isinstance(error, BadFile) else str(error)) from None
-        return prepare(self.words, self.options, given=given, machine=machine)
+            return prepare_replay(snapshot, self.words, self.options, given)
+        return prepare(self.words, self.options, given=given)
 
     def emit(self, text: str, error: bool = False) -> None:
         """Write to --output, or else to standard output or error."""

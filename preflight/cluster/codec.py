@@ -60,9 +60,9 @@ def encode(value: object) -> Any:
     return value
 
 
-def decode(fact: type[Fact], data: object) -> Fact:
-    """Raises `Undecodable`."""
-    return cast(Fact, _at(fact.__name__, _decoder(cast(Any, fact)), data))
+def decode(fact: type[Fact], data: object, name: str = "") -> Fact:
+    """Raises `Undecodable`, whose text begins with `name`."""
+    return cast(Fact, _at(name or fact.__name__, _decoder(cast(Any, fact)), data))
 
 
 @functools.cache

@@ -1,7 +1,8 @@
 """Many nodes' findings as one report's: what is equal is said once, for a set of nodes."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from preflight.cluster.nodes import fold
@@ -14,15 +15,29 @@ VARIANTS = 3  # more findings than this that differ only in their figures are sh
 Variants = dict[str, tuple[Finding, list[str]]]  # by summary
 
 
-def fold_findings(results: Mapping[str, Sequence[Finding]]) -> list[Finding]:
-    """Each finding names its nodes, in its summary and as `hosts` in its data. The last is the list to exclude."""
+def fold_findings(results: Mapping[str, Sequence[Finding]], differences: Iterable[Finding] = ()) -> list[Finding]:
+    """Each finding names its nodes, in its summary and as `hosts` in its data. The last is the list to exclude.
+
+    `differences` between nodes are added where the nodes' own checks have not said as much.
+    """
     kinds: dict[tuple[object, ...], Variants] = {}
     for node, findings in results.items():
         for finding in findings:
             kind = finding.check, finding.status, finding.fault, re.sub(r"\d[\d.,]*( [KMGT]iB)?", "", finding.summary)
             kinds.setdefault(kind, {}).setdefault(finding.summary, (finding, []))[1].append(node)
     folded = [finding for variants in kinds.values() for finding in _folded(variants, len(results))]
-    return [*folded, *_conclusion(results)]
+    flagged = _flagged(folded, Status.WARN)
+    folded += [each for each in differences if not flagged[each.check].issuperset(each.data["hosts"])]
+    return [*folded, *_conclusion(folded, len(results))]
+
+
+def _flagged(findings: Iterable[Finding], least: Status) -> defaultdict[str, set[str]]:
+    """For each check, the nodes where it ended at least so."""
+    nodes = defaultdict[str, set[str]](set)
+    for finding in findings:
+        if finding.status.severity >= least.severity:
+            nodes[finding.check].update(finding.data["hosts"])
+    return nodes
 
 
 def _folded(variants: Variants, total: int) -> Iterator[Finding]:
@@ -45,31 +60,32 @@ def _named(finding: Finding, nodes: list[str], total: int) -> Finding:
     )
 
 
-def _conclusion(results: Mapping[str, Sequence[Finding]]) -> Iterator[Finding]:
-    answered = [node for node, findings in results.items() if not any(each.check == CHECK for each in findings)]
-    if len(answered) == len(results):
-        yield passed(f"{count(len(answered), 'node')} answered", check=CHECK, notable=True)
-    if excluded := _excluded(results, answered):
-        nodes = fold(excluded)
+def _conclusion(findings: list[Finding], total: int) -> Iterator[Finding]:
+    answered = total - len(_flagged(findings, Status.UNKNOWN)[CHECK])
+    if answered:
+        share = count(total, "node") if answered == total else f"{answered} of {total} nodes"
+        yield passed(f"{share} answered", check=CHECK, notable=True, data={"nodes": total, "answered": answered})
+    if reasons := list(_reasons_to_exclude(findings, answered)):
+        names = {node for finding in reasons for node in finding.data["hosts"]}
         yield Finding(
             check=CHECK,
-            status=worst(excluded.values()),
-            summary=f"{len(excluded)} of {count(len(results), 'node')} to leave out: {nodes}",
-            fix=f"Give this to sbatch or srun:\n  --exclude={quote(nodes)}",
+            status=worst(finding.status for finding in reasons),
+            summary=f"{len(names)} of {count(total, 'node')} to leave out: {fold(names)}",
+            fix=f"Give this to sbatch or srun:\n  --exclude={quote(fold(names))}",
             fault="environment",
-            data={"exclude": nodes},
+            data={"exclude": fold(names), "excluded": len(names)},
         )
 
 
-def _excluded(results: Mapping[str, Sequence[Finding]], answered: list[str]) -> dict[str, Status]:
-    """The nodes that are down, stuck or failing. Leaving nodes out doesn't mend what fails on all of them."""
-    failing = [{each.check for each in results[node] if each.status is Status.FAIL} for node in answered]
-    everywhere = set.intersection(*failing) if failing else set()
-
-    def counts(finding: Finding) -> bool:
+def _reasons_to_exclude(findings: list[Finding], answered: int) -> Iterator[Finding]:
+    """Leaving nodes out mends neither a job that fails on all of them, nor a risk that most of them share."""
+    failing, flagged = _flagged(findings, Status.FAIL), _flagged(findings, Status.WARN)
+    for finding in findings:
         if finding.check == CHECK:
-            return finding.fault in ("node", "environment")
-        return finding.status is Status.FAIL and (finding.fault == "node" or finding.check not in everywhere)
-
-    statuses = {node: [each.status for each in findings if counts(each)] for node, findings in results.items()}
-    return {node: worst(own) for node, own in statuses.items() if own}
+            helps = finding.fault in ("node", "environment")
+        elif finding.status is Status.FAIL:
+            helps = finding.fault == "node" or len(failing[finding.check]) < answered
+        else:
+            helps = finding.status is Status.WARN and 2 * len(flagged[finding.check]) < answered
+        if helps:
+            yield finding

@@ -46,7 +46,7 @@ def _most(pattern: str) -> int:
 
 
 def read_hostfile(path: Path) -> list[str]:
-    """The first word of each line, in order: DeepSpeed's and Open MPI's "gpu01 slots=8", MPICH's "gpu01:8", or a set."""
+    """The first word of each line, in order, as in "gpu01 slots=8", MPICH's "gpu01:8" or "gpu[01-04]"."""
     names: dict[str, None] = {}
     try:
         lines = read_text(path).removeprefix("\ufeff").split("\n")

@@ -41,7 +41,7 @@ def driver(environ: Environ, deadline: Deadline) -> Driver:
     return Driver(gpus=Gpus(devices=devices, driver=answer["driver"], cuda=cuda))
 
 
-@probe
+@probe(portable=True)
 def gpus(driver: Driver) -> Gpus:
     if driver.problem:
         raise Unavailable(driver.problem)

@@ -43,7 +43,7 @@ def nccl_search(torch: Torch, python: PythonEnv, environ: Environ) -> NcclSearch
     return NcclSearch(library=library, pin=pin, lacking=tuple(sorted(lacking)))
 
 
-@probe
+@probe(portable=True)
 def nccl_library(search: NcclSearch) -> NcclLibrary:
     if search.library is None:
         raise Unavailable(f"{NAME} was not found")

@@ -1,0 +1,139 @@
+"""A node's facts as JSON. The schema is docs/schemas/snapshot.json."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any, TypeVar
+
+from preflight.cluster.codec import OtherRelease, Undecodable, decode, encode
+from preflight.engine import Engine
+from preflight.facts.cuda import CudaDriver, TorchKernels
+from preflight.facts.gpus import Driver, Xids
+from preflight.facts.host import Host, HostMemory
+from preflight.facts.nccl import NcclConf, NcclSearch
+from preflight.facts.network import Interfaces, OwnName
+from preflight.facts.node import Cpus, Limits, Rdma, SharedMemory
+from preflight.facts.processes import GpuHolders, Processes
+from preflight.facts.python import Package, PythonEnv, Torch
+from preflight.files import BadFile, read_bytes
+from preflight.plugins import NotApplicable, Unavailable
+from preflight.redaction import is_secret, redact_all, secrets_in
+from preflight.text import MiB
+from preflight.version import VERSION
+
+Fact = TypeVar("Fact")
+KIND, SCHEMA = "preflight-snapshot", 1  # the number rises only if a field changes its meaning
+LIMIT = 16 * MiB
+STEERING = ("NCCL_", "TORCH_NCCL_", "GLOO_", "CUDA_", "PYTORCH_", "OMP_NUM_THREADS")  # the only variables kept
+
+# These names, and those of the facts' fields, are the stored format.
+FACTS: dict[str, type] = {
+    "host": Host, "memory": HostMemory, "shm": SharedMemory, "cpus": Cpus, "limits": Limits,
+    "driver": Driver, "libcuda": CudaDriver, "xids": Xids, "gpu_holders": GpuHolders, "processes": Processes,
+    "interfaces": Interfaces, "own_name": OwnName, "rdma": Rdma, "nccl_conf": NcclConf,
+    "torch": Torch, "torch_kernels": TorchKernels, "nccl": NcclSearch, "python": PythonEnv,
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Why a fact is absent."""
+
+    reason: str
+    applies: bool = True  # else the fact has no meaning on that node
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stored:
+    """The file."""
+
+    kind: str = KIND
+    schema: int
+    version: str = ""  # of the preflight that wrote it
+    taken: str = ""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    facts: Mapping[str, Any]
+    gaps: Mapping[str, Gap] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    taken: str  # as in "2026-01-31T09:00:00Z"
+    variables: Mapping[str, str]
+    facts: Mapping[type, object]  # each fact, or its `Unavailable`
+
+    def known(self, fact: type[Fact]) -> Fact | None:
+        value = self.facts.get(fact)
+        return value if isinstance(value, fact) else None
+
+
+def take(engine: Engine, env: Mapping[str, str]) -> Any:
+    """This node, as JSON data."""
+    engine.gather(*FACTS.values())
+    facts, gaps = {}, {}
+    for name, fact in FACTS.items():
+        try:
+            facts[name] = _without_paths(engine.get(fact))
+        except Unavailable as gap:
+            gaps[name] = Gap(gap.reason, not isinstance(gap, NotApplicable))
+    stored = Stored(
+        schema=SCHEMA,
+        version=VERSION,
+        taken=f"{datetime.now(timezone.utc):%Y-%m-%dT%H:%M:%SZ}",
+        variables={name: env[name] for name in sorted(env) if name.startswith(STEERING) and not is_secret(name)},
+        facts=facts,
+        gaps=gaps,
+    )
+    conf = engine.known(NcclConf) or NcclConf()
+    secrets = secrets_in(env) | secrets_in({name: value for name, value, _ in conf.entries})
+    return redact_all(encode(stored), secrets)
+
+
+def _without_paths(fact: object) -> object:
+    """Where each package's metadata lies would be most of the file, and leads nowhere on another machine."""
+    if isinstance(fact, PythonEnv):
+        return replace(fact, packages={name: Package(each.version) for name, each in sorted(fact.packages.items())})
+    return fact
+
+
+def load(path: Path) -> Snapshot:
+    """Raises `BadFile`, or `Unavailable` for a file that is left unread."""
+    return restore(_read(path))
+
+
+def restore(data: object) -> Snapshot:
+    """The reverse of `take`. Raises `BadFile`."""
+    if not isinstance(data, dict) or data.get("kind") != KIND:
+        raise BadFile("is not a snapshot; `preflight snapshot` writes one")
+    if isinstance(schema := data.get("schema"), int) and schema > SCHEMA:
+        raise BadFile(f"has schema {schema}, and this preflight reads up to {SCHEMA}; upgrade it")
+    try:
+        stored = decode(Stored, data, "snapshot")
+        facts = {fact: _fact(stored, name, fact) for name, fact in FACTS.items()}
+    except Undecodable as error:
+        raise BadFile(f"is damaged: {error}") from None
+    return Snapshot(taken=stored.taken, variables=stored.variables, facts=facts)
+
+
+def _read(path: Path) -> object:
+    try:
+        return json.loads(read_bytes(path, LIMIT))
+    except json.JSONDecodeError as error:
+        where = f"is not valid JSON: {error.msg}, line {error.lineno}"
+        raise BadFile(where if error.doc.strip() else "is empty") from None
+    except (RecursionError, ValueError):
+        return None
+
+
+def _fact(stored: Stored, name: str, fact: type) -> object:
+    again = "take a new snapshot"
+    if gap := stored.gaps.get(name):
+        return (Unavailable if gap.applies else NotApplicable)(gap.reason)
+    if name not in stored.facts:
+        return Unavailable(f"the snapshot has no {name}", again)
+    try:
+        return decode(fact, stored.facts[name], name)
+    except OtherRelease as error:
+        return Unavailable(f"the snapshot's {error}", again)

@@ -1,0 +1,29 @@
+"""A Nagios plugin's output, which Icinga, Sensu and Checkmk read too: one line with performance data, then details."""
+
+from collections import Counter
+
+from preflight.findings import Status
+from preflight.report import Report
+from preflight.report.plain import lines, worst_first
+from preflight.text import count, printable, shorten
+
+STATES = {Status.FAIL: "CRITICAL", Status.WARN: "WARNING", Status.UNKNOWN: "UNKNOWN"}
+HEADLINE = 400  # NRPE 2 passes on only 1,024 bytes, and the performance data must be among them
+
+
+def render(report: Report, verbose: bool = False) -> str:
+    findings = worst_first(report.findings)
+    problems = [finding for finding in findings if finding.status in STATES]
+    totals = Counter(finding.status for finding in findings)
+    worst = [f"{finding.check}: {finding.summary}" for finding in problems if finding.status is report.verdict]
+    checks = count(len({finding.check for finding in findings if finding.status is Status.PASS}), "check")
+    headline = shorten(_text(printable("; ".join(worst) or f"{checks} passed")), HEADLINE)
+    data = " ".join(f"{status}={totals[status]};;;0" for status in (*STATES, Status.PASS))
+    first = f"PREFLIGHT {STATES.get(report.verdict, 'OK')} - {headline} | {data} time={report.seconds:.3f}s;;;0"
+    details = (_text(line) for finding in (findings if verbose else problems) for line in lines(finding, verbose))
+    return "\n".join([first, *details]) + "\n"
+
+
+def _text(line: str) -> str:
+    """On any line, a bar would begin performance data."""
+    return line.replace("|", r"\x7c")

@@ -1,0 +1,52 @@
+"""Prometheus text, for node_exporter's textfile collector.
+
+Labels hold names only, never a summary or a figure, so that a new run makes no new time series.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from preflight.findings import Status, worst
+from preflight.report import Report
+from preflight.report.plain import by_check, figures
+from preflight.text import printable
+
+Sample = tuple[Mapping[str, str], float]
+
+
+def render(report: Report, verbose: bool = False) -> str:
+    checks = by_check(report.findings)
+    sick = any(finding.status is Status.FAIL and finding.fault == "node" for finding in report.findings)
+    nodes: dict[str, Status] = {}
+    for finding in report.findings:
+        for node in finding.data.get("hosts", ()):
+            nodes[node] = worst([finding.status, nodes.get(node, Status.SKIP)])
+    values = [({"check": check, "name": name}, n) for check, own in checks.items() for name, n in figures(own).items()]
+    statuses = {check: own[0].status for check, own in checks.items()}
+    gauges = [
+        _gauge("verdict", "1 for the worst status of the run.", _states(report.verdict)),
+        _gauge("node_fault", "1 if a check failed for a fault of the node.", [({}, int(sick))]),
+        _gauge("check_status", "1 for the status in which the check ended.", _each("check", statuses)),
+        _gauge("check_value", "A figure that the check measured; sizes are bytes.", values),
+        _gauge("host_status", "1 for the worst status of one node among many.", _each("host", nodes)),
+        _gauge("duration_seconds", "How long the run took.", [({}, round(report.seconds, 3))]),
+    ]
+    return "".join(gauges)
+
+
+def _states(status: Status, **labels: str) -> list[Sample]:
+    return [({**labels, "status": str(state)}, int(state is status)) for state in Status]
+
+
+def _each(label: str, statuses: Mapping[str, Status]) -> Iterator[Sample]:
+    for name, status in statuses.items():
+        yield from _states(status, **{label: name})
+
+
+def _gauge(name: str, meaning: str, samples: Iterable[Sample]) -> str:
+    lines = "".join(f"preflight_{name}{_labels(labels)} {value}\n" for labels, value in samples)
+    return lines and f"# HELP preflight_{name} {meaning}\n# TYPE preflight_{name} gauge\n{lines}"
+
+
+def _labels(labels: Mapping[str, str]) -> str:
+    escaped = {name: printable(value).replace("\\", "\\\\").replace('"', '\\"') for name, value in labels.items()}
+    return "{" + ",".join(f'{name}="{value}"' for name, value in escaped.items()) + "}" if labels else ""
