@@ -5,7 +5,7 @@ from preflight.facts.job import Job
 from preflight.facts.workload import Workload
 from preflight.memory.assumptions import guesses
 from preflight.memory.estimate import Range
-from preflight.memory.suggest import Room, Suggestion, suggestions
+from preflight.memory.suggest import Room, suggestions
 from preflight.text import listing, size
 
 
@@ -35,6 +35,19 @@ def settling(workload: Workload) -> str:
     return f"This assumes {listing(guessed.values())}; correct that with {listing(guessed)}.\n" if guessed else ""
 
 
-def first_suggestion(workload: Workload, job: Job, *rooms: Room) -> Suggestion | None:
-    """The least invasive change that fits the first of these rooms in which any does."""
-    return next((each for room in rooms for each in suggestions(workload, job, room)), None)
+def smallest_change(workload: Workload, job: Job, whole: Room, own: Room) -> str:
+    """A fix that makes the whole job fit or, failing that, mends the shortage in `own`. Empty if there is none."""
+    offers = []
+    for room in (whole, own):
+        for each in suggestions(workload, job, room):
+            need = size(each.host if own.gpu is None else each.gpu)
+            lead = "With no more GPUs, it" if offers else "It"
+            words = (
+                f"{lead} would take about {need} with {each.change}{', which changes the result' * each.changes_result}"
+            )
+            offers.append("\n  ".join((words + (":" if each.lines else "."), *each.lines)))
+            if not each.more_gpus:
+                break
+        if offers:
+            break
+    return "\n".join(offers)

@@ -25,7 +25,7 @@ Gather on rank 0's host instead, or save sharded state dicts. Before training, o
 
 @check("checkpoint-save")
 def save_fits(
-    job: Job, workload: Workload, memory: HostMemory, gpus: Gpus | None, script: Script | None
+    job: Job, workload: Workload, memory: HostMemory | None, gpus: Gpus | None, script: Script | None
 ) -> Iterator[Finding]:
     """What a save gathers must fit in the host's RAM, or on every GPU."""
     training = workload.training
@@ -33,6 +33,8 @@ def save_fits(
         return
     if gpus and (on_gpus := _gathered_on_gpus(job, workload, memory, gpus, script)):
         yield on_gpus
+        return
+    if memory is None:
         return
     need, free = host_need(workload), memory.headroom
     if job.node_rank:
@@ -56,7 +58,7 @@ def save_fits(
 
 
 def _gathered_on_gpus(
-    job: Job, workload: Workload, memory: HostMemory, gpus: Gpus, script: Script | None
+    job: Job, workload: Workload, memory: HostMemory | None, gpus: Gpus, script: Script | None
 ) -> Finding | None:
     training = workload.training
     if training.strategy != "fsdp" or training.fsdp.version != 1 or workload.world == 1:

@@ -15,7 +15,7 @@ from preflight.memory.room import cards, free_of, is_spread
 from preflight.memory.suggest import Room
 from preflight.plugins import check
 from preflight.text import GiB, count, listing, size
-from preflight_checks._memory import figures, first_suggestion, needs, settling, share
+from preflight_checks._memory import figures, needs, settling, share, smallest_change
 
 DRIVER_RESERVE = GiB  # an idle GPU shows up to this much in use
 NEARLY_FULL = 0.1  # the share that is still free
@@ -36,7 +36,7 @@ def ranks_fit(
         yield skipped("the job runs on the CPU")
         return
     if not (used := cards(job, workload, gpus, memory, holders)):
-        yield unknown("no GPU's free memory was seen")
+        yield unknown("no GPU's free memory was seen", fix="try `preflight fit --gpus`")
         return
     need, free = gpu_need(workload), free_of(used[0])
     status = need.free.within(free)
@@ -105,8 +105,8 @@ def _too_large(job: Job, workload: Workload, need: GpuNeed, gpu: Gpu, memory: Ho
     largest = sorted(need.parts, key=need.parts.__getitem__, reverse=True)[:3]
     parts = listing(f"{name} {size(need.parts[name])}" for name in largest)
     outcome = "would" if certain else "will probably" if need.free.expected > free else "may"
-    suggestion = first_suggestion(workload, job, Room(free, memory and memory.headroom), Room(gpu=free))
-    fix = suggestion.as_fix(suggestion.gpu) if suggestion else "It needs larger GPUs, or a smaller model."
+    fix = smallest_change(workload, job, Room(free, memory and memory.headroom), Room(gpu=free))
+    fix = fix or "It needs larger GPUs, or a smaller model."
     where = "the GPUs have" if is_spread(workload) else f"GPU {gpu.index} has"
     return flagged(
         f"a rank {needs(need.free, free)}; {where} {size(free)} free",

@@ -11,12 +11,12 @@ from preflight.findings import Finding, Status, flagged, passed, unknown
 from preflight.memory import host
 from preflight.memory.assumptions import assumptions
 from preflight.memory.estimate import Range, host_need
-from preflight.memory.room import cards, free_of
+from preflight.memory.room import least_free
 from preflight.memory.setup import loaded_dtype, setup_of
 from preflight.memory.suggest import Room
 from preflight.plugins import check
 from preflight.text import GiB, count, listing, size
-from preflight_checks._memory import figures, first_suggestion, host_room, needs, settling, share
+from preflight_checks._memory import figures, host_room, needs, settling, share, smallest_change
 
 
 @check("host-memory")
@@ -37,9 +37,8 @@ def node_fits(
     elif workload.training.unmodelled and not certain:
         finding = unknown(f"{listing(workload.training.unmodelled)} is not modelled")
     else:
-        gpu = min(map(free_of, cards(job, workload, gpus, memory, None)), default=None) if gpus else None
-        suggestion = first_suggestion(workload, job, Room(gpu, free), Room(host=free))
-        fixes = [suggestion.as_fix(suggestion.host)] if suggestion else []
+        gpu = least_free(job, workload, gpus, memory)
+        change = smallest_change(workload, job, Room(gpu, free), Room(host=free))
         ceiling = memory.binding.limit if memory.binding else memory.total
         by_others = peak.high <= ceiling and ceiling - free > peak.high / 4
         outcome = "would" if certain else "may"
@@ -47,7 +46,7 @@ def node_fits(
             f"{phase} {needs(peak, free)}; {host_room(memory)}",
             certain=certain,
             cause=f"{_reason(workload, phase)} The kernel {outcome} kill a rank: exitcode -9 (SIGKILL), no traceback.",
-            fix=settling(workload) * (not certain) + "\n".join((*fixes, _more(peak, memory, machine, by_others))),
+            fix=settling(workload) * (not certain) + f"{change}\n{_more(peak, memory, machine, by_others)}".lstrip(),
             fault="environment" if by_others or (memory.binding and peak.high <= memory.available) else "job",
             transient=by_others,
         )

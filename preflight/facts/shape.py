@@ -63,10 +63,6 @@ class Shape:
     def per_layer(self) -> int:
         return (self.parameters - self.outside_layers) // self.layers
 
-    @property
-    def largest_tensor(self) -> int:
-        return max(self.embedding, *(linear.inputs * linear.outputs for linear in self.linears))
-
     def adapted(self, targets: tuple[str, ...]) -> tuple[Linear, ...]:
         """The maps that get a LoRA adapter. PEFT matches the ends of names; names that we don't know count as all."""
         ends = tuple(f".{target}" for target in targets or self.default_targets)

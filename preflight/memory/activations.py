@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from preflight.facts.shape import Role
+from preflight.facts.shape import Linear, Role
 from preflight.memory.setup import Setup
 from preflight.memory.versions import since
 
@@ -118,7 +118,12 @@ def _linears(setup: Setup, role: Role) -> Iterator[Step]:
             saved += setup.tokens * linear.active * rank * used + trained * compute * (setup.adapter > used)
             passing += outputs * used * 2
             working = max(working, outputs * (compute + 2 * used), inputs * (used + setup.adapter * copied + compute))
-        yield Step(saved, working, trained, passing)
+        yield Step(saved, working * _at_once(setup, linear), trained, passing * _at_once(setup, linear))
+
+
+def _at_once(setup: Setup, linear: Linear) -> float:
+    """The share of the tokens that one product takes. Experts that are not stacked take turns."""
+    return 1 if setup.stacked_experts else 1 / linear.copies
 
 
 def _attention(setup: Setup) -> Step:
@@ -127,7 +132,7 @@ def _attention(setup: Setup) -> Step:
     if setup.attention != "eager":  # it keeps its inputs and its output
         return Step(saved=2 * queries + 2 * keys + setup.tokens * shape.heads * 4, working=2 * queries + 2 * keys)
     scores = setup.tokens * shape.heads * setup.length
-    softmax = compute if shape.attention_dropout and not shape.rotary else 4  # GPT-2 doesn't upcast
+    softmax = 4 if setup.autocast or setup.workload.model.config.get("model_type") != "gpt2" else compute
     weights = compute * (softmax > compute or shape.attention_dropout) + shape.attention_dropout
     saved = 3 * queries + scores * (softmax + weights + compute * shape.capped_attention)
     return Step(saved=saved, working=scores * (2 * softmax - weights), passing=scores * softmax)
@@ -143,7 +148,8 @@ def _activation(setup: Setup) -> Step:
         setup.tokens * _inner(setup) * sum(each.inputs * each.active for each in shape.linears if each.role == "down")
     )
     if shape.gated:  # the gate before and after its function, and what it multiplies
-        return Step(saved=3 * values, working=3 * values, passing=values)
+        turn = values * min(_at_once(setup, each) for each in shape.linears)
+        return Step(saved=3 * values, working=3 * turn, passing=turn)
     if shape.activation == "gelu_new":  # written out in five operations
         return Step(saved=4 * values, working=3 * values, passing=values)
     return Step(saved=values, working=2 * values, passing=values)

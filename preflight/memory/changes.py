@@ -120,7 +120,8 @@ def full_sharding(plan: Plan) -> Plan | None:
         return None
     if training.deepspeed:
         used = replace(_zero(plan, stage=3), zero_init=training.deepspeed.reader != "deepspeed")
-        return plan.after("ZeRO-3", _in_zero(plan, '"stage": 3', "zero_stage", "3"), strategy="zero3", deepspeed=used)
+        line = plan.spelled("deepspeed", 3) or _in_zero(plan, '"stage": 3', "zero_stage", "3")
+        return plan.after("ZeRO-3", line, strategy="zero3", deepspeed=used)
     fsdp = training.fsdp if training.strategy == "fsdp" else Fsdp(version=1 + since(workload, "Trainer uses FSDP 2"))
     if workload.world == 1 or (training.strategy == "fsdp" and fsdp.sharding == "full" and fsdp.wrapped):
         return None
@@ -170,7 +171,9 @@ def no_offload(plan: Plan) -> Plan | None:
 def more_gpus(plan: Plan, ranks: int, nodes: int) -> Plan:
     line = f"--nproc-per-node {ranks}" if plan.workload.described else plan.job.launcher.with_ranks(ranks)
     words = f"{ranks} GPUs" if nodes == 1 else f"{nodes} nodes of {ranks} GPUs"
-    grown = plan.after(words, line * (ranks != plan.workload.ranks))
+    takes_nnodes = plan.workload.described or plan.job.launcher.name == "torchrun"
+    lines = line * (ranks != plan.workload.ranks), f"--nnodes {nodes}" * (takes_nnodes and nodes != plan.workload.nodes)
+    grown = plan.after(words, *lines)
     return grown._replace(workload=replace(grown.workload, ranks=ranks, nodes=nodes))
 
 
@@ -233,8 +236,11 @@ def qlora(plan: Plan) -> Plan | None:
     workload = plan.workload
     if setup_of(workload).quantized or workload.on_cpu:
         return None
-    adapted = (lora(plan) or plan).lines[len(plan.lines) :]
-    lines = "from_pretrained(..., quantization_config=BitsAndBytesConfig(load_in_4bit=True))", *adapted
-    return plan.after(
-        "QLoRA", *[plan.spelled("tuning", "qlora")] if plan.job.framework else lines, result=True, tuning="qlora"
-    )
+    lines = [*(lora(plan) or plan).lines[len(plan.lines) :]]
+    if plan.job.framework == "axolotl":
+        lines = [plan.spelled("tuning", "qlora"), "load_in_4bit: true"]
+    elif plan.job.framework:
+        lines.append(plan.spelled("quantization_bits", 4))
+    else:
+        lines.insert(0, "from_pretrained(..., quantization_config=BitsAndBytesConfig(load_in_4bit=True))")
+    return plan.after("QLoRA", *lines, result=True, tuning="qlora")

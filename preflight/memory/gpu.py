@@ -23,9 +23,9 @@ def phases(setup: Setup) -> dict[str, Parts]:
     gradients = setup.trainable * states.gradient
     forward, *backward = _passes(setup, states, resting)
     found = {
-        "load": _load(setup, states),
-        "forward": forward,
-        "backward": max(backward, key=total),
+        "loading": _load(setup, states),
+        "forward pass": forward,
+        "backward pass": max(backward, key=total),
         "optimizer step": _add(resting, gradients=gradients, optimizer=states.step),
     }
     if setup.training.eval_batch:
@@ -56,6 +56,7 @@ def _passes(setup: Setup, states: States, resting: Parts) -> Iterator[Parts]:
     shape, training = setup.shape, setup.training
     layer, output = activations.layer(setup), activations.output_layer(setup)
     hidden = setup.tokens * shape.hidden * setup.stream
+    trained = shape.per_layer if setup.full else sum(step.trained for step in layer)
     per_layer = hidden if training.gradient_checkpointing else _saved(layer)
     base = _add(resting, activations=activations.shared(setup))
     gradient = states.gradient
@@ -76,7 +77,6 @@ def _passes(setup: Setup, states: States, resting: Parts) -> Iterator[Parts]:
     # Sharded or tied, the output layer's gradient stays whole until the embedding has its own.
     waiting = states.whole_gradient or (setup.master if shape.tied else gradient)
     base = _add(base, gradients=shape.embedding * setup.full * waiting)
-    trained = sum(step.trained for step in layer)
     # FSDP 1's hook on a frozen layer holds the input of a reentrant checkpoint, and its gradient, until the pass ends.
     hooked = training.strategy == "fsdp" and training.fsdp.version == 1 and not setup.full
     retained = 2 * hidden * (hooked and training.gradient_checkpointing and setup.reentrant)

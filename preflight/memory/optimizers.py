@@ -11,7 +11,7 @@ class Optimizer(NamedTuple):
     fixed: float = 0  # bytes of state, whatever that dtype
     scratch: int = 0  # copies of all the parameters, during a step
     scratch_each: int = 0  # copies of one tensor at a time, during a step
-    upcasts: bool = False  # it works on 16-bit tensors in fp32
+    upcasts: bool = False  # it makes fp32 copies of a 16-bit tensor and its gradient
     paged: bool = False  # its states are CUDA's managed memory, which gives way to the host
     known: bool = True
 
@@ -36,7 +36,7 @@ def optimizer_of(workload: Workload) -> Optimizer:
     if name == "sgd":
         return Optimizer()
     if name == "adafactor":  # its states are a row and a column of each matrix
-        return Optimizer(scratch_each=4, upcasts=True)
+        return Optimizer(scratch_each=2, upcasts=True)
     kinds = {"ademamix": 3, "adam": 2, "lamb": 2, "lion": 1, "rmsprop": 1, "adagrad": 1}
     states = next((count for kind, count in kinds.items() if kind in name), 0)
     if not states or any(word in name for word in ("galore", "apollo", "grok", "mini", "badam")):

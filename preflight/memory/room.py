@@ -35,6 +35,12 @@ def cards(job: Job, workload: Workload, gpus: Gpus, memory: HostMemory | None, h
     return found[-workload.ranks :]
 
 
+def least_free(
+    job: Job, workload: Workload, gpus: Gpus | None, memory: HostMemory | None, holders: GpuHolders | None = None
+) -> int | None:
+    return min(map(free_of, cards(job, workload, gpus, memory, holders)), default=None) if gpus else None
+
+
 def _without_siblings(gpu: Gpu, holders: GpuHolders | None) -> Gpu:
     """What another task of the same job holds is part of what the job needs."""
     processes = {user: holders.get(user.pid) for user in gpu.users} if holders else {}

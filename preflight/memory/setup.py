@@ -52,6 +52,21 @@ class Setup(NamedTuple):
     def zero(self) -> bool:
         return self.training.strategy.startswith("zero") or self.training.deepspeed is not None
 
+    @property
+    def stacked_experts(self) -> bool:
+        """Whether a layer's experts are one tensor. bitsandbytes quantises only modules of their own."""
+        return since(self.workload, "experts are stacked") and not self.quantized
+
+    @property
+    def largest_tensor(self) -> int:
+        """In values. Where a layer's experts are stacked, so are their gate and up projections."""
+        stacked = self.stacked_experts
+        sizes = (
+            each.weights * (1 + (each.role == "up")) if stacked and each.copies > 1 else each.inputs * each.outputs
+            for each in self.shape.linears
+        )
+        return max(self.shape.embedding, *sizes)
+
     def zero_setting(self, *path: str) -> Any:
         """A value under zero_optimization in DeepSpeed's config, or None."""
         value: Any = self.training.deepspeed and self.training.deepspeed.config

@@ -63,13 +63,13 @@ def _weights(setup: Setup, width: int, parts: int = 1) -> float:
 def _optimizer(setup: Setup, parameters: float, width: int, largest: float) -> tuple[float, float]:
     """Its states and its scratch, where the largest tensor that it steps has `largest` values."""
     optimizer = setup.optimizer
-    each = optimizer.scratch_each * (4 if optimizer.upcasts else width)
+    each = (optimizer.scratch_each + 2) * 4 if optimizer.upcasts and width < 4 else optimizer.scratch_each * width
     states = 0 if optimizer.paged else parameters * optimizer_bytes(setup, width)
     return states, parameters * width * optimizer.scratch + min(largest, parameters) * each
 
 
 def _replicated(setup: Setup) -> States:
-    largest = setup.shape.largest_tensor if setup.full else 0
+    largest = setup.largest_tensor if setup.full else 0
     optimizer, step = _optimizer(setup, setup.trainable, setup.master, largest)
     buckets = setup.trainable * setup.master * (setup.workload.world > 1)  # DDP reduces a copy of the gradients
     return States(_weights(setup, setup.weight), optimizer, setup.master, step, buckets=buckets)
@@ -119,7 +119,7 @@ def _zero(setup: Setup) -> States:
             _count(setup, "stage3_max_live_parameters", 1e9), _count(setup, "stage3_max_reuse_distance", 1e9) / 2
         )
         ahead = _count(setup, "stage3_prefetch_bucket_size", 5e7, 0.9 * shape.hidden**2)
-        gathered = min(live + ahead + shape.largest_tensor, shape.parameters) * width
+        gathered = min(live + ahead + setup.largest_tensor, shape.parameters) * width
         states = states._replace(gathered=gathered, gathered_in_layer=gathered)
     if training.offload != "none":
         gradient = states.gradient * (training.strategy == "zero1")

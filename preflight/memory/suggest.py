@@ -10,7 +10,7 @@ from preflight.facts.workload import Workload
 from preflight.memory import changes
 from preflight.memory.changes import Change, Plan
 from preflight.memory.estimate import gpu_need, host_need
-from preflight.text import listing, size
+from preflight.text import listing
 
 LARGEST_BATCH = 4096
 GPUS_IN_A_NODE, MOST_NODES = 8, 16
@@ -29,12 +29,7 @@ class Suggestion(NamedTuple):
     gpu: int  # the expected need of each GPU, after the change
     host: int
     changes_result: bool
-
-    def as_fix(self, need: int) -> str:
-        aside = ", which changes the result" * self.changes_result
-        return "\n  ".join(
-            (f"It would take about {size(need)} with {self.change}{aside}{':' if self.lines else '.'}", *self.lines)
-        )
+    more_gpus: bool
 
 
 def fits(workload: Workload, room: Room) -> bool:
@@ -67,7 +62,8 @@ def suggestions(workload: Workload, job: Job, room: Room) -> Iterator[Suggestion
                 offered.append(kinds)
                 host = max(need.expected for need in host_need(plan.workload)[:2])
                 gpu = gpu_need(plan.workload, with_low=False).free.expected
-                yield Suggestion(listing(plan.words), plan.lines, gpu, host, plan.changes_result)
+                grown = plan.workload.world > workload.world
+                yield Suggestion(listing(plan.words), plan.lines, gpu, host, plan.changes_result, grown)
             break
 
 

@@ -18,6 +18,7 @@ CHANGES: dict[str, tuple[Literal["transformers", "torch"], tuple[int, ...]]] = {
     "dtype is auto": ("transformers", (5, 0)),  # modeling_utils.py, from_pretrained
     "checkpointing is not reentrant": ("transformers", (5, 0)),  # modeling_utils.py, gradient_checkpointing_enable
     "every FSDP rank reads the weights": ("transformers", (5, 0)),  # core_model_loading.py
+    "experts are stacked": ("transformers", (5, 0)),  # models/mixtral, MixtralExperts
     "saved shards are 50 GB": ("transformers", (5, 0)),  # modeling_utils.py, save_pretrained
     "other FSDP ranks fill zeros": (
         "transformers",

@@ -1,0 +1,88 @@
+"""preflight fit"""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Annotated, TypeVar
+
+import typer
+
+from preflight.cli.exits import exit_code
+from preflight.cli.options import Call, command
+from preflight.engine import Engine
+from preflight.facts.gpus import Gpu, Gpus
+from preflight.facts.host import HostMemory
+from preflight.facts.job import Job
+from preflight.facts.processes import GpuHolders, Processes
+from preflight.facts.workload import Workload
+from preflight.memory.breakdown import Breakdown, breakdown
+from preflight.memory.hardware import parse_gpus, parse_size
+from preflight.memory.room import least_free
+from preflight.memory.suggest import Room
+from preflight.plugins import NotApplicable
+from preflight.report import fit
+from preflight.settings import Misuse
+from preflight.settings.table import JOB, MACHINE, REPORT
+
+CHECKS = ("gpu-memory", "host-memory", "checkpoint-save")
+Value = TypeVar("Value")
+
+
+@command(REPORT, MACHINE, JOB, only=("fail_on", "timeout", "python", "offline"))
+def app(
+    call: Call,
+    gpus: Annotated[str | None, typer.Option(metavar="NxCARD", help="Each node's GPUs: 8x80GiB or 8xH100.")] = None,
+    ram: Annotated[str | None, typer.Option(metavar="SIZE", help="Each node's RAM, such as 512GiB.")] = None,
+) -> int:
+    """Show where a job's memory goes, and the smallest changes that would fit.
+
+    It judges this machine, or the one that --gpus and --ram describe. Exits as `check` does.
+
+    \b
+    Examples:
+      preflight fit -- torchrun --nproc_per_node=8 train.py --bf16
+      preflight fit --model 7B --gpus 2x24GiB --tuning lora --seq-len 2048
+    """
+    if not call.words and "model" not in call.options.job and "model" not in call.options.job_defaults:
+        raise Misuse("fit needs a launch command after --, or --model.")
+    call = replace(call, options=replace(call.options, only=CHECKS))
+    inspection = call.prepare(_named_hardware(gpus, ram))
+    engine = inspection.engine
+    engine.gather(Gpus)
+    if not call.words and not (engine.known(Gpus) or Gpus()).devices:  # asked on a laptop, about some GPU
+        engine.give(Gpus, Gpus(devices=(Gpu(index=0),)))
+        if ram is None:
+            engine.give(HostMemory, NotApplicable("pass --ram"))
+    report = inspection.report()
+    if call.format not in ("table", "json"):
+        return call.conclude(report)
+    answer = _breakdown(engine)
+    call.emit(fit.as_json(report, answer) if call.format == "json" else fit.as_table(report, answer, call.verbose))
+    return exit_code(report, call.format)
+
+
+def _named_hardware(gpus: str | None, ram: str | None) -> dict[type, object]:
+    given: dict[type, object] = {}
+    if gpus is not None:  # another machine: nothing of this one's counts
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        given = {Gpus: _parsed(parse_gpus, gpus, "--gpus"), GpuHolders: GpuHolders(), Processes: Processes()}
+        given[HostMemory] = NotApplicable("pass --ram")
+    if ram is not None:
+        amount = _parsed(parse_size, ram, "--ram")
+        given[HostMemory] = HostMemory(total=amount, available=amount)
+    return given
+
+
+def _parsed(parse: Callable[[str], Value], text: str, option: str) -> Value:
+    try:
+        return parse(text)
+    except ValueError as wanted:
+        raise Misuse(f"{option} must be {wanted}, not {text!r}") from None
+
+
+def _breakdown(engine: Engine) -> Breakdown | None:
+    workload, job, memory = engine.known(Workload), engine.known(Job), engine.known(HostMemory)
+    if not workload or not job:
+        return None
+    free = least_free(job, workload, engine.known(Gpus), memory, engine.known(GpuHolders))
+    return breakdown(workload, job, Room(free, memory.headroom if memory else None))
