@@ -11,6 +11,7 @@ from preflight.text import count, listing, quote
 
 STALLED = 3.0  # seconds without progress; below this the ranks merely ran out of time
 HUNG = {"nccl": 20.0, "gloo": 10.0}  # from here on it is no slow start
+HUNG_PER_RANK = 0.1  # a larger group takes longer to set up
 SLOW_TIMES, SLOW_SECONDS = 2.0, 0.02  # a slow rank is over its like's median by both
 ECHOES = ("by peer", "remote process", "Broken pipe")  # errors that follow from another rank's
 
@@ -61,11 +62,12 @@ def _failure(rehearsal: Rehearsal, blocked: bool) -> Finding:
         summary, cause = f"{who} hung in {stage}", f"Nothing moved for {stalled:.0f} s; the job would wait as well."
     else:
         summary, cause = f"{who} failed in {stage}", f"Rank {culprits[0].rank}: {error.rstrip('.')}."
+    hung = HUNG[rehearsal.backend] + HUNG_PER_RANK * rehearsal.world_size
     if last.passed and last.remedy:
         data |= {"remedy": _setting(last.remedy), "bus_bandwidth": round(last.bus_bandwidth)}
     return flagged(
         summary,
-        certain=not rehearsal.doubt and (bool(error) or stalled >= HUNG[rehearsal.backend]),
+        certain=not rehearsal.doubt and (bool(error) or stalled >= hung),
         cause=f"{cause} {rehearsal.doubt}".strip(),
         fix=_fix(rehearsal, error),
         fault="environment",

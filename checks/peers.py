@@ -1,18 +1,17 @@
 """Whether the nodes of one launch are all there, can reach each other, are alike, and agree: the outcome of --peers."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
 
 from preflight.facts.job import Job
-from preflight.facts.peers import Endpoint, Link, Node, Peers, Roster, Vote
-from preflight.facts.rehearsal import VARIABLES, Rehearsal
+from preflight.facts.peers import Peers, Roster, Vote
+from preflight.facts.rehearsal import Rehearsal
 from preflight.findings import Finding, failed, flagged, passed, unknown
 from preflight.plugins import check
-from preflight.text import age, count, listing, quote, shorten, version_of
+from preflight.text import age, count, listing
 
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
-NCCL_COMPARES_VERSIONS = (2, 23, 0)  # [init.cc initTransportsRank]
+from ._differences import differences
+from ._links import broken_links
+from ._nodes import grouped, names
 
 # For each way of missing the master: the summary, the cause and the fix.
 UNREACHED = {
@@ -49,21 +48,6 @@ UNREACHED = {
     ),
 }
 
-# For each subject: what follows when it differs.
-DIFFERENCES = {
-    "rendezvous": "The launchers would never form one group.",
-    "nccl": "From 2.23 NCCL refuses ranks of another version; before that they can hang.",
-    "torch": "Ranks of different releases can disagree on a collective, and hang.",
-    "driver": "Ranks on different drivers can choose different transports, and a node left behind often lacks more.",
-    "gpus": "A node may have lost a GPU.",
-    "ranks": "Most trainers assume as many ranks on each node.",
-    "mtu": "Large packets can be dropped between them, which hangs the first big collective.",
-    "settings": "Ranks that choose different algorithms or transports hang.",
-    "job": "Ranks that run different steps hang in a collective, or train different models.",
-    "model": "The ranks would build different models.",
-    "weights": "One copy may be unfinished, or of another checkpoint.",
-}
-
 
 @check("peers")
 def peers(peers: Peers, job: Job, rehearsal: Rehearsal | None) -> Iterator[Finding]:
@@ -72,7 +56,12 @@ def peers(peers: Peers, job: Job, rehearsal: Rehearsal | None) -> Iterator[Findi
         yield _unreached(peers, job)
         return
     roster = peers.roster
-    problems = [*_attendance(roster, peers.late), *_links(peers, rehearsal), *_differences(roster.nodes)]
+    problems = [
+        *_repeated(roster),
+        *_attendance(roster, peers),
+        *broken_links(peers, rehearsal),
+        *differences(roster.nodes),
+    ]
     yield from problems
     if peers.untested and roster.complete:
         yield unknown(f"connections of {listing(peers.untested, 3)} were not tried")
@@ -122,159 +111,55 @@ def _unreached(peers: Peers, job: Job) -> Finding:
     return failed(summary, cause=cause, fix=fix, fault="environment", data=data)
 
 
-def _attendance(roster: Roster, late: bool) -> Iterator[Finding]:
-    by_rank = _grouped(roster.nodes, lambda node: node.rank)
-    numbered = None not in by_rank
-    missing = [rank for rank in range(roster.most) if rank not in by_rank] if numbered else []
-    absent = f"node rank{'s' * (len(missing) > 1)} {listing(missing, 4)}"
-    for rank, nodes in by_rank.items():
+def _missing_ranks(roster: Roster) -> list[int]:
+    ranks = {node.rank for node in roster.nodes}
+    return [] if None in ranks else [rank for rank in range(roster.most) if rank not in ranks]
+
+
+def _node_ranks(ranks: Sequence[int]) -> str:
+    return f"node rank{'s' * (len(ranks) > 1)} {listing(ranks, 4)}"
+
+
+def _repeated(roster: Roster) -> Iterator[Finding]:
+    missing = _missing_ranks(roster)
+    for rank, nodes in grouped(roster.nodes, lambda node: node.rank).items():
         if rank is not None and len(nodes) > 1:
             yield failed(
-                f"node rank {rank} is repeated: {_names(nodes)}",
+                f"node rank {rank} is repeated: {names(nodes)}",
                 cause="The launchers would wait for each other until they time out."
-                + (f" No node has {absent}." if missing else ""),
+                + (f" No node has {_node_ranks(missing)}." if missing else ""),
                 fix=f"Give each node its own node rank, from 0 to {roster.most - 1}.",
                 data={"rank": rank, "nodes": [node.name for node in nodes], "missing": missing},
             )
+
+
+def _attendance(roster: Roster, peers: Peers) -> Iterator[Finding]:
+    missing, came = _missing_ranks(roster), names(roster.nodes, 8)
+    data = {"missing": missing, "absent": list(peers.absent), "nodes": [node.name for node in roster.nodes]}
     if roster.intruded:
         yield failed(
-            f"{absent if len(missing) == 1 else 'a node'} launched without --peers",
-            cause="A real launcher connected to the meeting, and would fail when that closes. "
-            f"Those that came with --peers are {_names(roster.nodes)}.",
+            f"{_node_ranks(missing) if len(missing) == 1 else 'a node'} launched without --peers",
+            cause=f"A real launcher connected to the meeting, and fails when that closes. Only {came} had --peers.",
             fix="Start every node with `preflight run --peers`, or none.",
-            data={"missing": missing},
+            data=data,
         )
     elif not roster.complete:
-        present = {node.name for node in roster.nodes}
-        left = [node for node in roster.left if node.name not in present]
-        short = f"{roster.fewest - len(roster.nodes)} of {roster.fewest} nodes"
+        left = [node for node in roster.left if node.name not in {each.name for each in roster.nodes}]
+        number = f"{roster.fewest - len(roster.nodes)} of {roster.fewest} nodes"
+        who = listing(peers.absent, 3) or (_node_ranks(missing) if missing else number)
         yield failed(
-            f"{_names(left)} came, but was gone again before the rest"
+            f"{names(left)} came, but died before the rest came"
             if left
-            else f"{absent if missing else short} did not arrive in {age(roster.waited)}",
-            cause=f"Only {_names(roster.nodes, 8)} met" + (f", without {absent}." if missing else "."),
+            else f"{who} did not arrive in {age(roster.waited)}",
+            cause=f"Only {came} came" + (f", without {_node_ranks(missing)}." if missing else "."),
             fix="Read the missing node's log: it says if the master was out of its reach. Start the same command "
             "there, or lower the number of nodes.",
             fault="environment",
-            data={"missing": missing, "nodes": [node.name for node in roster.nodes]},
+            data=data,
         )
-    elif late and numbered:
+    elif peers.late and roster.nodes[0].rank is not None:
         yield failed(
             f"this node came after all {roster.most} had met",
-            cause=f"The job is complete with {_names(roster.nodes, 8)}.",
+            cause=f"The job is complete with {came}.",
             fix="Start it on fewer nodes, or raise the number of nodes on all of them.",
         )
-
-
-def _links(peers: Peers, rehearsal: Rehearsal | None) -> Iterator[Finding]:
-    for (purpose, needed, wrong), links in _grouped(peers.broken, _kind).items():
-        # A backend opens only some directions, so it may get by without these.
-        proved = bool(rehearsal and rehearsal.proves(purpose, between_nodes=True))
-        summary, cause, fix = (_unnamed if purpose == "store" else _misplaced if wrong else _blocked)(links, peers)
-        directions = [{"from": link.source, "to": link.target, "obstacle": link.obstacle} for link in links]
-        yield flagged(
-            summary,
-            certain=needed and not proved,
-            cause=cause
-            + (" The rehearsal got by all the same." if proved else "")
-            + ("" if needed else " The job is not seen to connect this way, so it may not matter."),
-            fix=fix,
-            fault="environment",
-            data={"broken": directions},
-        )
-
-
-def _kind(link: Link) -> tuple[str, bool, bool]:
-    return link.endpoint.purpose, link.endpoint.needed, link.endpoint.better is not None
-
-
-def _misplaced(links: Sequence[Link], peers: Peers) -> tuple[str, str, str]:
-    targets = {link.target: link.endpoint for link in sorted(links, key=lambda link: link.target)}
-    first = next(iter(targets.values()))
-    chosen = listing((f"{name} on {_interface(each)}" for name, each in targets.items()), 4)
-    fixes = (
-        f"On {listing((name for name, _ in same), 4)}:\n  export {VARIABLES[first.purpose]}={quote(better)}"
-        for better, same in _grouped(targets.items(), lambda target: target[1].better).items()
-    )
-    return (
-        f"wrong interface on {listing(targets, 2)}: {_interface(first)}",
-        f"For {first.purpose}, {chosen} would listen where others can't connect: {_directions(links)}.",
-        "\n".join(fixes),
-    )
-
-
-def _interface(endpoint: Endpoint) -> str:
-    return f"{endpoint.interface} ({endpoint.address or 'no address'})"
-
-
-def _blocked(links: Sequence[Link], peers: Peers) -> tuple[str, str, str]:
-    sources, targets = dict.fromkeys(link.source for link in links), dict.fromkeys(link.target for link in links)
-    summary = f"{listing(sources, 3)} can't connect to {listing(targets, 3)}"
-    if len(sources) > 1 and len(targets) > 1:
-        summary = f"{len(links)} of {peers.tried} directions between nodes are blocked"
-    if all(link.obstacle == "stalled" for link in links):
-        cause = f"Connections open, but large packets don't arrive: {_directions(links)}."
-        return summary, cause, "Lower the interfaces' MTU to what the switches or the tunnel between them carry."
-    return (
-        summary,
-        f"The master's port is open, but {links[0].endpoint.purpose} listens on random ports, and those are not: "
-        f"{_directions(links)}. The ranks would hang until their timeout.",
-        f"In the firewall or security group of {listing(targets, 4)}, allow TCP from the other nodes on all ports.",
-    )
-
-
-def _unnamed(links: Sequence[Link], peers: Peers) -> tuple[str, str, str]:
-    name, target = links[0].endpoint.address, links[0].target
-    return (
-        f"others can't reach {target} by its name {name}",
-        f"A c10d launch makes that name MASTER_ADDR, with a random port: {_directions(links)}.",
-        "Make the name lead there from every node, or give each node's torchrun its own IP address:\n"
-        "  --local-addr ADDRESS",
-    )
-
-
-def _directions(links: Iterable[Link]) -> str:
-    words = {"stranger": "another machine answers"}
-    return listing(
-        (f"{link.source} -> {link.target} ({words.get(link.obstacle, link.obstacle)})" for link in links), 12
-    )
-
-
-def _differences(nodes: Sequence[Node]) -> Iterator[Finding]:
-    for subject, consequence in DIFFERENCES.items():
-        seen = [node for node in nodes if subject in node.traits]
-        names = dict.fromkeys(name for node in seen for name in node.traits[subject])
-        splits = {name: split for name in names if len(split := _split(seen, subject, name)) > 1}
-        if not splits:
-            continue
-        name, split = next(iter(splits.items()))
-        (usual, _), *others = split.items()
-        odd = [node for _, same in others for node in same]
-        strict = subject == "nccl" and max(map(version_of, split)) >= NCCL_COMPARES_VERSIONS
-        values = listing((f"{value} on {_names(same)}" for value, same in split.items()), 4)
-        more = f" So does {listing(list(splits)[1:], 5)}." if len(splits) > 1 else ""
-        yield flagged(
-            f"{name} differs on {_names(odd, 2)}: {shorten(others[0][0], 20)}, not {shorten(usual, 20)}",
-            certain=subject == "rendezvous" or strict,
-            cause=f"{name} differs: {values}.{more} {consequence}",
-            fix=f"Make {listing(splits, 5)} the same on every node.",
-            fault="job" if subject in ("rendezvous", "job") else "environment",
-            data={"differs": list(splits), "nodes": [node.name for node in odd]},
-        )
-
-
-def _split(nodes: Iterable[Node], subject: str, name: str) -> dict[str, list[Node]]:
-    """The nodes by their value, the commonest first."""
-    groups = _grouped(nodes, lambda node: node.traits[subject].get(name, "unset"))
-    return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
-
-
-def _grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    groups: dict[Key, list[Item]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
-
-
-def _names(nodes: Iterable[Node], most: int = 3) -> str:
-    return listing((node.name for node in nodes), most)

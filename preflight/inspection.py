@@ -48,7 +48,7 @@ class Inspection:
         ordinary = [check for check in self.catalog.checks if self._wanted(check.id) and check.id not in LATE_CHECKS]
         flags = {"peers": self.options.peers, "collective": self.options.live}
         asked = [id for id in LATE_CHECKS if self._wanted(id) and flags[id]]
-        for id, (flag, facts) in LATE_CHECKS.items():
+        for flag, facts in LATE_CHECKS.values():
             for fact in facts:
                 self.engine.give(fact, NotApplicable(f"pass {flag}"))
         findings = self._judge(ordinary)

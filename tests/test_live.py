@@ -175,7 +175,7 @@ def judged(*ranks, **fields):
     return collective(rehearsal, None)
 
 
-@pytest.mark.parametrize(("stalled", "status"), [(1, Status.UNKNOWN), (19, Status.WARN), (20, Status.FAIL)])
+@pytest.mark.parametrize(("stalled", "status"), [(1, Status.UNKNOWN), (20, Status.WARN), (21, Status.FAIL)])
 def test_only_a_long_stall_is_a_certain_hang(stalled, status):
     assert judged(*[{"stage": "all-reduce", "stalled": stalled}] * 2)[0].status is status
 

@@ -6,20 +6,24 @@ So every node judges the same facts.
 
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from preflight.cluster.codec import decode, encode
 from preflight.cluster.progress import Progress
-from preflight.cluster.store import SILENCE, Lost, Store, unpack
+from preflight.cluster.store import Lost, Store, unpack
 from preflight.facts.job import Job
 from preflight.facts.peers import Node, Roster
 from preflight.plugins import Unavailable
 
 LAST_CALL = 30.0  # how long an elastic launch waits for more than its fewest nodes [dynamic_rendezvous.py]
-VOTING = 3.0  # seconds kept for the vote and the parting
-PARTING = 1.5
+VOTING = 2.0  # seconds kept for the vote and the parting
+PARTING = 1.0
+SILENCE = 20.0  # a node whose pulse stands still this long is lost
 QUIET = 3.0  # when time runs out, a node that has been silent this long is lost, not slow
+SKIPPED = "another node did not take part; its own report says why"
 
 
 class Meeting:
@@ -74,6 +78,7 @@ class Meeting:
                 break
             progress.show(f"waiting for nodes: {len(present)} of {job.nnodes} have come")
             self._pause(0.1)
+        nodes |= _told_apart({ticket: nodes[ticket] for ticket in present})
         roster = Roster(
             nodes=tuple(nodes[ticket] for ticket in present),
             left=tuple(nodes[ticket] for ticket in sorted(left)),
@@ -115,7 +120,7 @@ class Meeting:
                 self.lost = set(lost)
                 return list(values)
             if skipped:
-                raise Unavailable("another node did not take part; its own report says why")
+                raise Unavailable(SKIPPED)
             self._pause()
 
     def _collect(self, step: str, until: float) -> list[Any]:
@@ -129,7 +134,7 @@ class Meeting:
             if over or not awaited - set(values) - lost:
                 break
             if step != "vote" and self.store.get("voting"):
-                raise Unavailable("another node did not take part; its own report says why")
+                raise Unavailable(SKIPPED)
             self._pause()
         return [[values.get(ticket) for ticket in self._tickets], [self._tickets.index(ticket) for ticket in lost]]
 
@@ -170,3 +175,13 @@ class Meeting:
         if time.monotonic() > self.end:
             raise Lost
         time.sleep(min(max(least, len(self._tickets) / 2000), 0.25))
+
+
+def _told_apart(nodes: Mapping[int, Node]) -> dict[int, Node]:
+    """Containers, and launchers on one machine, can share a name."""
+    names = Counter(node.name for node in nodes.values())
+    return {
+        ticket: replace(node, name=f"{node.name}#{seat}")
+        for seat, (ticket, node) in enumerate(nodes.items())
+        if names[node.name] > 1
+    }

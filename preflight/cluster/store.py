@@ -19,7 +19,7 @@ from preflight.plugins import Unavailable
 
 PREFIX = "preflight/1/"  # a release that changes the meeting changes this, and then takes the others for strangers
 LEADER = "leader"  # the token of the node that serves the store
-SILENCE = 20.0  # seconds after which a node is taken for lost
+PATIENCE = 60.0  # seconds for a reply: torch looks up the names of its clients, which a dead name server stalls
 
 
 class Lost(Exception):
@@ -59,7 +59,7 @@ class Store:
             [obstacle] = sockets.side_by_side([lambda: sockets.obstacle_to(address, port)], max(left, 1), late)
             if not obstacle:
                 with contextlib.suppress(Lost):
-                    self._call("connect", address, port)
+                    self._call("connect", address, port, patience=sockets.PATIENCE if taken else PATIENCE)
                     return self._leader(f"{address}:{port}") == token
                 obstacle = "stranger"
             if taken:
@@ -99,13 +99,13 @@ class Store:
         self._call("pulse_at", PREFIX + key)
 
     def close(self) -> None:
-        self._program.close(1.0)
+        self._program.close(0.7)
 
-    def _call(self, *call: object) -> Any:
+    def _call(self, *call: object, patience: float = PATIENCE) -> Any:
         if self._stuck:
             raise Lost
         self._program.send(call)
-        reply = self._program.receive(min(time.monotonic() + SILENCE, self._end))
+        reply = self._program.receive(min(time.monotonic() + patience, self._end))
         self._stuck = reply is None
         if reply is None or "error" in reply:
             raise Lost

@@ -66,6 +66,7 @@ class Peers:
     roster: Roster | None = None  # None where this node did not get to the meeting
     obstacle: Obstacle | Literal["lost"] | None = None  # why not
     waited: float = 0
+    absent: tuple[str, ...] = ()  # the names of those that did not come, where they are known
     late: bool = False  # this node came after the roster was closed
     tried: int = 0  # directions
     broken: tuple[Link, ...] = ()

@@ -11,7 +11,7 @@ from preflight.facts.host import Host
 from preflight.facts.job import Job
 from preflight.facts.model import ModelFiles
 from preflight.facts.network import Interfaces
-from preflight.facts.peers import Node, Peers, Vote
+from preflight.facts.peers import Node, Peers, Roster, Vote
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.rehearsal import Transport
 from preflight.facts.request import Deadline, Environ, Options, Standing
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from preflight.cluster.sockets import Listener
 
 AFTER_GATHERING = 15.0  # seconds kept for the connections and the vote, but at most a third of the time
+CLOSING = 1.0
 
 
 class Room(NamedTuple):
@@ -79,23 +80,37 @@ def room(me: Node, job: Job, python: PythonEnv, environ: Environ, standing: Stan
     from preflight.cluster.sockets import Listener
     from preflight.cluster.store import Lost, Store, Unreached
 
-    began, seconds = time.monotonic(), deadline.remaining()
+    began, end = time.monotonic(), deadline.at - CLOSING
+    seconds = end - began
     until = began + min(job.rendezvous_timeout, seconds - min(AFTER_GATHERING, seconds / 3))
     peers = Peers(master=f"{job.master_addr}:{job.master_port}")
     stops = [f"{finding.check}: {finding.summary}" for finding in standing.blockers]
     remark = f"waiting to tell the other nodes of {stops[0]}" if stops else ""
     with contextlib.ExitStack() as unless_seated, Progress(remark) as progress:
         listener = unless_seated.enter_context(contextlib.closing(Listener(me.token)))
-        store = Store(Program("store", python.executable, job.env, environ.cwd), deadline.at - 0.3)
+        store = Store(Program("store", python.executable, job.env, environ.cwd), end)
         unless_seated.callback(store.close)
         try:
-            meeting = Meeting(store, store.join(job, me.token, until, progress), deadline.at - 0.3)
+            meeting = Meeting(store, store.join(job, me.token, until, progress), end)
             roster = meeting.gather(job, replace(me, port=listener.port), until, progress)
         except (Unreached, Lost) as error:
             obstacle = error.obstacle if isinstance(error, Unreached) else "lost"
             return Room(replace(peers, obstacle=obstacle, waited=time.monotonic() - began))
         unless_seated.pop_all()
-    return Room(replace(peers, roster=roster, late=meeting.seat is None), meeting, listener)
+    absent = () if roster.complete else _absent(job, roster)
+    return Room(replace(peers, roster=roster, absent=absent, late=meeting.seat is None), meeting, listener)
+
+
+def _absent(job: Job, roster: Roster) -> tuple[str, ...]:
+    """Their names, where a hostfile or Slurm lists exactly the job's nodes."""
+    from preflight.cluster.nodes import BadNodes, expand
+
+    listed = list(job.hosts)
+    with contextlib.suppress(BadNodes):
+        listed = listed or expand(job.env.get("SLURM_JOB_NODELIST", ""))
+    came = {node.name.partition(".")[0] for node in roster.nodes}
+    absent = tuple(name for name in listed if name.partition(".")[0] not in came)
+    return absent if len(listed) == job.nnodes == len(came) + len(absent) else ()
 
 
 @probe
