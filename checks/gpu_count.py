@@ -72,8 +72,9 @@ def _compare(job: Job, ranks: int, gpus: Gpus, training: Training | None, script
         )
     needs_gpu = bool(training and training.certain("strategy") and training.strategy != "ddp")
     needs_gpu |= bool(training and training.certain("precision") and training.precision != "fp32")
+    seen = "no GPU is" if not visible else "only 1 GPU is" if visible == 1 else f"only {visible} GPUs are"
     return flagged(
-        f"{count(ranks, 'rank')}, but {'only ' if visible else ''}{count(visible, 'GPU')} {'is' if visible == 1 else 'are'} visible",
+        f"{count(ranks, 'rank')}, but {seen} visible",
         certain=(bool(visible) or needs_gpu) and not _may_share(job, script),
         cause=" ".join(causes),
         fix="\n".join([*fixes, *_notes(job)]) or "Start fewer ranks.",

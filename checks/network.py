@@ -34,19 +34,20 @@ def nccl_interface(
         yield unknown("NCCL_COMM_ID chooses the interface", fix="pass --live")
         return
     across = _across_machines(job, master)
-    chosen = interfaces.for_nccl(settings, library and library.version)
+    chosen = interfaces.for_nccl(settings, library.version if library else None)
     best, wanted = _best(interfaces, master), settings.values.get(NCCL, "")
     origin = f" in {settings.files[NCCL]}" if NCCL in settings.files else ""
     if chosen and rehearsal and rehearsal.proves(between_nodes=across):
         yield passed(f"NCCL worked over {chosen[0]}")
     elif not chosen:
+        usable = [each for each in interfaces.all if each.addresses and each.running]
         yield flagged(
             f"{NCCL}={wanted}{origin} matches no interface"
             if len(wanted) > 1
             else "no interface has an address for NCCL",
             certain=bool(job and job.distributed),
             cause='NCCL would stop with "Bootstrap : no socket interface found", even on one node. '
-            f"Those with an address: {listing(each for each in interfaces.all if each.addresses and each.running) or 'none'}.",
+            f"Those with an address: {listing(usable) or 'none'}.",
             **_use(NCCL, best),
         )
     elif trouble := _trouble(chosen[0], best, across, len(wanted) > 1, master):
@@ -94,7 +95,11 @@ def _trouble(chosen: Interface, best: Interface | None, across: bool, asked: boo
 def _best(interfaces: Interfaces, master: Master | None) -> Interface | None:
     """The route to the master, else the default route, else the first ordinary interface."""
     ordinary = (each for each in interfaces.all if each.addresses and not each.name.startswith(INTERNAL))
-    candidates = (interfaces.holding(master and master.source), interfaces.named(interfaces.default_route), *ordinary)
+    candidates = (
+        interfaces.holding(master.source if master else None),
+        interfaces.named(interfaces.default_route),
+        *ordinary,
+    )
     return next((each for each in candidates if each and each.running and not each.loopback), None)
 
 
@@ -126,7 +131,8 @@ def gloo_interface(job: Job, interfaces: Interfaces, name: OwnName | None, maste
         yield flagged(
             "gloo would listen on loopback, which no other node can reach",
             certain=False,
-            cause=f"It binds to this machine's name, {name.lookup.name}, which resolves to {listing(name.lookup.addresses) or 'nothing'}.",
+            cause=f"It binds to this machine's name, {name.lookup.name}, "
+            f"which resolves to {listing(name.lookup.addresses) or 'nothing'}.",
             **_use(GLOO, best),
         )
     else:

@@ -91,7 +91,7 @@ def _local_master(job: Job, master: Master, name: OwnName | None, again: str) ->
         if lookup.name != own.name and own.addresses and not set(own.addresses) & set(lookup.addresses):
             yield warned(
                 f"torchrun would not know {lookup.name} as this machine",
-                cause=f"It compares it only with {own.name} ({listing(own.addresses, 2)}), so no node would host the store.",
+                cause=f"It looks only at {own.name} ({listing(own.addresses, 2)}), so no node would host the store.",
                 fix="On this node alone, add:\n  --rdzv_conf=is_host=1",
             )
 

@@ -102,3 +102,10 @@ def read_kernel(path: Path | str, limit: int = -1) -> str | None:
             return file.read(limit).strip()
     except OSError:
         return None
+
+
+def working_folder() -> Path:
+    try:
+        return Path.cwd()
+    except OSError:  # it has been deleted
+        return Path("/proc/self/cwd")

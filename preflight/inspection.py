@@ -19,6 +19,7 @@ from preflight.facts.peers import Peers, Vote
 from preflight.facts.rehearsal import Rehearsal
 from preflight.facts.request import Environ, Options, Standing
 from preflight.facts.training import Training
+from preflight.files import working_folder
 from preflight.findings import Finding, Status, skipped, unknown
 from preflight.job.command import read_command
 from preflight.plugins import Check, NotApplicable, Unavailable
@@ -152,7 +153,7 @@ def prepare(
     timeout = options.timeout or TIMEOUT
     catalog = discover(patience=timeout / 3)
     _refuse_unknown_ids(options, catalog)
-    command, environ = read_command(words, os.environ if env is None else env, Path(os.path.abspath(cwd or ".")))
+    command, environ = read_command(words, os.environ if env is None else env, working_folder() / (cwd or ""))
     elsewhere = None
     if machine is not None:
         command = replace(command, elsewhere=None)

@@ -9,7 +9,7 @@ HIDDEN = "***"
 SHORTEST = 6  # a shorter value would blank out ordinary words and numbers
 
 _WORD = r"(?:token|secret|passw(?:or)?d|passphrase|credentials?|(?:api|access|secret|private|auth|wandb)[-_]?key|auth)"
-_SECRET_NAME = re.compile(rf"(?i)(?<!eos_)(?<!bos_)(?<!pad_)(?<!unk_){_WORD}$|_key$")
+_SECRET_NAME = re.compile(rf"(?i)(?<!eos_)(?<!bos_)(?<!pad_)(?<!unk_){_WORD}$|(?-i:_KEY)$")
 _SHAPES = (
     (re.compile(r"(://)[^/\s]{1,512}@"), rf"\1{HIDDEN}@"),
     (re.compile(r"\b(?:hf_|ghp_|gho_|github_pat_|glpat-|sk-|wandb_v1_)[A-Za-z0-9][\w-]{23,}"), HIDDEN),

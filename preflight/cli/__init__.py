@@ -40,7 +40,7 @@ def _dispatch(name: str, arguments: Sequence[str]) -> NoReturn:
     module = importlib.import_module(f"{__name__}.{name if name in COMMANDS else 'overview'}")
     try:
         code = typer.main.get_command(module.app).main(
-            list(arguments[name in COMMANDS :]),
+            [*arguments[name in COMMANDS :]],
             prog_name=f"preflight {name}" if name in COMMANDS else "preflight",
             standalone_mode=False,
         )

@@ -35,7 +35,7 @@ def emit(text: str, output: str | None = None, *, error: bool = False, colour: b
 
 
 def _replace(name: str, text: str) -> None:
-    """Readers see the old file or the new one. A device, or a mounted file such as /dev/termination-log, is written in place."""
+    """Readers see the old file or the new one. A device, or the mounted /dev/termination-log, is written in place."""
     data, path = text.encode(errors="backslashreplace"), os.path.realpath(name)
     if (name.startswith(("/dev/", "/proc/")) and not name.startswith("/dev/shm/")) or (
         os.path.exists(path) and not os.path.isfile(path)

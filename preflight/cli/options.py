@@ -12,7 +12,7 @@ import typer
 from preflight.cli.console import complain, emit
 from preflight.cli.exits import Exit, exit_code
 from preflight.facts.request import Options
-from preflight.files import BadFile
+from preflight.files import BadFile, working_folder
 from preflight.inspection import Inspection, prepare
 from preflight.plugins import Unavailable
 from preflight.report import Report
@@ -136,7 +136,7 @@ def _typed(setting: Setting, value: object) -> Any:
 
 def _call(words: tuple[str, ...], typed: dict[str, Any], accepted: set[str]) -> Call:
     stored: dict[str, Any] = {}
-    for layer in from_files(Path.cwd(), complain):
+    for layer in from_files(working_folder(), complain):
         stored |= layer
     defaults = {name: stored.pop(name) for name in list(stored) if SETTINGS[name].group == JOB}
     values = {name: value for name, value in (stored | from_variables(os.environ) | typed).items() if name in accepted}

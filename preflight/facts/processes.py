@@ -52,7 +52,7 @@ class Processes:
 
 @dataclass(frozen=True)
 class GpuHolders:
-    """The processes here that NVML names and that may really have a GPU open. Its other pids are another container's."""
+    """Those that NVML names and that may really have a GPU open. Its other pids are another container's."""
 
     processes: tuple[Process, ...] = ()
 

@@ -66,9 +66,9 @@ def read_command(words: Sequence[str], env: Mapping[str, str], cwd: Path) -> tup
         if name in ELSEWHERE:
             elsewhere = elsewhere or name
             wrappers.append(name)
-            start = next((i for i, word in enumerate(rest) if is_launcher(word) and rest[i - 1][:1] != "-"), None)
-            start = start or next((i for i, word in enumerate(rest) if is_launcher(word)), len(rest))
-            rest = rest[start:]
+            launchers = [index for index, word in enumerate(rest) if is_launcher(word)]
+            unflagged = (index for index in launchers if not re.fullmatch(r"-[A-Za-z]|--[\w-]*name", rest[index - 1]))
+            rest = rest[next(unflagged, launchers[0] if launchers else len(rest)) :]
             continue
         key = name if name in WRAPPERS else " ".join([name, *rest[1:2]])
         if key not in WRAPPERS:

@@ -17,6 +17,10 @@ class Context:
     hostname: str | None = None
     addresses: tuple[str, ...] = ()  # this machine's
 
+    @property
+    def interpreter(self) -> tuple[int, int] | None:
+        return self.python.python if self.python else None
+
     def version(self, package: str) -> tuple[int, ...] | None:
         return self.python.version(package) if self.python else None
 

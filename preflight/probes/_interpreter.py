@@ -4,16 +4,18 @@ import glob
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from preflight.child import run_child
 from preflight.facts.command import Command, Runner
 from preflight.facts.request import Environ, Options
 from preflight.files import read_kernel
-from preflight.job.command import PYTHON
+from preflight.job.command import LAUNCHERS, PYTHON
 from preflight.plugins import NotApplicable, Unavailable
 
 FIX = "pass --python"
+Candidates = Sequence[Path | str | None]  # where a runner may keep its environment
 
 
 def find_interpreter(command: Command, environ: Environ, options: Options, patience: float) -> Path:
@@ -58,19 +60,12 @@ def _of_launcher(command: Command, search: str, environ: Environ) -> Path | None
     named = (found[1] or found[2]) if found else ""
     if PYTHON.match(os.path.basename(named)):
         return _which(named, search, environ)
-    return (
-        _which(str(launcher.parent / "python"), search, environ)
-        if not launcher.suffix and launcher.name in _BESIDE
-        else None
-    )
-
-
-_BESIDE = ("torchrun", "deepspeed", "accelerate")  # as shims or relocatable scripts, they stand beside their python
+    return _which(str(launcher.parent / "python"), search, environ) if launcher.name in LAUNCHERS else None
 
 
 def _behind_shim(shim: Path, environ: Environ, patience: float) -> Path:
     """pyenv and asdf put a shell script in the interpreter's place."""
-    ask = [shim, "-I", "-S", "-c", "import sys; print(sys.executable)"]
+    ask = [str(shim), "-I", "-S", "-c", "import sys; print(sys.executable)"]
     answer = run_child(ask, timeout=patience, env=environ.variables, cwd=environ.cwd).stdout.strip()
     if not os.path.isfile(answer):
         raise Unavailable(f"{shim} does not start a Python", FIX)
@@ -78,59 +73,63 @@ def _behind_shim(shim: Path, environ: Environ, patience: float) -> Path:
 
 
 def _runner_prefix(runner: Runner, environ: Environ) -> Path:
-    def option(*names: str) -> str | None:
-        return next((runner.options[name] for name in names if name in runner.options), None)
-
-    env, home = environ.variables, environ.home
-    start = environ.path(option("--project", *(("-P", "-C", "--directory") if runner.tool == "poetry" else ())) or "")
-    marks = ("pyproject.toml", "pixi.toml")
-    project = next(
-        (each for each in (start, *start.parents) if any(os.path.exists(each / mark) for mark in marks)), None
-    )
-    candidates: list[Path | str | None]
-    if runner.tool == "uv":
-        active = env.get("VIRTUAL_ENV") or env.get("CONDA_PREFIX")
-        if runner.options.keys() & {"--isolated", "--script", "--python", "-p"}:
-            candidates = []
-        elif project and not runner.options.keys() & {"--no-project", "--active"}:
-            candidates = [each / env.get("UV_PROJECT_ENVIRONMENT", ".venv") for each in (project, *project.parents)]
-        else:
-            candidates = [active, *(each / ".venv" for each in (start, *start.parents))]
-    elif runner.tool == "poetry":
-        candidates = [
-            env.get("VIRTUAL_ENV"),
-            *([project / ".venv", *_poetry_environments(project, environ)] if project else []),
-        ]
-    elif runner.tool == "pixi":
-        candidates = [project and project / ".pixi/envs" / (option("-e", "--environment") or "default")]
-    elif prefix := option("-p", "--prefix"):
-        candidates = [environ.path(prefix)]
-    elif name := option("-n", "--name"):
-        tool = env.get("CONDA_EXE") or shutil.which(runner.tool, path=env.get("PATH"))
-        roots = [Path(root) for root in (option("-r", "--root-prefix"), env.get("MAMBA_ROOT_PREFIX")) if root]
-        roots += [*([Path(os.path.realpath(tool)).parent.parent] if tool else []), home / ".conda", home / "micromamba"]
-        folders = [*filter(None, env.get("CONDA_ENVS_PATH", "").split(":")), *(root / "envs" for root in roots)]
-        listed = (read_kernel(home / ".conda/environments.txt") or "").splitlines()
-        named = [
-            *(Path(folder, name) for folder in folders),
-            *(line for line in listed if os.path.basename(line) == name),
-        ]
-        candidates = [*(roots if name == "base" else named)]
-    else:
-        candidates = [env.get("CONDA_PREFIX")]
-    for candidate in filter(None, candidates):
+    for candidate in filter(None, _CANDIDATES.get(runner.tool, _conda)(runner, environ)):
         if os.path.exists(Path(candidate, "bin/python")):
             return Path(candidate)
     raise Unavailable(f"the environment of `{runner.tool} run` was not found", FIX)
 
 
-def _poetry_environments(project: Path, environ: Environ) -> list[str]:
-    """Their names hold a hash of the project's path [poetry utils/env/env_manager.py generate_env_name]."""
+def _option(runner: Runner, *names: str) -> str:
+    return next((runner.options[name] for name in names if name in runner.options), "")
+
+
+def _project(start: Path) -> Path | None:
+    marks = ("pyproject.toml", "pixi.toml")
+    return next((each for each in (start, *start.parents) if any(os.path.exists(each / mark) for mark in marks)), None)
+
+
+def _uv(runner: Runner, environ: Environ) -> Candidates:
+    env, start = environ.variables, environ.path(_option(runner, "--project"))
+    if runner.options.keys() & {"--isolated", "--script", "--python", "-p"}:
+        return []
+    if (project := _project(start)) and not runner.options.keys() & {"--no-project", "--active"}:
+        return [each / env.get("UV_PROJECT_ENVIRONMENT", ".venv") for each in (project, *project.parents)]
+    return [env.get("VIRTUAL_ENV") or env.get("CONDA_PREFIX"), *(each / ".venv" for each in (start, *start.parents))]
+
+
+def _pixi(runner: Runner, environ: Environ) -> Candidates:
+    project = _project(environ.path(_option(runner, "--manifest-path")))
+    return [project and project / ".pixi/envs" / (_option(runner, "-e", "--environment") or "default")]
+
+
+def _conda(runner: Runner, environ: Environ) -> Candidates:
+    env, home = environ.variables, environ.home
+    if prefix := _option(runner, "-p", "--prefix"):
+        return [environ.path(prefix)]
+    if not (name := _option(runner, "-n", "--name")):
+        return [env.get("CONDA_PREFIX")]
+    tool = env.get("CONDA_EXE") or shutil.which(runner.tool, path=env.get("PATH"))
+    roots = [Path(root) for root in (_option(runner, "-r", "--root-prefix"), env.get("MAMBA_ROOT_PREFIX")) if root]
+    roots += [*([Path(os.path.realpath(tool)).parent.parent] if tool else []), home / ".conda", home / "micromamba"]
+    if name == "base":
+        return roots
+    folders = [*map(Path, filter(None, env.get("CONDA_ENVS_PATH", "").split(":"))), *(root / "envs" for root in roots)]
+    listed = map(Path, (read_kernel(home / ".conda/environments.txt") or "").splitlines())
+    return [*(folder / name for folder in folders), *(path for path in listed if path.name == name)]
+
+
+def _poetry(runner: Runner, environ: Environ) -> Candidates:
+    """Its environments' names hold a hash of the project's path [poetry utils/env/env_manager.py]."""
     import base64
     import hashlib
 
     env = environ.variables
+    project = _project(environ.path(_option(runner, "-P", "--project", "-C", "--directory"))) or environ.cwd
     mark = base64.urlsafe_b64encode(hashlib.sha256(os.fsencode(os.path.realpath(project))).digest()).decode()[:8]
     cache = env.get("POETRY_CACHE_DIR") or Path(env.get("XDG_CACHE_HOME") or environ.home / ".cache", "pypoetry")
     folder = env.get("POETRY_VIRTUALENVS_PATH") or f"{cache}/virtualenvs"
-    return sorted(glob.glob(f"{glob.escape(folder)}/*-{mark}-py*"), key=os.path.getmtime, reverse=True)
+    cached = sorted(glob.glob(f"{glob.escape(folder)}/*-{mark}-py*"), key=os.path.getmtime, reverse=True)
+    return [env.get("VIRTUAL_ENV"), project / ".venv", *cached]
+
+
+_CANDIDATES = {"uv": _uv, "pixi": _pixi, "poetry": _poetry}

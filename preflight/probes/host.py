@@ -40,7 +40,7 @@ def cgroups() -> Cgroups:
 
 
 def read_cgroups(membership: str, mounts: str) -> Cgroups:
-    groups = {}
+    groups: dict[str, PurePosixPath] = {}
     for line in membership.splitlines():
         _, controllers, path = line.split(":", 2)
         groups |= dict.fromkeys(controllers.split(","), PurePosixPath(path))

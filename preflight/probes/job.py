@@ -38,7 +38,7 @@ def launch(
         environ=environ,
         python=python,
         gpus=None if other_accelerator else gpus,
-        hostname=host and host.name,
+        hostname=host.name if host else None,
         addresses=interfaces.addresses if interfaces else (),
     )
     try:

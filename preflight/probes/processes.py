@@ -85,7 +85,7 @@ def _leftovers(marked: dict[int, Stat], ours: Mapping[str, str], spared: tuple[s
 
 
 def _adopted(rank: Stat, parent: Stat) -> bool:
-    """Whether the parent only inherited the rank. Any program with torch loaded may be a launcher, even as process 1."""
+    """Whether the parent only inherited the rank. Any program that has torch loaded may be its launcher."""
     if _proc.is_launcher(parent):
         return False
     if parent.name.startswith(REAPERS):
@@ -117,7 +117,7 @@ def _does_ranks_work(status: Stat, ports: tuple[int, ...]) -> bool:
     """Launchers run `python -u`. Anything else with their marks may be a daemon that a rank once started."""
     if _proc.command(status.pid)[1:2] == ["-u"] or _is_loader(status) or _proc.has_gpu_open(status.pid):
         return True
-    return _proc.variables(status.pid).get("MASTER_PORT") in map(str, ports)
+    return _proc.variables(status.pid).get("MASTER_PORT", "") in map(str, ports)
 
 
 def _slurm_suspended(pid: int, ours: Mapping[str, str]) -> bool:

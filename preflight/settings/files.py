@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from preflight.files import CONFIG_LIMIT, BadFile, read_kernel, read_text
+from preflight.files import CONFIG_LIMIT, BadFile, read_kernel, read_text, working_folder
 from preflight.plugins import Unavailable
 from preflight.settings import Misuse, parse_all
 
@@ -30,7 +30,7 @@ def from_files(cwd: Path, notify: Callable[[str], None], system: Path = SYSTEM_F
 
 def mentions(name: str, value: str) -> bool:
     """Whether a settings file has this line, even a file that can't be read as a whole."""
-    paths = filter(os.path.isfile, [SYSTEM_FILE, *_project_files(Path(os.environ.get("PWD", "/")))])
+    paths = filter(os.path.isfile, [SYSTEM_FILE, *_project_files(working_folder())])
     texts = (read_kernel(path, CONFIG_LIMIT) or "" for path in paths)
     return any(re.search(rf"""(?m)^\s*{name}\s*=\s*["']?{value}\b""", text) for text in texts)
 

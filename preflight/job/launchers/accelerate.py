@@ -126,7 +126,7 @@ def read_accelerate(words: Sequence[str], context: Context) -> Launch:
         program=parsed.program(given),
         on_cpu=bool(given.get("cpu") or config.get("use_cpu") or mode == "MULTI_CPU"),
         rendezvous="none",
-        env=_environment(values, mode, nodes, context),
+        env=_environment(values, mode, nodes, bool(config), context),
         devices_note=_devices_note(values, context),
         accelerate=settings,
         sources={
@@ -179,15 +179,14 @@ def _section(
     return typed | stored if version and version < FLAGS_BEAT_SECTIONS else stored | typed
 
 
-def _environment(values: Mapping[str, Any], mode: str, nodes: int, context: Context) -> dict[str, str]:
+def _environment(values: Mapping[str, Any], mode: str, nodes: int, has_file: bool, context: Context) -> dict[str, str]:
     env = dict(context.environ.variables)
     if (ids := str(values.get("gpu_ids", "all"))) != "all":
-        if mode == "MULTI_GPU" and "," not in ids and nodes == 1:
+        if mode == "MULTI_GPU" and has_file and "," not in ids and nodes == 1:
             raise Refused(
                 f"multi-GPU with the single GPU id {ids}",
                 cause="accelerate wants at least two.",
                 fix="Name more, or use them all:\n  --gpu_ids all",
-                certain="config_file" in values,
             )
         env["CUDA_VISIBLE_DEVICES"] = ids
     env.setdefault("OMP_NUM_THREADS", str(values.get("num_cpu_threads_per_process", 1)))

@@ -39,7 +39,7 @@ Pool = dict[str, list[int]]
 
 
 def read_deepspeed(words: Sequence[str], context: Context) -> Launch:
-    parsed = GRAMMAR.parse(words, context.version("deepspeed"), context.python and context.python.python)
+    parsed = GRAMMAR.parse(words, context.version("deepspeed"), context.interpreter)
     values, env = parsed.values, dict(context.environ.variables)
     problems = GRAMMAR.misplaced(parsed.arguments, RARELY_A_SCRIPTS)
     port = values.get("master_port", 29500)

@@ -50,7 +50,7 @@ RENDEZVOUS_TIMEOUT = 600  # static's timeout, and c10d's join_timeout
 def read_torchrun(words: Sequence[str], context: Context, legacy: bool = False) -> Launch:
     grammar = LEGACY_GRAMMAR if legacy else GRAMMAR
     version = context.version("torch")
-    parsed = grammar.parse(words, version, context.python and context.python.python)
+    parsed = grammar.parse(words, version, context.interpreter)
     values, sources = dict(parsed.values), {name: f"--{name}" for name in parsed.values}
     for flag in grammar.flags:
         variable = f"PET_{flag.name.upper()}"

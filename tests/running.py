@@ -1,0 +1,40 @@
+"""Runs the installed program, and real launchers, as a user would."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+BIN = Path(sys.executable).parent
+PREFLIGHT = str(BIN / "preflight")
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def environment(**extra):
+    return {**os.environ, "PATH": f"{BIN}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1", **extra}
+
+
+def preflight(*words, env=None, **options):
+    options = {"capture_output": True, "text": True, "timeout": 300, **options}
+    return subprocess.run([PREFLIGHT, *map(str, words)], env=env or environment(), **options)
+
+
+def findings(check, *words, **options):
+    done = preflight("check", "--timeout=60", "--format=json", f"--only={check}", *words, **options)
+    return json.loads(done.stdout)["findings"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_for(condition, seconds=120):
+    end = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < end, "waited in vain"
+        time.sleep(0.05)
+    return result
