@@ -75,7 +75,7 @@ def logged_error(gpu: Gpu, scene: Scene) -> Finding | None:
 
 def compute_mode(gpu: Gpu, scene: Scene) -> Finding | None:
     cause = 'The rank would stop with "CUDA-capable device(s) is/are busy or unavailable".'
-    fix = f"An admin allows it with:\n  sudo nvidia-smi -c DEFAULT -i {gpu.index}"
+    fix = f"An admin changes the mode with:\n  sudo nvidia-smi -c DEFAULT -i {gpu.index}"
     if gpu.compute_mode == PROHIBITED:
         return flagged("compute mode is Prohibited", certain=not scene.spot, cause=cause, fix=fix, fault="node")
     if gpu.compute_mode == EXCLUSIVE and gpu.users and not gpu.mps and not scene.spot:

@@ -16,7 +16,10 @@ NO_DEVICE = 100  # cuInit under a CUDA_VISIBLE_DEVICES that shows none
 
 def uses_gpus(job: Job | None, script: Script | None) -> bool:
     """A spot check stands for any job that may come."""
-    return job is None or not (job.on_cpu or (script and script.cpu_only))
+    if job is None:
+        return True
+    hidden = job.env.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not (job.on_cpu or hidden or (script and script.cpu_only))
 
 
 def uses_nccl(job: Job | None, script: Script | None) -> bool:
@@ -49,7 +52,7 @@ def served_cuda(gpus: Gpus, cuda: CudaDriver | None) -> tuple[int, int] | None:
 def named(gpus: Iterable[Gpu]) -> str:
     """As in "GPU 5" and "GPUs 0, 1 and 2"."""
     indices = sorted({gpu.index for gpu in gpus})
-    return f"GPU{'s' * (len(indices) > 1)} {listing(indices, 4)}"
+    return f"GPU{'s' * (len(indices) > 1)} {listing(indices, 8)}"
 
 
 def proven(rehearsal: Rehearsal | None, *, between_nodes: bool = False) -> bool:

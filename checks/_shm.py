@@ -33,7 +33,7 @@ class Layout(NamedTuple):
 
     library: NcclLibrary
     settings: NcclSettings
-    gpus: tuple[Gpu, ...]  # empty where they were not seen
+    gpus: tuple[Gpu, ...]  # those that were seen
     driver: tuple[int, int] | None  # the CUDA that it serves
     ranks: int
     nodes: int = 1
@@ -81,7 +81,7 @@ class Layout(NamedTuple):
             other.index not in gpu.no_p2p and other.index in gpu.nvlink_peers + (gpu.switch_peers if by_switch else ())
             for gpu, other in permutations((gpu for gpu in self.gpus if not gpu.error), 2)
         )
-        return self.p2p_off or not direct or not self.gpus
+        return self.p2p_off or not direct or len(self.gpus) < self.ranks
 
     @property
     def must_use_shm(self) -> bool:

@@ -27,7 +27,7 @@ def enough_cpus(
     threads = job.env.get("OMP_NUM_THREADS", "") if job else ""
     share = math.floor(PER_CPU * cpus.usable / max(ranks, 1))
     data = {"usable": cpus.usable, "total": cpus.total, "ranks": ranks, "workers": workers}
-    if ranks > max(cpus.usable, 1) and devices and not (job and job.on_cpu):
+    if max(cpus.usable, 1) < ranks and cpus.usable < cpus.total and devices and not (job and job.on_cpu):
         summary = f"{count(ranks, 'rank' if job else 'GPU')} share {usable}"
         fix = _more_cpus(cpus, host, ranks * max(1 + workers, 4))
     elif workers > max(share, PER_CPU):
@@ -47,8 +47,6 @@ def enough_cpus(
 
 def _more_cpus(cpus: Cpus, host: Host, wanted: int) -> str:
     wanted = min(wanted, cpus.total)
-    if cpus.usable >= cpus.total:
-        return "Use a machine with a CPU for each rank, or more."
     if host.slurm_job:
         return f"Ask for more, from both sbatch and srun:\n  --cpus-per-task={wanted}"
     if host.container == "kubernetes":

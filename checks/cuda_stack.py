@@ -10,7 +10,7 @@ from preflight.facts.script import Script
 from preflight.facts.training import Training
 from preflight.findings import Finding, failed, flagged, passed, skipped
 from preflight.plugins import check
-from preflight.text import dotted, listing, quote
+from preflight.text import count, dotted, listing, quote
 
 from ._gpus import judged_gpus, named, served_cuda, uses_gpus
 
@@ -24,9 +24,11 @@ WRONG_LIBCUDA = {  # cuda.h
 
 
 @check("cuda-stack")
-def right_libcuda(gpus: Gpus, cuda: CudaDriver, job: Job | None, script: Script | None) -> Iterator[Finding]:
+def right_libcuda(
+    gpus: Gpus, cuda: CudaDriver, torch: Torch | None, job: Job | None, script: Script | None
+) -> Iterator[Finding]:
     """The driver, torch's CUDA and its compiled code fit the GPUs, and DeepSpeed can compile."""
-    if not gpus.devices or not uses_gpus(job, script):
+    if not gpus.devices or not uses_gpus(job, script) or (job and torch and not torch.cuda):
         return
     if cuda.version is None:
         yield failed(
@@ -116,7 +118,7 @@ def torch_sees_gpus(
     fsdp = training and training.certain("strategy") and training.strategy == "fsdp" and training.fsdp.version == 1
     needs_gpu = bool(fsdp or (script and script.backend == "nccl"))
     yield flagged(
-        f"torch {torch.version} is a CPU build, so {named(visible)} would idle",
+        f"torch {torch.version} is a CPU build; {count(len(visible), 'GPU')} would idle",
         certain=needs_gpu and not python.may_change,
         cause='The job would stop with "Torch not compiled with CUDA enabled", or train on the CPU.',
         fix=_reinstall(python, visible, gpus.cuda) + '\nTo use the CPU on purpose, set CUDA_VISIBLE_DEVICES="".',

@@ -6,6 +6,7 @@ from dataclasses import replace
 from preflight.facts.cuda import CudaDriver
 from preflight.facts.gpus import Driver, Gpu, Xids
 from preflight.facts.job import Job
+from preflight.facts.python import Torch
 from preflight.facts.request import Options
 from preflight.facts.script import Script
 from preflight.findings import Finding, Status, failed, flagged, passed, skipped, unknown, warned
@@ -25,11 +26,16 @@ RELOAD_ALL = RELOAD.format("rmmod nvidia_uvm nvidia_drm nvidia_modeset nvidia; s
 
 @check("gpu-health")
 def healthy_gpus(
-    driver: Driver, cuda: CudaDriver | None, xids: Xids | None, job: Job | None, script: Script | None
+    driver: Driver,
+    cuda: CudaDriver | None,
+    xids: Xids | None,
+    torch: Torch | None,
+    job: Job | None,
+    script: Script | None,
 ) -> Iterator[Finding]:
     """The driver answers, and the job's GPUs have no faults."""
-    if not uses_gpus(job, script):
-        yield skipped("the job uses no GPU")
+    if not uses_gpus(job, script) or (job and torch and not torch.cuda):
+        yield skipped("the job uses no NVIDIA GPU")
     elif driver.problem:
         yield _broken_driver(driver, cuda, needs_nvml=job is not None and uses_nccl(job, script))
     elif not driver.gpus.devices:
@@ -41,7 +47,8 @@ def healthy_gpus(
         others = [gpu for gpu in driver.gpus.devices if gpu.index not in {each.index for each in own}]
         problems += [_weighed(finding, False) for finding in _faults([gpu for gpu in others if gpu.lost], scene, None)]
         if not any(finding.status is Status.FAIL for finding in problems):
-            problems += _cuda_start(own, cuda, sure and not any(gpu.lost for gpu in others))
+            tried = driver.gpus.visible({"CUDA_VISIBLE_DEVICES": cuda.device}) if cuda else ()
+            problems += _cuda_start(own, cuda, sure and set(tried) <= set(own))
         notes = [f"Not this job's: {finding.summary}" for finding in _faults(others, scene, None)]
         notes += [] if xids else ["The kernel's log was not readable, so past Xid errors were not seen."]
         summary = f"no faults on {count(len(own), 'GPU')}, driver {driver.gpus.driver}"

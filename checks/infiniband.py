@@ -15,7 +15,7 @@ from preflight.text import count, listing, quote
 from ._gpus import may_set, overruled, proven, uses_nccl
 from ._rdma import in_use, selected, turned_off, wanted
 
-SOCKETS = "NCCL would fall back to TCP without a word, often ten times slower."
+SOCKETS = "NCCL would fall back to TCP without a word, which is far slower."
 
 
 @check("infiniband")
@@ -85,12 +85,13 @@ def _problem(rdma: Rdma, settings: NcclSettings) -> Finding | None:
 
 
 def _down(ports: list[RdmaPort], effect: str, detour: str) -> Finding:
-    first, names = ports[0], [port.name for port in ports]
+    first = ports[0]
+    names = [port.name for port in ports if port.state == first.state]
     why = "The link is up, but no subnet manager has configured it. " if first.state != "DOWN" else ""
     return warned(
-        f"{listing(names, 3)} {'is' if len(ports) == 1 else 'are'} {first.state} ({first.physical})",
+        f"{listing(names, 3)} {'is' if len(names) == 1 else 'are'} {first.state} ({first.physical})",
         cause=why + effect,
         fix=f"{detour}An admin checks the cable, the switch and the subnet manager:\n  ibstat {quote(first.device)}",
         fault="node",
-        data={"down": names},
+        data={"down": [port.name for port in ports]},
     )

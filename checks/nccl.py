@@ -70,7 +70,7 @@ def right_library(
 
 @check("nccl")
 def suits_the_node(
-    library: NcclLibrary,
+    search: NcclSearch,
     gpus: Gpus,
     torch: Torch,
     python: PythonEnv,
@@ -84,8 +84,8 @@ def suits_the_node(
 ) -> Iterator[Finding]:
     """Combinations of NCCL, driver and GPU that are known to fail."""
     own, _ = judged_gpus(gpus, job, script)
-    served = served_cuda(gpus, cuda)
-    if not own or not served or not torch.cuda or served[0] < torch.cuda[0] or not uses_nccl(job, script):
+    library, served = search.library, served_cuda(gpus, cuda)
+    if not (library and own and uses_nccl(job, script) and served and torch.cuda and served[0] >= torch.cuda[0]):
         return
     wheel = f"nvidia-nccl-cu{torch.cuda[0]}"
     problems = []
@@ -118,17 +118,20 @@ def suits_the_node(
 
 def _unsuited(library: NcclLibrary, gpu: Gpu, python: PythonEnv, wheel: str) -> Finding | None:
     version, capability = dotted(library.version), gpu.capability or (0, 0)
+    target = "sm_{}{}".format(*capability)
     no_code = 'The first collective may stop with "invalid device function" or "no kernel image".'
     if library.version < (first := FIRST_WITH_CODE.get(capability[0], ())):
-        summary, cause, wanted = f"NCCL {version} has no code for the {gpu.name}", no_code, f">={dotted(first)}"
+        summary, cause, wanted = f"NCCL {version} has no code for {target}", no_code, f">={dotted(first)}"
     elif library.cuda and library.cuda[0] >= 13 and capability < OLDEST_OF_CUDA_13:
-        summary, cause, wanted = f"NCCL for CUDA 13 has no code for the {gpu.name}", no_code, f"=={version}"
+        summary, cause, wanted = f"NCCL for CUDA 13 has no code for {target}", no_code, f"=={version}"
     elif library.version == BAD_ON_SM_120 and capability[0] == 12:
-        summary, wanted = f"NCCL {version} is known to crash on the {gpu.name}", f">{version}"
+        summary, wanted = f"NCCL {version} is known to crash on {target}", f">{version}"
         cause = 'Collectives stop with "an illegal memory access was encountered".'
     else:
         return None
-    return warned(summary, cause=cause, fix=_install(python, wheel + wanted), fault="environment")
+    return warned(
+        summary, cause=f"That is the {gpu.name}. {cause}", fix=_install(python, wheel + wanted), fault="environment"
+    )
 
 
 @check("nccl")

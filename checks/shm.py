@@ -9,6 +9,7 @@ from preflight.facts.host import Host
 from preflight.facts.job import Job
 from preflight.facts.nccl import NcclLibrary, NcclSettings
 from preflight.facts.node import SharedMemory
+from preflight.facts.python import Torch
 from preflight.facts.rehearsal import Rehearsal
 from preflight.facts.script import Script
 from preflight.facts.training import Training
@@ -34,6 +35,7 @@ def room_in_shm(
     gpus: Gpus | None,
     library: NcclLibrary | None,
     cuda: CudaDriver | None,
+    torch: Torch | None,
     job: Job | None,
     training: Training | None,
     script: Script | None,
@@ -46,22 +48,23 @@ def room_in_shm(
     free = (shm.free or 0) if shm.writable else 0
     state = f"/dev/shm has {size(free)} free" if shm.writable else "/dev/shm is not writable"
     own = judged_gpus(gpus, job, script)[0] if gpus else ()
+    ranks = job.nproc_per_node if job else None
     # With no library in sight, the release that takes the most stands in for it.
     layout = Layout(
         library or NcclLibrary(version=(*NEWEST_READ, 0)),
         settings,
         own,
         served_cuda(gpus, cuda) if gpus else None,
-        ranks=len(own) or (job and job.nproc_per_node) or 8,
+        ranks=(ranks if job and job.per_task else len(own)) or ranks or 8,
         nodes=job.nnodes if job else 2,
         arm=host.architecture == "aarch64",
     )
-    talks = uses_nccl(job, script) and (gpus is None or bool(own))
+    talks = uses_nccl(job, script) and bool(own or gpus is None or (torch and torch.hip))
     groups = GROUPS if _several_groups(training) else 1
     nccl = groups * layout.most() if talks else 0
-    loaders = _loaders(training) * ((job and job.nproc_per_node) or 1) if training else 0
+    loaders = _loaders(training) * (ranks or 1) if training else 0
     safe = nccl + loaders if job else min(nccl, ENOUGH)
-    seen = talks and job is not None and library is not None and gpus is not None and job.nproc_per_node is not None
+    seen = talks and library is not None and gpus is not None and ranks is not None
     least = layout._replace(nodes=job.min_nodes).least() if seen and job else 0
     data = {"free": free, "total": shm.total, "needed": least, "safe": safe}
     if free >= safe:
@@ -85,6 +88,7 @@ def room_in_shm(
             fix=(_without_shm(layout, free, groups) if job else "") + _more_room(shm, host, safe),
             fault="environment",
             data=data,
+            transient=(shm.total or 0) >= safe,
         )
         yield overruled(finding, proven(rehearsal, between_nodes=bool(job and job.nnodes > 1)))
 

@@ -13,6 +13,7 @@ class CudaDriver:
 
     version: tuple[int, int] | None = None  # None where there is no libcuda.so.1
     path: str | None = None
+    device: str = "0"  # the one entry of CUDA_VISIBLE_DEVICES with which it was started
     error: int | None = None  # what cuInit returned; None if it hadn't yet
 
 

@@ -46,7 +46,8 @@ def cuda_driver(environ: Environ, deadline: Deadline) -> CudaDriver:
     said = dict(re.findall(r"(?m)^(version|path|error) (.*)$", output))
     if "version" in said:
         error = int(said["error"]) if "error" in said else None
-        return CudaDriver(version=cuda_release(int(said["version"])), path=said.get("path") or None, error=error)
+        version = cuda_release(int(said["version"]))
+        return CudaDriver(version=version, path=said.get("path") or None, device=first, error=error)
     if not ended:
         raise Unavailable("libcuda gave no answer", "raise --timeout")
     return CudaDriver()

@@ -18,7 +18,7 @@ from preflight.plugins import Unavailable, probe
 
 PATIENCE = 5.0  # seconds; and at most this share of the deadline, so that the rest is still judged
 SHARE = 0.6
-DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND = 9, 12
+DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND, MISMATCH = 9, 12, 18
 
 
 @probe
@@ -98,7 +98,8 @@ def _refused(code: int, error: str) -> Driver:
     files = len(list(Path("/dev").glob("nvidia[0-9]*")))
     cards = files or _cards_on_bus()
     absent = (code == LIBRARY_NOT_FOUND and not files) or (code == DRIVER_NOT_LOADED and not cards)
-    return Driver(problem=None if absent else f"NVML can't start: {error}", code=code, cards=cards)
+    why = "the driver and its library differ" if code == MISMATCH else error
+    return Driver(problem=None if absent else f"NVML can't start: {why}", code=code, cards=cards)
 
 
 def _cards_on_bus() -> int:

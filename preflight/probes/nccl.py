@@ -16,7 +16,7 @@ from preflight.text import version_of
 
 NAME = "libnccl.so.2"
 CONF_FILE_SINCE = (2, 23, 0)  # [misc/param.cc initEnv]
-HOME_VARIABLE_SINCE = (2, 30, 0)
+HOME_VARIABLE_SINCE = CRLF_SINCE = (2, 30, 0)
 
 
 @probe
@@ -53,8 +53,10 @@ def nccl_library(search: NcclSearch) -> NcclLibrary:
 @probe
 def nccl_conf(environ: Environ, library: NcclLibrary | None) -> NcclConf:
     entries, ignored = [], []
-    for path in _conf_files(environ, library.version if library else CONF_FILE_SINCE):
+    version = library.version if library else CONF_FILE_SINCE
+    for path in _conf_files(environ, version):
         for line in _lines(path):
+            line = line.removesuffix("\r") if version >= CRLF_SINCE else line
             if setting := re.match(r"(NCCL_\w+)=(.*)", line):
                 entries.append((setting[1], setting[2], str(path)))
             elif meant := re.match(r"\ufeff?\s*(?:export\s+)?(NCCL_\w+)\s*=", line):
@@ -113,7 +115,7 @@ def _conf_files(environ: Environ, version: tuple[int, ...]) -> list[Path]:
 
 
 def _lines(path: Path) -> list[str]:
-    """As getline gives them to NCCL, which keeps a carriage return and passes over a file that it can't open."""
+    """NCCL passes over a file that it can't open."""
     try:
         return read_bytes(path).decode(errors="replace").split("\n")
     except (BadFile, Unavailable):

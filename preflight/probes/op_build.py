@@ -11,6 +11,7 @@ from typing import Any
 
 from preflight.child import run_child
 from preflight.facts.cuda import OpBuild
+from preflight.facts.gpus import Gpus
 from preflight.facts.job import Job
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.request import Deadline, Environ
@@ -32,10 +33,10 @@ ADVISORY_LOCKS_SINCE = (2, 14, 0)  # the kernel drops these with their holder
 
 @probe
 def op_build(
-    job: Job, training: Training, python: PythonEnv, torch: Torch, environ: Environ, deadline: Deadline
+    job: Job, gpus: Gpus, training: Training, python: PythonEnv, torch: Torch, environ: Environ, deadline: Deadline
 ) -> OpBuild:
     version = python.version("deepspeed")
-    if not training.deepspeed or not version or not torch.cuda or job.on_cpu:
+    if not training.deepspeed or not version or not torch.cuda or not gpus.used_by(job):
         raise NotApplicable("DeepSpeed compiles nothing for this job")
     ops = sorted(set(_ops(training.deepspeed.config, training.offload != "none")) - _prebuilt(python))
     path = job.env.get("PATH", os.defpath)
