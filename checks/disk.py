@@ -26,6 +26,7 @@ def output_folder(
     room = disk.room
     source = training.sources.get("output_dir")
     used = training.uses_trainer and training.certain("output_dir") and not (source and source.kind == "option")
+    used = used and not (script and script.changes_folder)
     if room.obstacle:
         yield flagged(
             f"{training.output_dir} can't be written",

@@ -62,19 +62,20 @@ def _refusal(files: ModelFiles, answer: HubAnswer, use: ModelUse) -> Finding:
     )
 
 
-def _explain(answer: HubAnswer, tool: str, kind: str = "") -> tuple[str, str, str]:
+def _explain(answer: HubAnswer, tool: str, kind: str = "model") -> tuple[str, str, str]:
     """The summary, the cause and the fix."""
     name, host = answer.name, answer.endpoint
+    page = name if kind == "model" else f"{kind}s/{name}"
     login = f"  {tool} {'auth login' if tool == 'hf' else 'login'}"
     sent = f"The token is from {answer.token}." if answer.token else "No token is set."
     return {
         "offline": (
-            f"{name} is not cached, and the job is offline",
+            f"the {kind} is not cached, and the job is offline",
             f"{answer.detail} is set.",
             f"Let the job download it:\n  unset {answer.detail}",
         ),
         "unreachable": (
-            f"{name} is not cached; {host} is unreachable",
+            f"the {kind} is not cached; {host} is unreachable",
             f"Asking {host} failed: {answer.detail}.",
             "Name a proxy in HTTPS_PROXY, or a mirror in HF_ENDPOINT."
             if "certificate" not in answer.detail
@@ -88,7 +89,7 @@ def _explain(answer: HubAnswer, tool: str, kind: str = "") -> tuple[str, str, st
         "gated": (
             f"{name} is gated",
             f"The Hub gives it only to accounts that were granted access. {sent}",
-            f"Ask for access at https://{host}/{kind}{name}, and log in with that account:\n{login}",
+            f"Ask for access at https://{host}/{page}, and log in with that account:\n{login}",
         ),
         "refused": (
             f"{host} refuses {name}",
@@ -134,8 +135,8 @@ def datasets_and_uploads(traffic: HubTraffic, use: ModelUse, job: Job, training:
         elif answer.outcome == "unasked":
             yield unknown(f"the dataset {answer.name} is not cached; the Hub was not asked: {answer.detail}")
         else:
-            summary, cause, fix = _explain(answer, use.tool, "datasets/")
-            cause = f"load_dataset would stop. {cause}"
+            summary, cause, fix = _explain(answer, use.tool, "dataset")
+            cause = f"Loading {answer.name} would stop the job. {cause}"
             yield warned(summary, cause=cause, fix=fix, fault="environment", transient=answer.outcome in PASSING)
     if traffic.upload and not job.node_rank:
         yield _upload(traffic.upload, use, training)

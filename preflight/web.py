@@ -5,6 +5,7 @@ urllib, requests and httpx take these from our own environment, and none of them
 
 import base64
 import contextlib
+import functools
 import http.client
 import ipaddress
 import json
@@ -14,16 +15,18 @@ import ssl
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import SplitResult, unquote, urljoin, urlsplit
 
-from preflight.facts.request import Environ
+from preflight.facts.request import Deadline, Environ
 from preflight.text import MiB
 
-PATIENCE = 3.0  # seconds for a service to answer
+PATIENCE = 10.0  # the most seconds for a service to answer, as in huggingface_hub
 BODY_LIMIT = 4 * MiB
 REDIRECT_LIMIT = 5
 CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR")
+_loading = threading.Lock()
 
 
 class Reply(NamedTuple):
@@ -44,8 +47,9 @@ class _NotTried(Exception):
     pass
 
 
-def get_all(urls: Sequence[str], environ: Environ, *, timeout: float, token: str = "") -> list[Reply]:
+def get_all(urls: Sequence[str], environ: Environ, deadline: Deadline, token: str = "") -> list[Reply]:
     """GET these side by side. The token goes to their own origin only, never after a redirect to another."""
+    timeout = min(PATIENCE, deadline.remaining() / 3)  # the rest is for another round, and for what waits on this
     replies = [Reply(error=f"no answer in {timeout:.2g} s")] * len(urls)
 
     def work(index: int) -> None:
@@ -136,8 +140,15 @@ def _exempts(entry: str, url: SplitResult) -> bool:
 
 def _trust(environ: Environ) -> ssl.SSLContext:
     """The system's authorities and all that the job names, since its libraries each honour other variables."""
+    paths = frozenset(environ.path(value) for name in CA_VARIABLES if (value := environ.variables.get(name)))
+    with _loading:
+        return _context(paths)
+
+
+@functools.cache  # a bundle is slow to parse
+def _context(paths: frozenset[Path]) -> ssl.SSLContext:
     context = ssl.create_default_context()
-    for path in {environ.path(value) for name in CA_VARIABLES if (value := environ.variables.get(name))}:
+    for path in paths:
         with contextlib.suppress(OSError):
             if os.path.isdir(path):
                 context.load_verify_locations(capath=path)
@@ -151,6 +162,8 @@ def _describe(error: Exception) -> str:
         return "the name does not resolve"
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"its certificate is not trusted: {error.verify_message}"
+    if isinstance(error, http.client.InvalidURL):
+        return "not a valid address"
     if isinstance(error, http.client.HTTPException):
         return "the connection was dropped"
     if isinstance(error, ValueError) and "header" in str(error):

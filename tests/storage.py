@@ -80,7 +80,7 @@ def engine(cwd, *, env=None, packages=None, script=None, job=None, options=None,
         Training: Training(
             **training, sources=sources, argument_sources=dict.fromkeys(training.get("arguments", ()), Source("flag"))
         ),
-        Job: Job(launcher=Launcher(name="torchrun"), program=Program(script="train.py"), env=env, **job or {}),
+        Job: Job(launcher=Launcher(name="torchrun"), env=env, **{"program": Program(script="train.py")} | (job or {})),
         Script: Script(path=cwd / "train.py", **script or {}),
         Recipe: NotApplicable("no framework"),
         Environ: Environ(variables=env, cwd=cwd, home=cwd),

@@ -12,6 +12,7 @@ import pytest
 
 from preflight import web
 from preflight.cluster.codec import decode, encode
+from preflight.facts.job import Program
 from preflight.facts.model import HubAnswer, Model
 from preflight.facts.request import Options
 from preflight.facts.script import Tracker
@@ -96,7 +97,7 @@ def test_a_gated_model_still_has_a_size(tmp_path):
 
 
 def test_a_hub_that_trickles_is_given_up(tmp_path, monkeypatch):
-    monkeypatch.setattr("preflight.model.hub.PATIENCE", 0.3)
+    monkeypatch.setattr(web, "PATIENCE", 0.3)
     with server({"": "trickle"}) as hub:
         finding = judge(tmp_path, hub)
     assert finding.status is Status.WARN and finding.transient and "no answer in 0.3 s" in finding.cause
@@ -104,7 +105,7 @@ def test_a_hub_that_trickles_is_given_up(tmp_path, monkeypatch):
 
 def test_a_name_server_that_hangs_is_given_up(tmp_path, monkeypatch):
     over = threading.Event()
-    monkeypatch.setattr("preflight.model.hub.PATIENCE", 0.3)
+    monkeypatch.setattr(web, "PATIENCE", 0.3)
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_: over.wait() and [])
     finding = judge(tmp_path)
     over.set()
@@ -270,6 +271,7 @@ class TestTrackers:
             {"uses_trainer": False},
             {"job": {"node_rank": 1}},
             {"env": {"WANDB_MODE": "offline"}},
+            {"arguments": {"wandb_mode": "offline"}},
             {"env": {"WANDB_DISABLED": "true"}},
             {"script": {"environment": {"WANDB_MODE": "disabled"}}},
             {"script": {"trackers": (Tracker("wandb", "train.py:1", True, mode="offline"),)}},
@@ -284,6 +286,10 @@ class TestTrackers:
         (tmp_path / "wandb/settings").write_text("[default]\r\nmode = offline\r\n")
         assert self.judge(tmp_path).status is Status.SKIP
         assert self.judge(tmp_path, {"WANDB_MODE": "online"}).status is Status.WARN
+
+    def test_a_key_in_a_flag(self, tmp_path):
+        program = Program(script="train.py", arguments=("--use_wandb", "0" * 40))
+        assert "can't reach" in self.judge(tmp_path, job={"program": program}).summary
 
     def test_a_server_is_reached_without_the_key(self, tmp_path):
         with server({}) as wandb:

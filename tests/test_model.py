@@ -11,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from preflight.facts.model import Model, ModelFiles
-from preflight.facts.recipe import Recipe
 from preflight.model.headers import Damaged, parse_header, read_shard
 from preflight.model.settings import is_hub_id
 from preflight.plugins import Unavailable
@@ -168,7 +167,7 @@ def test_revisions_are_found_as_huggingface_hub_finds_them(tmp_path, revision):
 
 
 def test_swift_looks_in_modelscope(tmp_path):
-    job = {"model": "org/model", "given": {Recipe: Recipe(framework="swift")}}
+    job = {"model": "org/model", "model_hub": "ModelScope"}
     assert not read(ModelFiles, tmp_path, **job).download
     write_model(tmp_path / ".cache/modelscope/hub/models/org/model")
     assert read(Model, tmp_path, **job).parameters == 2000

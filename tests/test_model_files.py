@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from preflight.facts.training import Source
+from preflight.facts.training import Setting, Source
 from preflight.findings import Status
 from tests.storage import POINTER, cache_model, problems, repository, server, verdict, write_model
 
@@ -45,6 +45,7 @@ def test_a_whole_model_passes(tmp_path):
         ("config.json", '{"model_type": "llama",}', "line 1"),
         ("config.json", "[]", "not a JSON object"),
         ("model.safetensors.index.json", POINTER, "lfs pull"),
+        ("model.safetensors.index.json", f'{{"weight_map": {{"w": "{LAST}"}}}}', "metadata"),
         ("model.safetensors.index.json", os.unlink, "missing"),
         ("model.safetensors.index.json", '{"weight_map": {"w": 1}}', "weight_map"),
     ],
@@ -97,11 +98,23 @@ def test_a_mistyped_path_names_the_folder_beside_it(tmp_path):
 
 
 def test_a_model_that_only_describes_the_job_never_stops_it(tmp_path):
-    option = {"sources": {"model": Source("option", "--model")}}
+    own = {"values": {"model": Setting("/nfs/llama", Source("guess"))}}
+    option = {"sources": {"model": Source("option", "--model")}, "script": own}
     (tmp_path / "m").mkdir()
     (tmp_path / "m/config.json").write_text(json.dumps({"model_type": "llama"}))
     for name in ("m", "m/config.json", "7B", "/no/such/folder", "org/model"):
         assert problems(tmp_path, model=name, **option) == []
+
+
+def test_a_model_that_the_script_hides_is_judged_but_never_fails(tmp_path):
+    option = {"sources": {"model": Source("option", "--model")}}
+    assert problems(tmp_path, model="/no/such/folder", **option) == [("model-files", "warn")]
+    assert problems(tmp_path, model="org/model", env={"HF_HUB_OFFLINE": "1"}, **option) == [("hub", "warn")]
+
+
+def test_a_script_that_changes_folder_may_find_its_files(tmp_path):
+    job = {"model": "./m", "data_files": ("d.json",), "script": {"changes_folder": True}}
+    assert problems(tmp_path, **job) == [("model-files", "warn")] * 2
 
 
 def test_a_tilde_that_the_shell_left(tmp_path):

@@ -63,7 +63,7 @@ class ModelFiles:
 class ModelUse(NamedTuple):
     """What the job is seen to do with the model's name. Only that can make a fault of its files certain."""
 
-    described: bool = False  # the name is that of --model, which may only stand for the job's own model
+    described: bool = False  # --model only stands for the model, which the script loads under another name
     weights: bool = False  # it loads the weights of that name, in the usual layout
     tokenizer: bool = False  # and the tokenizer
     hub: bool = False  # with no cache, endpoint or token but those that were read

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from preflight.facts.model import Damage, Model, ModelFiles
+from preflight.facts.model import Damage, DamageKind, Model, ModelFiles
 from preflight.files import CONFIG_LIMIT, BadFile, read_bytes, read_json
 from preflight.model.headers import LFS_POINTER, Damaged, Tensor, read_shard
 from preflight.model.weights import ENTRY_FILES, described, format_of
@@ -16,7 +16,12 @@ from preflight.text import KiB, MiB, listing
 INDEX_LIMIT = 64 * MiB
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-TOKENIZER_ENDINGS = ("tokenizer.json", ".model", "vocab.json", "vocab.txt", ".tiktoken", "tekken.json", ".spm")
+# From the VOCAB_FILES_NAMES of transformers' tokenizers, and the families that need no vocabulary.
+VOCABULARIES = (
+    "tokenizer.json", ".model", "vocab.json", "vocab.txt", ".tiktoken", "tekken.json", ".spm", ".tokenizer",
+    "vocab-src.json",
+)  # fmt: skip
+BYTEWISE = ("byt5", "myt5", "canine", "perceiver", "dia")
 
 
 class Folder:
@@ -64,19 +69,25 @@ class Folder:
                 raise BadFile("is not a JSON object")
             except BadFile as fault:
                 self._refuse_pointer(path)
-                kind = "missing" if not os.path.exists(path) else "corrupt" if os.access(path, os.R_OK) else "forbidden"
-                raise Damaged(kind, path, str(fault)) from None  # type: ignore[arg-type]
+                kind: DamageKind = "corrupt" if os.path.exists(path) else "missing"
+                raise Damaged("forbidden" if "permission" in str(fault) else kind, path, str(fault)) from None
         return {}
 
     def _result(self, name: str, model: Model | None) -> ModelFiles:
-        vocabularies = sorted(file for file in self.names if file.endswith(TOKENIZER_ENDINGS))
+        vocabularies = sorted(file for file in self.names if file.endswith(VOCABULARIES))
         # tokenizer.json is preferred, so the others may be pointers without harm.
         for file in ["tokenizer.json"] if "tokenizer.json" in vocabularies else vocabularies:
             with self._noting():
                 self._refuse_pointer(self.path / file)
+        tokenizer = bool(vocabularies) or self._needs_no_vocabulary()
         return ModelFiles(
-            name=name, model=model, damage=tuple(self.damage), unread=tuple(self.unread), tokenizer=bool(vocabularies)
+            name=name, model=model, damage=tuple(self.damage), unread=tuple(self.unread), tokenizer=tokenizer
         )
+
+    def _needs_no_vocabulary(self) -> bool:
+        """Whether the tokenizer works on bytes, or is the model's own code."""
+        settings = Folder(self.path).json("tokenizer_config.json")
+        return "auto_map" in settings or str(settings.get("tokenizer_class")).lower().startswith(BYTEWISE)
 
     def _first(self, entries: tuple[str, ...]) -> str | None:
         found = [name for name in entries if os.path.isfile(self.path / name)]
@@ -109,10 +120,10 @@ class Folder:
     def _indexed(self, entry: str) -> list[str]:
         faults = len(self.damage) + len(self.unread)
         match self.json(entry, INDEX_LIMIT):
-            case {"weight_map": dict(places)} if places and all(isinstance(name, str) for name in places.values()):
+            case {"weight_map": dict(places), "metadata": dict()} if set(map(type, places.values())) == {str}:
                 return sorted(set(places.values()))
         if faults == len(self.damage) + len(self.unread):
-            self.damage.append(Damage("corrupt", self.path / entry, "has no weight_map of file names"))
+            self.damage.append(Damage("corrupt", self.path / entry, "lacks its weight_map or metadata"))
         return []
 
     @contextmanager

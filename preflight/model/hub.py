@@ -10,7 +10,7 @@ from preflight.facts.request import Deadline
 from preflight.model.folder import ADAPTER_CONFIG
 from preflight.model.settings import HubSettings
 from preflight.model.weights import described, format_of, main_dtype, quantized_bits
-from preflight.web import PATIENCE, Reply, get_all, host_of
+from preflight.web import Reply, get_all, host_of
 
 # By X-Error-Code, then by status [huggingface_hub utils/_http.py hf_raise_for_status]. Without a token that may see
 # it, a repository that doesn't exist gives 401.
@@ -41,7 +41,7 @@ def ask(name: str, revision: str, settings: HubSettings, deadline: Deadline) -> 
 
 def get(settings: HubSettings, deadline: Deadline, *paths: str) -> list[Reply]:
     urls = [f"{settings.endpoint}/{path}" for path in paths]
-    return get_all(urls, settings.environ, timeout=min(PATIENCE, deadline.remaining() / 2), token=settings.token()[0])
+    return get_all(urls, settings.environ, deadline, settings.token()[0])
 
 
 def answer_from(name: str, reply: Reply, settings: HubSettings) -> HubAnswer:

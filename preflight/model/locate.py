@@ -96,7 +96,7 @@ def _from_cache(name: str, cache: Path, settings: HubSettings, revision: str, ba
 def _from_modelscope(name: str, settings: HubSettings) -> ModelFiles:
     cache = settings.expand(settings.env.get("MODELSCOPE_CACHE", "~/.cache/modelscope/hub"))
     copies = (Folder(path).files(name) for path in (cache / "models" / name, cache / name) if os.path.isdir(path))
-    unseen = ModelFiles(name=name, unread=(f"{name} comes from another hub than Hugging Face's, which is not asked",))
+    unseen = ModelFiles(name=name, unread=(f"{name} comes from {settings.other_hub}, which is not asked",))
     return next((files for files in copies if not files.damage), unseen)
 
 

@@ -40,7 +40,7 @@ class HubSettings:
     transformers: tuple[int, ...] | None = None
     cache_dir: str | None = None  # given to from_pretrained
     own_token: str | None = field(default=None, repr=False)  # likewise
-    other_hub: bool = False  # its framework fetches from ModelScope or OpenMind instead
+    other_hub: str | None = None  # where its framework fetches from instead, as in "ModelScope"
 
     @property
     def env(self) -> Mapping[str, str]:

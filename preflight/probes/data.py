@@ -8,6 +8,7 @@ from preflight.facts.disk import DataFiles
 from preflight.facts.job import Job
 from preflight.facts.model import Damage
 from preflight.facts.request import Environ
+from preflight.facts.script import Script
 from preflight.facts.training import Training
 from preflight.model.headers import LFS_POINTER
 from preflight.model.locate import absence
@@ -19,7 +20,8 @@ PARQUET_END = (b"PAR1", b"PARE")
 
 
 @probe
-def data_files(training: Training, job: Job, environ: Environ) -> DataFiles:
+def data_files(training: Training, job: Job, environ: Environ, script: Script | None) -> DataFiles:
+    opened = training.certain("data_files") and not (script and script.changes_folder)
     optional = [value for name, value in training.arguments.items() if name.startswith(OPTIONAL)]
     found, damage, doubtful = [], [], []
     for name in training.data_files:
@@ -34,7 +36,7 @@ def data_files(training: Training, job: Job, environ: Environ) -> DataFiles:
             continue  # a dataset's name
         if not fault:
             found.append(name)
-        elif training.certain("data_files") and name.endswith(SUFFIXES) and name not in optional:
+        elif opened and name.endswith(SUFFIXES) and name not in optional:
             damage.append(fault)
         else:
             doubtful.append(fault)

@@ -1,6 +1,5 @@
 """The model: from this machine's files, and from the Hub only for what they lack."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from preflight.facts.job import Job
@@ -11,7 +10,7 @@ from preflight.facts.request import Deadline, Environ, Options
 from preflight.facts.script import Script
 from preflight.facts.training import Training
 from preflight.model.locate import locate
-from preflight.model.settings import HubSettings, is_true
+from preflight.model.settings import HubSettings
 from preflight.plugins import Unavailable, probe
 
 TOKEN_ARGUMENTS = ("token", "hf_token", "hf_hub_token", "use_auth_token")
@@ -22,36 +21,30 @@ HF_COMMAND = (0, 34)  # huggingface-cli before
 
 @probe(portable=True)
 def hub_settings(
-    training: Training,
-    environ: Environ,
-    job: Job,
-    script: Script | None,
-    recipe: Recipe | None,
-    python: PythonEnv | None,
+    training: Training, environ: Environ, job: Job, script: Script | None, python: PythonEnv | None
 ) -> HubSettings:
     scripted = {name: value for name, value in script.environment.items() if value is not None} if script else {}
-    env = {**job.env, **scripted}
     tokens = (training.arguments.get(name) for name in TOKEN_ARGUMENTS)
     return HubSettings(
-        replace(environ, variables=env),
+        replace(environ, variables={**job.env, **scripted}),
         python.version("transformers") if python else None,
         training.model_cache_dir,
         next((token for token in tokens if isinstance(token, str) and token.startswith("hf_")), None),
-        other_hub=bool(recipe and _uses_other_hub(recipe, env)),
+        other_hub=training.model_hub,
     )
-
-
-def _uses_other_hub(recipe: Recipe, env: Mapping[str, str]) -> bool:
-    if recipe.framework.endswith("swift"):
-        return not is_true(recipe.arguments.get("use_hf", env.get("USE_HF")))
-    return is_true(env.get("USE_MODELSCOPE_HUB")) or is_true(env.get("USE_OPENMIND_HUB"))
 
 
 @probe
 def model_use(training: Training, script: Script | None, recipe: Recipe | None, python: PythonEnv | None) -> ModelUse:
     """Not portable, so that the files of this machine don't judge a job that runs on another."""
-    described = "model" in training.sources and training.sources["model"].kind == "option"
-    seen = training.certain("model") and not described and not (recipe and recipe.framework.lower() in OWN_LAYOUTS)
+    name, source = training.model or "", training.sources.get("model")
+    seen, described = training.certain("model"), False
+    if source and source.kind == "option":
+        own = script.values.get("model") if script else None
+        seen = bool(own and own.certain and own.value == name)
+        described = bool(own and own.value not in (None, name))
+    if (recipe and recipe.framework in OWN_LAYOUTS) or (script and script.changes_folder and not name.startswith("/")):
+        seen = False
     hub = python.version("huggingface-hub") if python else None
     return ModelUse(
         described=described,
@@ -102,9 +95,9 @@ def model(training: Training, files: ModelFiles, answer: HubAnswer | None) -> Mo
     if found := next(filter(None, candidates), None):
         return replace(found, name=training.model or found.name)
     if files.download:
-        reason = f"{files.name} is not a folder or in the cache, and the Hub gave no config"
+        reason = f"{files.name} is not a folder, in the cache or to be had from the Hub"
     elif files.damage:
         reason = f"{files.damage[0].path} {files.damage[0].detail}"
     else:
         reason = next(iter(files.unread), f"{files.name} has an empty config.json")
-    raise Unavailable(reason, "pass --model with a size, such as 7B")
+    raise Unavailable(reason, "pass --model")

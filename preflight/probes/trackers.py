@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -47,12 +48,13 @@ def trackers(
     for name, (distributions, read) in READERS.items():
         version = next(filter(None, map(python.version, distributions)), None)
         tracker = own.get(name)
-        if version is None or not named & {name, "all"} or (tracker and tracker.mode not in (None, "online", "shared")):
+        mode = (tracker and tracker.mode) or training.arguments.get(f"{name}_mode")
+        if version is None or not named & {name, "all"} or mode not in (None, "online", "shared"):
             continue
         if name not in own and _switched_off(name, settings):
             continue
         if plan := read(settings, version):
-            keyed = plan.keyed or bool(tracker and tracker.has_key) or _may_set_key(name, script)
+            keyed = plan.keyed or bool(tracker and tracker.has_key) or _may_set_key(name, job, script)
             if keyed or name in named or name != "comet_ml":  # the Trainer passes over a Comet that has no key
                 urls[TrackerState(name, implicit=name not in named, keyless=not keyed)] = plan.url if keyed else ""
     return Trackers(_contact(urls, settings, options, deadline))
@@ -72,7 +74,10 @@ def _switched_off(name: str, settings: HubSettings) -> bool:
     return name == "mlflow" and settings.env.get("DISABLE_MLFLOW_INTEGRATION", "").upper() == "TRUE"
 
 
-def _may_set_key(name: str, script: Script | None) -> bool:
+def _may_set_key(name: str, job: Job, script: Script | None) -> bool:
+    """From a flag, as OpenRLHF's `--use_wandb KEY`, or from the script."""
+    if re.search(r"wandb[\w.-]*[ =][\w-]{40}", " ".join(job.program.arguments)) and name == "wandb":
+        return True
     if script is None:
         return False
     prefix = name.removesuffix("_ml").upper() + "_"
@@ -88,9 +93,9 @@ def _contact(
     reason = "--offline is set" if options.offline else "its server is not known"
     states = [state._replace(unasked=reason) for state in urls if state not in asked]
     if asked:
-        from preflight.web import PATIENCE, get_all, host_of
+        from preflight.web import get_all, host_of
 
-        replies = get_all([*asked.values()], settings.environ, timeout=min(PATIENCE, deadline.remaining() / 2))
+        replies = get_all([*asked.values()], settings.environ, deadline)
         for (state, url), reply in zip(asked.items(), replies, strict=True):
             error = reply.error or (f"HTTP {reply.status}" if reply.status >= 500 or reply.status == 407 else "")
             state = state._replace(host=host_of(url))
