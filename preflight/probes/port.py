@@ -1,7 +1,6 @@
 """Whether the rendezvous port can be bound, and who holds it if not."""
 
 import errno
-import os
 import socket
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -53,6 +52,6 @@ def port(job: Job | None, environ: Environ) -> Port:
 
 def _holder(inodes: set[str], ours: Mapping[str, str]) -> Process | None:
     """Forked workers share their parent's socket, so the oldest holder is the one to name."""
-    holding = (pid for pid in _proc.pids() if pid != os.getpid() and not inodes.isdisjoint(_proc.descriptors(pid)))
+    holding = (pid for pid in _proc.pids() if not inodes.isdisjoint(_proc.descriptors(pid)))
     described = filter(None, (_proc.describe(pid, ours) for pid in holding))
     return min(described, key=lambda process: (process.started, process.pid), default=None)
