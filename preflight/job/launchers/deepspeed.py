@@ -68,6 +68,7 @@ def read_deepspeed(words: Sequence[str], context: Context) -> Launch:
         nproc_per_node=len(slots) or None,
         node_rank=here,
         hosts=tuple(hosts) if listed else (),
+        fans_out=len(hosts) > 1 and not values.get("no_ssh"),
         master_addr=(values.get("master_addr") or hosts[0]) if listed else "127.0.0.1",
         master_port=port,
         rendezvous_timeout=1800,
