@@ -65,6 +65,10 @@ def signatures() -> tuple[Signature, ...]:
     return tuple(Signature(id=id, **fields) for id, fields in rows.items())
 
 
+def signature_named(id: str) -> Signature:
+    return next(signature for signature in signatures() if signature.id == id)
+
+
 def causes() -> list[str]:
     return list(_table("causes.toml"))
 

@@ -28,7 +28,7 @@ class Line:
     writer: str = ""  # its prefixes, which tell interleaved ranks apart
 
 
-def parse(raw: bytes) -> Line:
+def parse(raw: bytes | bytearray) -> Line:
     text = _ESCAPE.sub("", raw.decode(errors="replace")).replace("\xa0", " ").rstrip()
     fields: dict[str, str] = {}
     start = 0

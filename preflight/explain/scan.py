@@ -1,6 +1,6 @@
 """Picks the lines that matter out of a log of any size, in bounded memory.
 
-One pass of Hyperscan tells which phrases a block holds. Only a sample of the lines with each is then read, so a
+One pass of Hyperscan finds the first of each phrase in a block. Only a sample of the lines with each is then read, so a
 phrase that is repeated a million times costs no more than one that is repeated a hundred.
 """
 
@@ -17,9 +17,9 @@ from preflight.explain.catalog import Signature, signatures
 from preflight.explain.lines import Line
 from preflight.text import KiB, MiB
 
-BLOCK = 4 * MiB
+BLOCK = MiB
 TAIL = 512 * KiB  # the end of a log, where most crashes are, is read more closely
-SAMPLE, TAIL_SAMPLE = 24, 400  # lines read for each phrase, from each end of a block
+ERROR_SAMPLE, PROGRESS_SAMPLE = (4, 400), (1, 100)  # lines read for each phrase: in a block, and in the tail
 REACH = 1000  # bytes of a line that are read on each side of a phrase
 NEAR = 1500
 CONTEXT = 12 * KiB  # room for a traceback
@@ -71,18 +71,19 @@ class Log:
     def feed(self, data: bytes) -> None:
         self._buffer += data
         if len(self._buffer) >= BLOCK + TAIL:
-            self._scan(len(self._buffer) - TAIL, SAMPLE)
+            self._scan(len(self._buffer) - TAIL, closely=False)
 
     def close(self) -> "Log":
-        self._scan(len(self._buffer), TAIL_SAMPLE)
+        self._scan(len(self._buffer), closely=True)
         kept = [each for wordings in self._kept.values() for repeats in wordings.values() for each in repeats]
         self.sightings = sorted(kept, key=lambda each: each.offset)
         self._buffer = bytearray()
         return self
 
-    def _scan(self, end: int, sample: int) -> None:
-        data, counted = bytes(self._buffer), self._start
-        hits = [(at, phrase) for phrase in _phrases_in(data) for at in _places(data, phrase, counted, end, sample)]
+    def _scan(self, end: int, closely: bool) -> None:
+        data, counted = self._buffer, self._start
+        firsts = _first_places(data, counted, end)
+        hits = [(at, phrase) for phrase, first in firsts.items() for at in _places(data, phrase, first, end, closely)]
         read: set[tuple[int, Signature]] = set()
         for at, phrase in sorted(hits):
             self.lines += data.count(b"\n", counted, at)
@@ -98,12 +99,12 @@ class Log:
         self._dropped += end - self._start
         del self._buffer[: end - self._start]
 
-    def _note(self, signature: Signature, line: Line, column: int, data: bytes, first: int) -> None:
+    def _note(self, signature: Signature, line: Line, column: int, data: bytearray, first: int) -> None:
         self._advance(signature, line)
         if signature.phase and not signature.mark:
             return
         warning = bool(_WARNING.search(line.text, 0, column)) or "etrying" in line.text or _is_ignored(data, first)
-        context = data[first : first + CONTEXT] if signature.mark in ("traceback", "summary") else b""
+        context = bytes(data[first : first + CONTEXT]) if signature.mark in ("traceback", "summary") else b""
         sighting = Sighting(
             signature=signature, log=self, offset=self._dropped + first, number=self.lines, line=line, column=column,
             warning=warning, moment=self.moment, context=context,
@@ -154,33 +155,38 @@ def _database() -> hyperscan.Database:
     return database
 
 
-def _phrases_in(data: bytes) -> list[bytes]:
-    phrases, found = list(_by_phrase()), []
-    _database().scan(data, lambda index, *_: found.append(phrases[index]))
-    return found
+def _first_places(data: bytearray, start: int, end: int) -> dict[bytes, int]:
+    """Where each phrase first begins, from `start` up to `end`."""
+    phrases, ends = list(_by_phrase()), {}
+    _database().scan(
+        bytes(memoryview(data)[start : end + REACH]),
+        lambda index, _, to, *__: ends.update({phrases[index]: start + to}),
+    )
+    return {phrase: to - len(phrase) for phrase, to in ends.items() if to - len(phrase) < end}
 
 
-def _places(data: bytes, phrase: bytes, start: int, end: int, sample: int) -> Iterator[int]:
-    """The first and last few places where the phrase begins, from `start` up to `end`."""
-    end += len(phrase) - 1
+def _places(data: bytearray, phrase: bytes, first: int, end: int, closely: bool) -> Iterator[int]:
+    """In the log's tail, its first and last places. Before that, only the few that come with the first."""
+    sample = (PROGRESS_SAMPLE if all(each.phase for each in _by_phrase()[phrase]) else ERROR_SAMPLE)[closely]
+    start, end = first, (end if closely else min(end, first + CONTEXT)) + len(phrase) - 1
     for _ in range(sample):
         if (at := data.find(phrase, start, end)) < 0:
             return
         yield at
         start = at + len(phrase)
-    for _ in range(sample):
+    for _ in range(sample if closely else 0):
         if (end := data.rfind(phrase, start, end)) < 0:
             return
         yield end
 
 
-def _line_around(data: bytes, at: int) -> tuple[int, int]:
+def _line_around(data: bytearray, at: int) -> tuple[int, int]:
     low, high = max(at - REACH, 0), at + REACH
     ends = [end for end in (data.find(b"\n", at, high), data.find(b"\r", at, high)) if end >= 0]
     return max(low, data.rfind(b"\n", low, at) + 1, data.rfind(b"\r", low, at) + 1), min(ends, default=high)
 
 
-def _matches(signature: Signature, line: Line, data: bytes, first: int, last: int) -> bool:
+def _matches(signature: Signature, line: Line, data: bytearray, first: int, last: int) -> bool:
     if line.text.startswith("│"):  # a rich traceback quotes the code around each frame
         return False
     return signature.fits(line.text) and bool(
@@ -188,7 +194,7 @@ def _matches(signature: Signature, line: Line, data: bytes, first: int, last: in
     )
 
 
-def _is_ignored(data: bytes, first: int) -> bool:
+def _is_ignored(data: bytearray, first: int) -> bool:
     """Whether the line ends a traceback that Python printed and went on after, as from a destructor."""
     low = max(first - NEAR, 0)
     notice = max((found.end() for found in _IGNORED.finditer(data, low, first)), default=None)

@@ -4,13 +4,13 @@ import re
 from dataclasses import replace
 
 from preflight.explain import lines
+from preflight.explain.catalog import signature_named, signatures
 from preflight.explain.lines import Line
 from preflight.explain.scan import Sighting
 
 _FRAME = re.compile(r'\s*File "|│ \S+:\d+ in ')
 _LIBRARY = re.compile(r"-packages/|/lib/python\d|<frozen ")
-_ODD_EXCEPTION = re.compile(r"(?:\w+\.)*[A-Z]\w*[a-z]\w*(?:: |$)")
-_USUAL_EXCEPTION = re.compile(r"Error|Exception|Interrupt|StopIteration|Warning")
+_EXCEPTION = re.compile(r"(?:\w+\.)*(?!\w*Warning)[A-Z]\w*[a-z]\w*(?:: |$)")
 FRAMES = 3  # of the user's own, besides the innermost
 
 
@@ -20,15 +20,17 @@ def _body(start: Sighting) -> list[tuple[int, Line]]:
     return [(number, line) for number, line in numbered if line.writer == start.line.writer]
 
 
-def odd_exception(start: Sighting) -> Sighting | None:
-    """The line that ends a traceback, if its exception's name is not one that a signature could look for."""
+def unnoticed_exception(start: Sighting) -> Sighting | None:
+    """The line that ends a traceback, if the scan did not note it: an exception may have any name."""
     body = _body(start)
+    if not body or not _FRAME.match(body[0][1].text):
+        return None
     number, line = next(((number, line) for number, line in body if not line.text.startswith(" ")), (0, Line("")))
-    if not _ODD_EXCEPTION.match(line.text) or _USUAL_EXCEPTION.search(line.text.partition(":")[0]):
+    if not _EXCEPTION.match(line.text) or start.warning or any(each.number == number for each in start.log.sightings):
         return None
-    if any(each.number == number and each.signature.cause for each in start.log.sightings):
-        return None
-    return replace(start, number=number, line=line, column=0, context=b"")
+    known = (each for each in signatures() if any(phrase in line.text for phrase in each.says) and each.fits(line.text))
+    signature = next((each for each in known if not each.near), signature_named("exception"))
+    return replace(start, signature=signature, number=number, line=line, column=0, context=b"")
 
 
 def leading_to(error: Sighting) -> list[tuple[int, str]]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from preflight.explain import tracebacks
-from preflight.explain.catalog import signatures
+from preflight.explain.catalog import signature_named, signatures
 from preflight.explain.scan import Log, Sighting
 
 SCORES = {"certain": 90, "likely": 70, "error": 60, "symptom": 30, "hint": 10}
@@ -60,13 +60,12 @@ def _is_symptom(clue: Clue) -> bool:
 def _suspects(log: Log) -> list[Sighting]:
     """The lines that point to a cause, in the order of the log and then of the catalog."""
     order = {signature: index for index, signature in enumerate(signatures())}
-    exception = next(signature for signature in order if signature.id == "exception")
+    exception = signature_named("exception")
     known = {each.offset for each in log.sightings if each.signature is not exception}
     found = [each for each in log.sightings if each.signature.cause]
     found = [each for each in found if each.signature is not exception or each.offset not in known]
-    for start in marks(log, "traceback"):
-        if oddity := tracebacks.odd_exception(start):
-            found.append(replace(oddity, signature=exception))
+    ends = map(tracebacks.unnoticed_exception, marks(log, "traceback"))
+    found += [each for each in ends if each and each.signature.cause]
     found.sort(key=lambda each: (each.number, order[each.signature]))
     return [_placed(each) if each.signature is exception else each for each in found]
 

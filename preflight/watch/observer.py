@@ -9,7 +9,9 @@ from preflight.clean.ending import end, is_alive
 from preflight.explain import Log
 from preflight.facts.gpus import Gpus
 from preflight.facts.job import Job
+from preflight.facts.workload import Workload
 from preflight.inspection import Inspection
+from preflight.memory.estimate import gpu_need, host_need
 from preflight.probes.gpus import sampling_memory
 from preflight.redaction import secrets_in
 from preflight.report.explanation import render
@@ -78,4 +80,8 @@ class Observer:
 
 def _predict(inspection: Inspection) -> Predicted:
     job, gpus = inspection.engine.known(Job), inspection.engine.known(Gpus)
-    return Predicted(gpus=tuple(gpu.index for gpu in gpus.used_by(job)) if job and gpus else ())
+    used = tuple(gpu.index for gpu in gpus.used_by(job)) if job and gpus else ()
+    if not (workload := inspection.engine.known(Workload)):
+        return Predicted(gpus=used)
+    host = max(phase.expected for phase in host_need(workload))
+    return Predicted(host, None if workload.on_cpu else gpu_need(workload, with_low=False).free.expected, used)
