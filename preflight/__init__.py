@@ -3,24 +3,41 @@
 This module is the public API: `inspect()`, what it returns, and all that a plugin needs.
 """
 
-from preflight.facts.command import Command
-from preflight.facts.gpus import Gpu, Gpus
-from preflight.facts.host import Host, HostMemory
-from preflight.facts.job import Job
-from preflight.facts.model import Model
-from preflight.facts.network import Interfaces, Port
-from preflight.facts.processes import Processes
-from preflight.facts.python import PythonEnv, Torch
-from preflight.facts.request import Deadline, Environ, Options
-from preflight.facts.training import Training
-from preflight.findings import Finding, Status, failed, passed, skipped, unknown, warned
-from preflight.inspection import inspect
-from preflight.plugins import NotApplicable, Unavailable, check, probe
-from preflight.report import Report
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from preflight.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from preflight.facts.command import Command
+    from preflight.facts.gpus import Gpu, Gpus
+    from preflight.facts.host import Host, HostMemory
+    from preflight.facts.job import Job
+    from preflight.facts.model import Model
+    from preflight.facts.network import Interfaces, Port
+    from preflight.facts.processes import Processes
+    from preflight.facts.python import PythonEnv, Torch
+    from preflight.facts.request import Deadline, Environ, Options
+    from preflight.facts.training import Training
+    from preflight.findings import Finding, Status, failed, passed, skipped, unknown, warned
+    from preflight.inspection import inspect
+    from preflight.plugins import NotApplicable, Unavailable, check, probe
+    from preflight.report import Report
 
 __all__ = [
     "Command", "Deadline", "Environ", "Finding", "Gpu", "Gpus", "Host", "HostMemory", "Interfaces", "Job", "Model",
     "NotApplicable", "Options", "Port", "Processes", "PythonEnv", "Report", "Status", "Torch", "Training",
     "Unavailable", "__version__", "check", "failed", "inspect", "passed", "probe", "skipped", "unknown", "warned",
 ]  # fmt: skip
+_HOMES = (
+    "findings", "plugins", "facts.command", "facts.gpus", "facts.host", "facts.job", "facts.model", "facts.network",
+    "facts.processes", "facts.python", "facts.request", "facts.training", "report", "inspection",
+)  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    """The API loads on first use, so that the command line can start without it."""
+    if name not in __all__:
+        raise AttributeError(f"module 'preflight' has no attribute {name!r}")
+    modules = (importlib.import_module(f"preflight.{home}") for home in _HOMES)
+    return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -6,10 +6,10 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from importlib.metadata import entry_points
 from types import ModuleType
 from typing import Any
 
+from preflight.entry_points import entry_points
 from preflight.plugins import Check, Probe
 
 GROUP = "preflight.checks"
@@ -57,17 +57,17 @@ def _public_modules(package: ModuleType) -> Iterator[str]:
             yield module.name
 
 
-def discover(patience: float = 3.0) -> Catalog:
+def discover(patience: float = 3.0, catalog: Catalog | None = None) -> Catalog:
     """Load everything. Other people's plugins load in threads, so that one that hangs can be left behind."""
-    catalog = Catalog()
+    catalog = catalog or Catalog()
     catalog.load("probes", "preflight.probes")
     loading = []
-    for point in sorted(entry_points(group=GROUP)):
-        if point.name == "builtin":
-            catalog.load(point.name, point.value)
+    for name, target in sorted(entry_points(GROUP).items()):
+        if name == "builtin":
+            catalog.load(name, target)
         else:
-            own = Catalog(broken={point.name: "did not load in time"})
-            loading.append((own, threading.Thread(target=own.load, args=(point.name, point.value), daemon=True)))
+            own = Catalog(broken={name: "did not load in time"})
+            loading.append((own, threading.Thread(target=own.load, args=(name, target), daemon=True)))
     for _, thread in loading:
         thread.start()
     until = time.monotonic() + patience

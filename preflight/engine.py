@@ -34,7 +34,13 @@ class Engine:
         self._elsewhere = elsewhere
         self._results: dict[object, object] = dict(given.items())
         self._done: queue.SimpleQueue[tuple[Task, object]] = queue.SimpleQueue()
+        self._running: set[Task] = set()
         self.allow(timeout)
+
+    def begin(self, fact: type) -> None:
+        """Start a slow probe now, if all that it needs is at hand."""
+        if (probe := self._probe_for(fact)) and all(need.fact in self._results for need in probe.needs):
+            self._start(probe)
 
     def allow(self, timeout: float) -> None:
         """Set the deadline, counted from now."""
@@ -99,41 +105,40 @@ class Engine:
     def _run(self, wanted: list[Task]) -> None:
         waiting: dict[Task, None] = {}
         while wanted:
-            if (task := wanted.pop(0)) not in waiting:
+            if (task := wanted.pop(0)) not in waiting and task not in self._running:
                 waiting[task] = None
                 wanted += filter(None, (self._probe_for(need.fact) for need in task.needs))
-        running: set[Task] = set()
-        while waiting or running:
+        while waiting or self._running:
             ready = [task for task in waiting if all(need.fact in self._results for need in task.needs)]
             for task in ready:
                 del waiting[task]
-                running.add(task)
                 self._start(task)
-            if not running:
+            if not self._running:
                 for task in waiting:
                     self._settle(task, Unavailable(f"{_name(task)} waits on facts that need each other"))
                 return
-            self._collect(running)
+            self._collect()
 
-    def _collect(self, running: set[Task]) -> None:
+    def _collect(self) -> None:
         """Wait for one result. At the probes' deadline, and again at the end, abandon all that is running."""
         now = time.monotonic()
         until = self._deadline.at if now < self._deadline.at else self._end
         try:
             task, result = self._done.get(timeout=max(until - now, 0))
         except queue.Empty:
-            for task in running:
+            for task in self._running:
                 self._settle(task, Unavailable(f"{_name(task)} did not finish in time", "raise --timeout"))
-            running.clear()
+            self._running.clear()
             return
-        if task in running:
-            running.remove(task)
+        if task in self._running:
+            self._running.remove(task)
             self._settle(task, result)
 
     def _settle(self, task: Task, result: object) -> None:
         self._results[task.fact if isinstance(task, Probe) else task] = result
 
     def _start(self, task: Task) -> None:
+        self._running.add(task)
         try:
             threading.Thread(target=self._work, args=(task, self._arguments(task)), daemon=True).start()
         except Unavailable as reason:

@@ -1,9 +1,11 @@
 """What a check says."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 from typing import Any, Literal
+
+from preflight.records import dataclass
 
 Fault = Literal["node", "environment", "job"]
 """Whose problem it is: an admin's; the container's, packages' or another job's; or the command's."""

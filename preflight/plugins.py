@@ -3,10 +3,10 @@
 import types
 import typing
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from preflight.findings import Finding
+from preflight.records import dataclass
 
 P = ParamSpec("P")
 Fact = TypeVar("Fact")

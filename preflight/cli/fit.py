@@ -3,9 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated, TypeVar
-
-import typer
+from typing import TypeVar
 
 from preflight.cli.exits import exit_code
 from preflight.cli.options import Call, command
@@ -22,18 +20,14 @@ from preflight.memory.suggest import Room
 from preflight.plugins import NotApplicable
 from preflight.report import fit
 from preflight.settings import Misuse
-from preflight.settings.table import JOB, MACHINE, REPORT
+from preflight.settings.table import HARDWARE, JOB, MACHINE, REPORT
 
 CHECKS = ("gpu-memory", "host-memory", "checkpoint-save")
 Value = TypeVar("Value")
 
 
-@command(REPORT, MACHINE, JOB, only=("fail_on", "timeout", "python", "offline"))
-def app(
-    call: Call,
-    gpus: Annotated[str | None, typer.Option(metavar="NxCARD", help="Each node's GPUs: 8x80GiB or 8xH100.")] = None,
-    ram: Annotated[str | None, typer.Option(metavar="SIZE", help="Each node's RAM, such as 512GiB.")] = None,
-) -> int:
+@command(REPORT, MACHINE, HARDWARE, JOB, only=("fail_on", "timeout", "python", "offline"))
+def app(call: Call) -> int:
     """Show where a job's memory goes, and the smallest changes that would fit.
 
     It judges this machine, or the one that --gpus and --ram describe. Exits as `check` does.
@@ -45,6 +39,7 @@ def app(
     """
     if not call.words and "model" not in call.options.job and "model" not in call.options.job_defaults:
         raise Misuse("fit needs a launch command after --, or --model.")
+    gpus, ram = call.values.get("gpus"), call.values.get("ram")
     call = replace(call, options=replace(call.options, only=CHECKS))
     inspection = call.prepare(_named_hardware(gpus, ram))
     engine = inspection.engine

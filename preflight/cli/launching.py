@@ -11,6 +11,7 @@ from typing import NoReturn
 from preflight.child import end_children
 from preflight.cli.console import complain
 from preflight.cli.exits import Exit
+from preflight.cli.supervision import hand_back
 from preflight.job.command import split_assignments
 
 
@@ -29,6 +30,10 @@ def program_and_environment(words: Sequence[str]) -> tuple[list[str], dict[str, 
     return rest, inherited_environment() | assigned
 
 
+def disabled() -> bool:
+    return os.environ.get("PREFLIGHT_DISABLE", "").lower() not in ("", "0", "false", "no", "off")
+
+
 def refuse_unless_runnable(words: Sequence[str], env: Mapping[str, str]) -> None:
     """Exit as env(1) would."""
     name = words[0]
@@ -45,6 +50,7 @@ def refuse_unless_runnable(words: Sequence[str], env: Mapping[str, str]) -> None
 
 
 def become(words: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    hand_back("launch", list(words), dict(env))
     end_children()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):

@@ -1,24 +1,24 @@
 """Turns a function into a command that takes groups of our shared options."""
 
-import inspect
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Any, NamedTuple
 
 from preflight.cli.console import complain, emit
 from preflight.cli.exits import Exit, exit_code
+from preflight.cli.supervision import allow, hand_back
 from preflight.facts.request import Options
 from preflight.files import BadFile, working_folder
-from preflight.inspection import Inspection, prepare
+from preflight.inspection import TIMEOUT, Inspection, prepare
 from preflight.plugins import Unavailable
+from preflight.records import dataclass
 from preflight.report import Report
 from preflight.settings import Misuse, from_variables, options_from, parse
 from preflight.settings.files import from_files
 from preflight.settings.table import JOB, SETTINGS, Setting, names, switch
+
+OWN_PROCESS = ("watch", "intercept", "live", "peers")  # these have children and signals of their own to look after
 
 
 @dataclass(frozen=True)
@@ -70,64 +70,54 @@ class Call:
         return exit_code(report, self.format)
 
 
-def command(
-    *groups: str, words: bool = True, only: tuple[str, ...] = ()
-) -> Callable[[Callable[..., int]], typer.Typer]:
-    """Make a command of `function(call, **its own typer options)`, which returns the exit code.
+class Subcommand(NamedTuple):
+    function: Callable[..., int]  # takes a Call and its own typer options, and returns the exit code
+    settings: tuple[Setting, ...]
+    takes_words: bool
 
-    It takes the settings of `groups` and those named in `only`; with `words`, a launch command too.
-    """
-    settings = [setting for setting in SETTINGS.values() if setting.group in groups or setting.name in only]
+    def main(self, arguments: Sequence[str]) -> int:
+        """A well-formed line is read here, since loading typer takes as long as a whole check."""
+        if self.function.__code__.co_argcount == 1 and (read := self.read_plainly(arguments)):
+            return self.call(*read)
+        from preflight.cli.parser import build, run
 
-    def decorate(function: Callable[..., int]) -> typer.Typer:
-        def entry(**arguments: Any) -> None:
-            typed = {
-                s.name: _typed(s, value) for s in settings if (value := arguments.pop(s.name)) not in (None, [], ())
-            }
-            call = _call(tuple(arguments.pop("words", None) or ()), typed, {setting.name for setting in settings})
-            raise SystemExit(int(function(call, **arguments)))
+        return run(build(self), arguments, f"preflight {self.name}")
 
-        own = list(inspect.signature(function).parameters.values())[1:]
-        parameters = [parameter.replace(kind=_KEYWORD) for parameter in own] + [_parameter(s) for s in settings]
-        if words:
-            argument = typer.Argument(
-                metavar="[-- COMMAND]", help="The launch command, as you would type it.", show_default=False
-            )
-            parameters.append(
-                inspect.Parameter("words", _KEYWORD, default=None, annotation=Annotated[list[str] | None, argument])
-            )
-        entry.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        entry.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        entry.__doc__ = function.__doc__
-        app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-        context = {"allow_interspersed_args": not words, "help_option_names": ["-h", "--help"]}
-        app.command(function.__module__.rpartition(".")[2], context_settings=context)(entry)
-        return app
+    @property
+    def name(self) -> str:
+        return self.function.__module__.rpartition(".")[2]
 
-    return decorate
+    def read_plainly(self, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]] | None:
+        """Our flags and the command after them; None for help, a mistake or anything unusual."""
+        known = {setting.flag: setting for setting in self.settings}
+        given: dict[str, Any] = {}
+        rest = list(arguments)
+        while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
+            flag, equals, value = word.partition("=")
+            setting = known.get(flag)
+            if not setting or (equals if setting.read is switch else not (equals or rest)):
+                return None
+            if setting.read is switch:
+                given[setting.name] = True
+            else:
+                value = value if equals else rest.pop(0)
+                given[setting.name] = [*given.get(setting.name, ()), value] if setting.read is names else value
+        return (given, rest) if self.takes_words or not rest else None
 
-
-_KEYWORD = inspect.Parameter.KEYWORD_ONLY
-
-
-def _parameter(setting: Setting) -> inspect.Parameter:
-    kind: Any = list[str] | None if setting.read is names else str | None
-    spellings, details = [setting.flag], dict[str, Any](metavar=setting.metavar)
-    if setting.read is switch:
-        kind, details = bool | None, {}
-        spellings = [f"{setting.flag}/--no-{setting.flag[2:]}", *(["-v"] if setting.name == "verbose" else [])]
-    elif isinstance(choices := setting.read, tuple):
-        details = {"metavar": "|".join(choices), "autocompletion": lambda: list(choices)}
-    elif setting.metavar == "IDS":
-        details["autocompletion"] = _check_ids
-    option = typer.Option(*spellings, help=setting.help, show_default=False, **details)
-    return inspect.Parameter(setting.name, _KEYWORD, default=None, annotation=Annotated[kind, option])
+    def call(self, given: Mapping[str, Any], words: Sequence[str], **own: Any) -> int:
+        typed = {name: _typed(SETTINGS[name], value) for name, value in given.items()}
+        call = _call(tuple(words), typed, {setting.name for setting in self.settings})
+        if any(map(call.values.get, OWN_PROCESS)):
+            hand_back("unsupervised")
+        rounds = 6 if call.values.get("fix") else 2 if call.values.get("wait") else 1
+        allow((call.options.timeout or TIMEOUT) * rounds + call.values.get("wait", 0))
+        return int(self.function(call, **own))
 
 
-def _check_ids() -> list[str]:
-    from preflight.catalog import discover
-
-    return discover().ids
+def command(*groups: str, words: bool = True, only: tuple[str, ...] = ()) -> Callable[[Callable[..., int]], Subcommand]:
+    """Make a command that takes the settings of `groups` and those in `only`; with `words`, a launch command too."""
+    settings = tuple(setting for setting in SETTINGS.values() if setting.group in groups or setting.name in only)
+    return lambda function: Subcommand(function, settings, words)
 
 
 def _typed(setting: Setting, value: object) -> Any:

@@ -1,16 +1,18 @@
 """`preflight` without a command: its help, its version, and shell completion."""
 
 import importlib
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 from preflight.cli import COMMANDS
+from preflight.cli.parser import build, run
 from preflight.version import VERSION
 
 app = typer.Typer(rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 for name in COMMANDS:
-    app.registered_commands += importlib.import_module(f"preflight.cli.{name}").app.registered_commands
+    app.registered_commands += build(importlib.import_module(f"preflight.cli.{name}").app).registered_commands
 
 
 @app.callback(invoke_without_command=True)
@@ -31,3 +33,7 @@ def overview(
         typer.echo(f"preflight {VERSION}")
     elif context.invoked_subcommand is None:
         typer.echo(context.get_help())
+
+
+def main(arguments: Sequence[str]) -> int:
+    return run(app, arguments, "preflight")

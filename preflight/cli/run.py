@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from preflight.cli.console import complain, emit
 from preflight.cli.exits import Exit
-from preflight.cli.launching import become, program_and_environment, refuse_unless_runnable
+from preflight.cli.launching import become, disabled, program_and_environment, refuse_unless_runnable
 from preflight.cli.options import Call, command
 from preflight.cli.waiting import inspect_patiently
 from preflight.inspection import Inspection
@@ -32,7 +32,7 @@ def app(call: Call) -> int:
     if not words:
         raise Misuse("run needs a command, as in: preflight run -- torchrun train.py")
     refuse_unless_runnable(words, env)
-    if os.environ.get("PREFLIGHT_DISABLE", "0").lower() not in ("", "0", "false"):
+    if disabled():
         become(words, env)
     inspection = None
     if call.values.get("intercept") and not _is_launcher(call):

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from preflight.facts.services import HubTraffic
 from preflight.findings import Finding, warned
 from preflight.inspection import prepare
 from preflight.plugins import NotApplicable, Unavailable
+from preflight.records import dataclass
 
 PROTOCOL = 1  # rises when an older node would misread an order
 ANY_MACHINE = ("localhost", "127.0.0.1", "::1", "0.0.0.0")

@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from preflight.cluster.snapshot import Snapshot
@@ -15,6 +14,7 @@ from preflight.facts.node import Cpus, Limits, Rdma, SharedMemory
 from preflight.facts.python import PythonEnv, Torch
 from preflight.findings import Fault
 from preflight.plugins import NotApplicable
+from preflight.records import dataclass
 from preflight.text import dotted, size
 
 Traits = dict[str, object]

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from preflight.cluster.codec import decode, encode
@@ -12,6 +12,7 @@ from preflight.cluster.progress import Progress
 from preflight.cluster.store import PREFIX
 from preflight.facts.rehearsal import STAGES, Attempt, Backend, Rank, Rehearsal, Remedy
 from preflight.plugins import Unavailable
+from preflight.records import dataclass
 from preflight.text import count
 
 FIRST_SHARE = 0.55  # of the time, for the job's own settings, where there are remedies to try

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,6 +19,7 @@ from preflight.facts.processes import GpuHolders, Processes
 from preflight.facts.python import Package, PythonEnv, Torch
 from preflight.files import BadFile, read_bytes
 from preflight.plugins import NotApplicable, Unavailable
+from preflight.records import dataclass
 from preflight.redaction import is_secret, redact_all, secrets_in
 from preflight.text import MiB
 from preflight.version import VERSION

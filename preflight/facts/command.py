@@ -1,7 +1,9 @@
 """The command line, as typed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from preflight.records import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from preflight.facts.job import Job
+from preflight.records import dataclass
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """The model, as far as its config and file headers tell."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from preflight.facts.training import Dtype
+from preflight.records import dataclass
 from preflight.text import quote
 
 Format = Literal["safetensors", "bin"]

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
+
+from preflight.records import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)

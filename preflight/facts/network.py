@@ -1,12 +1,12 @@
 """Interfaces, names and ports."""
 
-from dataclasses import dataclass
 from ipaddress import ip_address, ip_interface
 from typing import Literal
 
 from preflight.facts.namelist import NameList
 from preflight.facts.nccl import NcclSettings
 from preflight.facts.processes import Process
+from preflight.records import dataclass
 
 SKIPS_DOWN_LINKS = (2, 28, 3)  # from here NCCL wants IFF_RUNNING, and takes virbr* last
 

@@ -1,6 +1,6 @@
 """What the node allows a job besides memory and GPUs."""
 
-from dataclasses import dataclass
+from preflight.records import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,9 @@
 """Other processes on this machine."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Literal
 
+from preflight.records import dataclass
 from preflight.text import age, shorten
 
 

@@ -1,9 +1,10 @@
 """The job's Python environment, read from its files."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
+from preflight.records import dataclass
 from preflight.text import version_of
 
 

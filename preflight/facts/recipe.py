@@ -1,11 +1,12 @@
 """A framework's own description of the job, translated."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from preflight.facts.command import Problem
 from preflight.facts.training import Source
+from preflight.records import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any, Literal
 
 from preflight.findings import Finding, Status
+from preflight.records import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)

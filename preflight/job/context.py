@@ -1,12 +1,12 @@
 """What a launcher's reader may know, and how it says that the launcher would not start."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from preflight.facts.command import Problem
 from preflight.facts.gpus import Gpus
 from preflight.facts.python import PythonEnv
 from preflight.facts.request import Environ
+from preflight.records import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
 from preflight.facts.model import HubAnswer
 from preflight.facts.request import Environ, Options
 from preflight.files import BadFile, read_text
 from preflight.plugins import Unavailable
+from preflight.records import dataclass
 
 # Most binding first, with the versions of transformers that honour each [transformers utils/hub.py].
 CACHE_VARIABLES = (

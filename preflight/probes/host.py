@@ -122,7 +122,7 @@ def _limits(folders: tuple[Path, ...]) -> Iterator[MemoryLimit]:
 def login(environ: Environ) -> Login:
     env = environ.variables
     terminal = (read_kernel("/proc/self/stat") or "").rpartition(") ")[2].split()[4:5] not in ([], ["0"])
-    over_ssh = "SSH_TTY" in env and os.getsid(0) != os.getpid()
+    over_ssh = "SSH_TTY" in env and os.getsid(0) not in (os.getpid(), os.getppid())  # as after setsid
     outlives_logout = "TMUX" in env or "STY" in env or (not terminal and "SLURM_JOB_ID" in env)
     return Login(
         terminal=(terminal or over_ssh) and not outlives_logout,

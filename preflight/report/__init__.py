@@ -2,11 +2,12 @@
 
 import importlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from preflight.facts.request import Options
 from preflight.findings import Finding, Status, worst
+from preflight.records import dataclass
 
 FORMATS = ("table", "json", "junit", "prometheus", "nagios")
 

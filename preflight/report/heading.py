@@ -52,10 +52,10 @@ def title(job: Job | None, training: Training | None, model: Model | None, gpus:
             for name in known
             if job.distributed or name != "strategy"
         ]
-    ranks = count(job.nproc_per_node, "rank") if job.nproc_per_node else "ranks unknown,"
+    ranks = count(job.nproc_per_node, "rank") if job.nproc_per_node else "unknown ranks"
     ranks = f"{job.nnodes} nodes x {ranks}" if job.nnodes > 1 else ranks
     place = "the CPU" if job.on_cpu else hardware
-    return ", ".join([*parts, f"{ranks} on {place}" if place else ranks.rstrip(",")])
+    return ", ".join([*parts, f"{ranks} on {place}" if place else ranks])
 
 
 def _hardware(job: Job | None, gpus: Gpus | None) -> str:

@@ -70,8 +70,8 @@ class Setting(NamedTuple):
         return Status(word) if self.name == "fail_on" else word
 
 
-REPORT, VERDICT, CHECKS, READING, LIVE, WAIT, MACHINE, RUN, JOB = (
-    "report", "verdict", "checks", "reading", "live", "wait", "machine", "run", "job",
+REPORT, VERDICT, CHECKS, READING, LIVE, WAIT, MACHINE, HARDWARE, RUN, JOB = (
+    "report", "verdict", "checks", "reading", "live", "wait", "machine", "hardware", "run", "job",
 )  # fmt: skip
 _DTYPES = ("fp32", "fp16", "bf16")
 SETTINGS = {
@@ -99,6 +99,8 @@ SETTINGS = {
         Setting("peers", LIVE, switch, "Meet the job's other nodes, and reach one verdict."),
         Setting("wait", WAIT, duration, "Retry this long while the obstacles may pass, such as a busy GPU.", "TIME"),
         Setting("machine", MACHINE, text, "Judge against a snapshot, not this machine.", "FILE"),
+        Setting("gpus", HARDWARE, text, "Each node's GPUs: 8x80GiB or 8xH100.", "NxCARD"),
+        Setting("ram", HARDWARE, text, "Each node's RAM, such as 512GiB.", "SIZE"),
         Setting("watch", RUN, switch, "Stay beside the job, and explain it if it dies."),
         Setting("fix", RUN, switch, "Move to a free port and set the right interface, where needed."),
         Setting("intercept", RUN, switch, "Check each launcher that a bash script calls."),

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from preflight.facts.command import Problem
 from preflight.facts.job import Program
 from preflight.job.context import Refused
 from preflight.plugins import Unavailable
+from preflight.records import dataclass
 from preflight.text import dotted, listing, quote
 
 Version = tuple[int, ...]
