@@ -78,7 +78,11 @@ def _refusals(used: DeepSpeed, by_plugin: bool, sure: bool) -> Iterator[Finding]
     if used.get("fp16.enabled") is True and used.get("bf16.enabled") is True:
         fix = f'Turn one off in {name}:\n  "fp16": {{"enabled": false}}'
         yield flagged(f"{name} enables both fp16 and bf16", certain=sure, cause="DeepSpeed takes one.", fix=fix)
-    if used.reader == "deepspeed" and sure and (keys := [key for key in (MICRO, STEPS) if used.get(key) == "auto"]):
+    if (
+        used.reader == "deepspeed"
+        and sure
+        and (keys := [key for key in (TOTAL, MICRO, STEPS) if used.get(key) == "auto"])
+    ):
         yield flagged(
             f'{name} says "auto", but nothing fills it in',
             certain=sure,

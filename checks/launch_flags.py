@@ -1,11 +1,11 @@
-"""launch: the script's own parser takes the flags that it will be given."""
+"""launch: the script takes what it will be given, and suits a launch of several ranks."""
 
 from collections.abc import Iterator
 
 from preflight.facts.job import Job, Launch
 from preflight.facts.script import Parser, Script
-from preflight.facts.training import Arguments
-from preflight.findings import Finding, flagged
+from preflight.facts.training import Arguments, Training
+from preflight.findings import Finding, failed, flagged, warned
 from preflight.plugins import check
 from preflight.text import listing, quote, shorten
 
@@ -20,7 +20,7 @@ def takes_local_rank(job: Job, script: Script) -> Iterator[Finding]:
     other = "--local_rank" if flag == "--local-rank" else "--local-rank"
     without = "--no_local_rank" if job.launcher.name == "deepspeed" else "--use-env"
     declare = '\n  parser.add_argument("--local-rank", "--local_rank", type=int)'
-    if parser.partial and other in parser.flags:
+    if parser.generated and other in parser.flags:
         fix = f"Launch with torchrun, or add this before the script's name:\n  {without}"
     else:
         fix = f"Declare both spellings:{declare}\nOr, if the script reads LOCAL_RANK, add before its name:\n  {without}"
@@ -43,17 +43,47 @@ def takes_its_flags(launch: Launch, arguments: Arguments, script: Script) -> Ite
     refused = [flag for flag in typed if flag[:2] == "--" and flag not in misplaced and not _accepts(parser, flag)]
     if not refused:
         return
-    import difflib
-
-    close = difflib.get_close_matches(refused[0], sorted(parser.flags), 1)
-    yield flagged(
+    yield failed(
         f"the script has no flag {shorten(listing(refused, 3), 50)}",
-        certain=True,
         cause=f"The parser at {parser.where} doesn't declare {listing(refused)}. {EXITS}",
-        fix=f"Remove {quote(refused[0])}"
-        + (f", or use the nearest that it has:\n  {quote(close[0])}" if close else "."),
+        fix=_instead(refused[0], parser.flags),
         data={"flags": refused, "parser": parser.where},
     )
+
+
+@check("launch")
+def trainer_takes_keywords(script: Script) -> Iterator[Finding]:
+    if not script.unknown_keywords:
+        return
+    first, names = script.unknown_keywords[0], [each.name for each in script.unknown_keywords]
+    yield failed(
+        f"the installed TrainingArguments has no {listing(names, 2)}",
+        cause=f"{first.where} passes {listing(names)}, so each rank would stop with a TypeError. The script was "
+        "written for another version of transformers.",
+        fix=_instead(first.name, first.known),
+        data={"keywords": names, "where": first.where},
+    )
+
+
+@check("launch")
+def one_device_per_rank(job: Job, training: Training) -> Iterator[Finding]:
+    spreads = training.device_map not in (None, "device") and training.certain("device_map")
+    if spreads and (job.nproc_per_node or 0) > 1 and not job.on_cpu and training.uses_trainer:
+        where = training.sources["device_map"].where
+        yield warned(
+            f'device_map="{training.device_map}" under {job.nproc_per_node} ranks',
+            cause=f"With it ({where}) each rank spreads the model over all the GPUs that it sees, and accelerate "
+            "refuses to train such a model in any distributed mode.",
+            fix="Leave device_map out, or give each rank its own GPU:\n"
+            '  device_map={"": int(os.environ["LOCAL_RANK"])}',
+        )
+
+
+def _instead(name: str, known: frozenset[str]) -> str:
+    import difflib
+
+    close = difflib.get_close_matches(name, sorted(known), 1, cutoff=0.75)
+    return f"Remove {quote(name)}" + (f", or use the nearest that there is:\n  {quote(close[0])}" if close else ".")
 
 
 def _accepts(parser: Parser, flag: str) -> bool:

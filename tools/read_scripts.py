@@ -82,7 +82,7 @@ def survey(root, verbose):
     files = sorted(path for suffix in ("py", "md", "sh") for path in root.rglob(f"*.{suffix}"))
     texts = {path: re.sub(r"\\ *\n", " ", path.read_text(errors="replace")) for path in files}
     near = [(path.parent if path.suffix != ".py" else path, text) for path, text in texts.items() if ".py " in text]
-    modules = {name for path in files for name in (path.stem, path.parent.name)}
+    modules = {path.parent.name if path.stem == "__init__" else path.stem for path in files if path.suffix == ".py"}
     totals, times = Counter(), []
     for path in (path for path in files if path.suffix == ".py" and TRAINS.search(texts[path])):
         if "__main__" not in texts[path] and not re.search(r"^\w*[tT]rainer\.train\(", texts[path], re.MULTILINE):

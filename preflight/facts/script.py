@@ -43,6 +43,14 @@ class Tracker(NamedTuple):
     has_key: bool = False  # the script logs in with a key of its own
 
 
+class Keyword(NamedTuple):
+    """One that the script surely gives to TrainingArguments, and that the installed transformers lacks."""
+
+    name: str
+    where: str
+    known: frozenset[str]
+
+
 class Parser(NamedTuple):
     """An argparse parser that exits on a flag which it doesn't declare."""
 
@@ -50,7 +58,8 @@ class Parser(NamedTuple):
     where: str  # the call of parse_args
     certain: bool
     abbreviations: bool = True
-    partial: bool = False  # HfArgumentParser: of the library's own flags, only --local_rank is listed
+    partial: bool = False  # a library's flags were not seen, so of those only --local_rank is listed
+    generated: bool = False  # from dataclasses, by HfArgumentParser
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +73,7 @@ class Script:
     missing: tuple[Import, ...] = ()
     declared: frozenset[str] = frozenset()  # its own options, by name_like_this
     parser: Parser | None = None  # None where unknown flags are let through, or not all flags were seen
+    unknown_keywords: tuple[Keyword, ...] = ()
     opens_config: bool = False  # it is seen to read the file of `Arguments`
     trainer: str | None = None  # the class that runs the job, as in "transformers.Trainer" or "trl.SFTTrainer"
     uses_accelerate: bool = False  # by itself or through a Trainer

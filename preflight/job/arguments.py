@@ -10,6 +10,8 @@ from preflight.files import BadFile, read_json, read_yaml
 from preflight.plugins import Unavailable
 
 CONFIG_FLAGS = ("config", "config_file", "config_path", "cfg")
+# How the names begin of the libraries' flags that take a truth value, for which "1" and "no" are such values too.
+SWITCHES = ("bf16", "fp16", "tf32", "do_", "use_", "load_in_", "gradient_checkpointing", "packing", "push_to_hub")
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 
 
@@ -26,7 +28,9 @@ def read_arguments(line: Sequence[str], environ: Environ) -> Arguments:
         elif name is not None:
             words[name] += (word,)
     flags = {
-        name: Setting(_value_of(values), Source("flag", typed[name]), literally(typed[name]) + " {}" * bool(values))
+        name: Setting(
+            _value_of(name, values), Source("flag", typed[name]), literally(typed[name]) + " {}" * bool(values)
+        )
         for name, values in words.items()
     }
     named = [*line[:1], *(word for flag in CONFIG_FLAGS for word in words.get(flag, ())[:1])]
@@ -72,7 +76,9 @@ def number_or_text(value: Any) -> Any:
     return value
 
 
-def _value_of(values: tuple[str, ...]) -> Any:
+def _value_of(name: str, values: tuple[str, ...]) -> Any:
+    if len(values) == 1 and name.startswith(SWITCHES) and truth(values[0]) is not None:
+        return truth(values[0])
     typed = [truth(word) if word.lower() in ("true", "false") else number_or_text(word) for word in values]
     return typed if typed[1:] else typed[0] if typed else True
 

@@ -98,6 +98,7 @@ NAMES: dict[str, tuple[Callable[[Any], Any], str]] = {
     "report_to": (trackers, "report_to"),
 }
 DATA = "train_file validation_file test_file data_path eval_data_path train_data_path data_file data_files train_data"
+DATA_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".parquet", ".arrow", ".gz", ".zst")
 LORA_SWITCHES = "use_peft use_lora lora_enable lora use_peft_lora enable_lora"
 LORA_CHOICES = "finetuning_type peft_method tuner_type train_type sft_type adapter"
 FOUR_BITS = "load_in_4bit q_lora use_qlora qlora use_4bit use_4bit_quantization"

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from preflight.job.script.values import ABSENT, MORE, UNKNOWN, Ranked, Thing, either, on_rank, ranked, truth
+from preflight.job.script.values import ABSENT, MORE, UNKNOWN, Ranked, Thing, either, on_rank, options, ranked, truth
 
 STEP_LIMIT = 100_000
 Exit = Literal["return", "raise"] | None  # how a block ends; `break` and `continue` count as "return"
@@ -47,6 +47,13 @@ class Call:
         if position is not None and position < len(self.args):
             return self.args[position]
         return either(default, UNKNOWN) if MORE in self.keywords else default
+
+    def handed(self) -> list[Any]:
+        """All that may be an argument, or an item of one."""
+        given = [*self.args, *self.keywords.values()]
+        items = [item for each in given if isinstance(each, list | tuple) for item in each]
+        items += [item for each in given if isinstance(each, dict) for item in each.values()]
+        return [option for each in (*given, *items) for option in options(each)]
 
 
 class Flow:

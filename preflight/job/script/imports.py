@@ -79,7 +79,8 @@ class Imports(Statements):
     def _note(self, top: str, where: str | None) -> None:
         lacking = where and self.reach.certain and self.modules.lacks(top) and not self.modules.find(top)
         if where and lacking and top not in self.missing:
-            self.missing[top] = Import(top, where, certain=not (self.path_extended or self.modules.has_hooks()))
+            extended = self.path_extended or "path" in self.library("sys").attrs or self.modules.has_hooks()
+            self.missing[top] = Import(top, where, certain=not extended)
 
     def _read(self, dotted: str) -> Scope | None:
         if dotted in self._own:

@@ -71,6 +71,15 @@ class Modules:
             return False
         return name.lower().replace("_", "-") not in self.python.packages
 
+    def trainer_fields(self, cls: str) -> frozenset[str]:
+        """The fields of the installed transformers' TrainingArguments or Seq2SeqTrainingArguments; else none."""
+        files = {"TrainingArguments": ["training_args"]}
+        files["Seq2SeqTrainingArguments"] = ["training_args", "training_args_seq2seq"]
+        found = self.find("transformers")
+        text = b"".join(_content(path.parent / f"{name}.py") for path in found[:1] for name in files.get(cls, ()))
+        fields = frozenset(name.decode() for name in re.findall(rb"\n    (\w+):", text))
+        return fields if "output_dir" in fields else frozenset()
+
     def has_hooks(self) -> bool:
         """Whether an archive on the path, or code that runs at start-up, may supply what we can't find."""
         sites = self.python.site_packages if self.python else ()
@@ -124,6 +133,6 @@ class Modules:
 
 def _content(path: Path) -> bytes:
     try:
-        return read_bytes(path, FILE_LIMIT)
+        return read_bytes(path)
     except (BadFile, Unavailable):
         return b""

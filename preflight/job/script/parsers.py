@@ -8,8 +8,8 @@ from preflight.facts.training import Arguments, Setting, Source
 from preflight.job import vocabulary
 from preflight.job.arguments import file_settings, literally, truth
 from preflight.job.script import values
-from preflight.job.script.calls import Calls
 from preflight.job.script.flow import Call
+from preflight.job.script.imports import Imports
 from preflight.job.script.values import ABSENT, MORE, UNKNOWN, Class, Function, Thing, either, fold, tagged
 
 MAKERS = ("argparse.ArgumentParser", "transformers.HfArgumentParser", "trl.TrlParser")
@@ -31,10 +31,11 @@ class Declared:
 
 
 class Parsers:
-    def __init__(self, reader: Calls, arguments: Arguments, local_rank: Any, version: tuple[int, ...] | None) -> None:
+    def __init__(self, reader: Imports, arguments: Arguments, local_rank: Any) -> None:
         """`local_rank` is the value of the flag that the launcher adds, if it adds one."""
-        self.reader, self.arguments, self.local_rank, self.version = reader, arguments, local_rank, version
+        self.reader, self.arguments, self.local_rank = reader, arguments, local_rank
         self.declared: set[str] = set()
+        self.defaults: dict[str, Setting] = {}  # of the options that were not given
         self.strict: list[Parser] = []
         self.opens_config = False
         self._parsers: dict[Thing, Declared] = {}
@@ -102,23 +103,30 @@ class Parsers:
         return space if call.name == "parse_args" and not results else (*results, *[space][: bool(flags)], MORE)
 
     def _is_argv(self, source: Any) -> bool:
-        return values.constant(source) and source == self.reader.library("sys").attrs["argv"][1:]  # type: ignore[attr-defined]
+        return values.constant(source) and source == self.reader.library("sys").attrs["argv"][1:]
 
     def _note_strict(self, parser: Declared, call: Call, flags: set[str], own: set[str]) -> None:
         lenient = call.get("return_remaining_strings") is not None or call.get("fail_with_unknown_args") is not None
+        lenient |= call.get("args_filename") is not None or call.get("args_file_flag") is not None
         if lenient or call.name not in ("parse_args", "parse_args_into_dataclasses", "parse_args_and_config"):
             return
         libraries = [base for cls in parser.types if (base := cls.base if isinstance(cls, Class) else cls) is not None]
         if not all(isinstance(base, Thing) and base.library in ("transformers", "trl") for base in libraries):
             return
-        names = own | {f"no_{name}" for name in own} | ({"local_rank"} if any(map(is_arguments, libraries)) else set())
+        modules = self.reader.modules
+        fields = [modules.trainer_fields(base.last) if base.library == "transformers" else () for base in libraries]
+        names = own.union(*fields, ["local_rank"] * any(map(is_arguments, libraries)) if not all(fields) else ())
+        names |= {f"no_{name}" for name in names}
         flags = flags | {f"--{name}" for name in names} | {"-h", "--help"}
-        if (self.version or HYPHENS_SINCE) >= HYPHENS_SINCE:
+        if (modules.version("transformers") or HYPHENS_SINCE) >= HYPHENS_SINCE:
             flags |= {"--" + name.replace("_", "-") for name in names}
         negatable = [o for o in parser.options if getattr(o.get("action"), "last", "") == "BooleanOptionalAction"]
         flags |= {"--no-" + flag[2:] for option in negatable for flag in option.args}
         exact = parser.made.get("allow_abbrev") is False
-        self.strict.append(Parser(frozenset(flags), call.where, call.reach.certain, not exact, bool(parser.types)))
+        partial = not all(fields) or call.name == "parse_args_and_config"
+        self.strict.append(
+            Parser(frozenset(flags), call.where, call.reach.certain, not exact, partial, bool(parser.types))
+        )
 
     def _options(self, parser: Declared, given: dict[str, Setting]) -> dict[Any, Any]:
         space: dict[Any, Any] = {}
@@ -146,7 +154,12 @@ class Parsers:
         default = UNKNOWN if option.get("required") else parser.defaults.get(name, default)
         if isinstance(default, str) and option.get("type") is not None:
             default = self.reader.call(option.get("type"), [default], {}, option.where)
-        return tagged(default, Setting(None, Source("script", option.where), literally(flag) + " {}"))
+        return self._kept(name, default, flag, option.where)
+
+    def _kept(self, name: str, default: Any, flag: str, where: str) -> Any:
+        origin = Setting(default if values.scalar(default) else None, Source("script", where), literally(flag) + " {}")
+        self.defaults[name] = origin
+        return tagged(default, origin)
 
     def _given(self, option: Call, typed: Setting) -> Any:
         action, count = option.get("action"), option.get("nargs")
@@ -178,8 +191,7 @@ class Parsers:
             return self.reader.library_attribute(UNKNOWN, name)
         if name not in given:
             default = False if f"no_{name}" in given else cls.member(name)
-            origin = Setting(None, Source("script", where), f"--{name} {{}}")
-            return UNKNOWN if default is ABSENT else tagged(default, origin)
+            return UNKNOWN if default is ABSENT else self._kept(name, default, f"--{name}", where)
         typed, kind = given[name], ast.unparse(cls.fields[name]).lower()
         words = self.arguments.words.get(_name(typed.source.where), ()) if typed.source.kind == "flag" else None
         if words is None:

@@ -10,7 +10,7 @@ from preflight.facts.training import Arguments
 from preflight.job import vocabulary
 from preflight.job.script import values
 from preflight.job.script.expressions import lookup, spread
-from preflight.job.script.flow import Call
+from preflight.job.script.flow import Call, joined
 from preflight.job.script.imports import Imports
 from preflight.job.script.modules import FAMILIAR, Modules
 from preflight.job.script.parsers import Parsers, is_arguments
@@ -34,7 +34,7 @@ LOCAL_RANKS = ("local_rank", "local_process_index", "get_local_rank", "LOCAL_RAN
 FIRST = ("is_main_process", "is_world_process_zero", "is_global_zero")
 LOCALLY_FIRST = ("is_local_main_process", "is_local_process_zero", "should_save")
 SET_BY_LAUNCHERS = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "OMP_NUM_THREADS")
-EXTENDS_PATH = ("sys.path.", "sys.meta_path.", "site.", "os.system", "subprocess.", "pip.", "runpy.", "builtins.exec")
+EXTENDS_PATH = ("sys.path.", "site.", "os.system", "subprocess.", "pip.", "runpy.", "builtins.exec")
 CHANGES_PATH = ("rootutils", "pyrootutils", "autoroot")
 
 
@@ -45,7 +45,7 @@ class Reader(Imports):
         self.rank = ranked(0, 1) if job.distributed else UNKNOWN
         self.local_rank = ranked(0, 1) if job.distributed and job.nproc_per_node != 1 else UNKNOWN
         injected = self.local_rank if job.program.injected else None
-        self.parsers = Parsers(self, arguments, injected, modules.version("transformers"))
+        self.parsers = Parsers(self, arguments, injected)
         self.environ: dict[Any, Any] = {**job.env, **dict.fromkeys(SET_BY_LAUNCHERS, UNKNOWN)}
         self.environ |= {"RANK": fold(str, self.rank), "LOCAL_RANK": fold(str, self.local_rank)}
         self.environ |= {"WORLD_SIZE": str(job.world_size)} if job.distributed and job.world_size else {}
@@ -65,9 +65,13 @@ class Reader(Imports):
             return thing.attrs if thing.name in ("object()", "argparse.Namespace()") else UNKNOWN
         if name in ("module", "model_wrapped") and thing.made:
             return thing.attrs.get("model", thing)
-        if MORE not in thing.attrs and thing.made and (default := _default(thing, name)) is not ABSENT:
+        if (
+            MORE not in thing.attrs
+            and thing.made
+            and (default := _default(thing, name, self.modules.version("trl"))) is not ABSENT
+        ):
             return default
-        if thing.name == "sys" and name == "modules":
+        if thing.name == "sys" and name in ("path", "meta_path", "modules"):
             self.path_extended = True
         return Thing(f"{thing.name[:200]}.{name}", {}, thing)
 
@@ -82,7 +86,7 @@ class Reader(Imports):
         call.result.attrs |= keywords
         call.result.made |= call.name[:1].isupper() or call.name == "from_pretrained"
         self.calls.append(call)
-        for handler in (self.parsers.handle, self._wrapper, self._standard):
+        for handler in (self.parsers.handle, self._wrapper, self._trl, self._standard):
             if (result := handler(call)) is not ABSENT:
                 call.result = result
                 return result
@@ -112,9 +116,9 @@ class Reader(Imports):
                 return self.attribute(owner, "__dict__")
             case "isinstance", [value, Thing() as kind] if kind.name in TYPES:
                 return fold(lambda known: isinstance(known, TYPES[kind.name]), value)
-            case "open", [path, *_]:
-                return Thing("builtins.open()", {"path": path})
-        return ABSENT if name in ("exit", "quit", "exec") else UNKNOWN
+            case "isinstance", [str(), Thing() as kind] if kind.library == "io":
+                return False
+        return ABSENT if name in ("exit", "quit", "exec", "open") else UNKNOWN
 
     def _getattr(self, owner: Any, key: Any, default: list[Any]) -> Any:
         if not isinstance(key, str):
@@ -160,6 +164,24 @@ class Reader(Imports):
             return owner
         return ABSENT
 
+    def _trl(self, call: Call) -> Any:
+        """TRL's helpers that turn its ModelConfig into PEFT's and bitsandbytes' configs."""
+        settings = call.args[0] if call.library == "trl" and call.args else UNKNOWN
+
+        def made(name: str, on: Any, **keys: str) -> Any:
+            keywords = {key: self.attribute(settings, field) for key, field in keys.items()}
+            config = None if values.truth(on) is False else self.call(Thing(name), [], keywords, call.where)
+            return joined(on, config, None)
+
+        if call.name == "get_peft_config":
+            on = self.attribute(settings, "use_peft")
+            return made("peft.LoraConfig", on, r="lora_r", target_modules="lora_target_modules")
+        if call.name == "get_quantization_config":
+            bits = {name: name for name in ("load_in_4bit", "load_in_8bit")}
+            on = fold(lambda *each: any(each), *(self.attribute(settings, name) for name in bits))
+            return made("transformers.BitsAndBytesConfig", on, bnb_4bit_use_double_quant="use_bnb_nested_quant", **bits)
+        return {"": self.local_rank} if call.name == "get_kbit_device_map" else ABSENT
+
     def _train(self, trainer: Thing) -> None:
         """The Trainer calls its own overridden methods and its callbacks."""
         known = {name: trainer.attrs[name] for name in ("model", "args") if name in trainer.attrs}
@@ -176,6 +198,8 @@ class Reader(Imports):
         name, first = call.target.name, call.args[0] if call.args else None
         if name in SAME and call.args:
             return call.args[-1] if name == "typing.cast" else first if len(call.args) == 1 else UNKNOWN
+        if name == "builtins.open":
+            call.result.attrs["file"] = call.get("file", 0)
         if name == "os.getenv":
             return self._method(self.environ, "get", [*call.args, *call.keywords.values()], {})
         if name == "dataclasses.field":
@@ -184,7 +208,7 @@ class Reader(Imports):
         if name in ("torch.distributed.is_initialized", "torch.distributed.is_available") and self.rank is not UNKNOWN:
             return True
         if name in ("yaml.safe_load", "yaml.load", "json.load") and isinstance(first, Thing):
-            return self._config(first.attrs.get("path"), call)
+            return self._config(first.attrs.get("file"), call)
         if name.startswith("dotenv."):
             self.environ[MORE] = UNKNOWN
         if name.startswith(EXTENDS_PATH) or call.library in CHANGES_PATH:
@@ -215,9 +239,11 @@ class Reader(Imports):
                 self.blur(argument.attrs)
 
 
-def _default(thing: Thing, name: str) -> Any:
+def _default(thing: Thing, name: str, trl: tuple[int, ...] | None) -> Any:
     if thing.library == "trl" and thing.last == "ModelConfig":
-        return vocabulary.TRL_MODEL_DEFAULTS.get(name, ABSENT) if name != "dtype" else ABSENT
+        if name == "dtype" and (trl is None or trl >= vocabulary.TRL_LOADS_FP32):
+            return "float32" if trl else ABSENT
+        return vocabulary.TRL_MODEL_DEFAULTS.get(name, ABSENT)
     if not is_arguments(thing) or name == "do_eval":
         return ABSENT
     if thing.library != "transformers" and name in ("bf16", "gradient_checkpointing", "learning_rate"):

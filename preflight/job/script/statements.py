@@ -101,6 +101,8 @@ class Statements(Calls):
                 if not values.scalar(key):
                     self.blur(table)
                 else:
+                    if isinstance(option, Thing) and option.cls and option.cls.member(key) is not values.ABSENT:
+                        table.setdefault(key, option.cls.member(key))
                     new = value if option is owner else values.either(value, table.get(key, values.ABSENT))
                     own = isinstance(option, Scope) or (isinstance(option, Thing) and option.name == "object()")
                     self.write(table, key, new, optional=not own)
@@ -118,10 +120,24 @@ class Statements(Calls):
         if not isinstance(node, ast.While):
             self.assign(node.target, UNKNOWN, scope)
         returned = len(scope.returns)
+        self._unsettle(node.body, scope)
         self.maybe(lambda: self.block(node.body, scope))
         self.maybe(lambda: self.block(node.orelse, scope))
         self.early_returns += len(scope.returns) > returned
         self.reach = self.reach._replace(certain=self.reach.certain and len(scope.returns) == returned)
+
+    def _unsettle(self, body: list[ast.stmt], scope: Scope) -> None:
+        """Some of these statements may have run already, so the constants that they assign are no longer known."""
+        for node in body:
+            targets = node.targets if isinstance(node, ast.Assign) else [getattr(node, "target", None)]
+            for target in (part for each in targets for part in getattr(each, "elts", [each])):
+                simple = isinstance(getattr(target, "value", target), ast.Name)
+                if target and simple and (not isinstance(target, ast.Name) or target.id in scope.names):
+                    old = self.value(target, scope)
+                    if not isinstance(old, Thing) or old is UNKNOWN:
+                        self.assign(target, values.either(old, UNKNOWN), scope)
+            for part in ("body", "orelse", "handlers", "finalbody") if not hasattr(node, "decorator_list") else ():
+                self._unsettle(getattr(node, part, []), scope)
 
     def _with(self, node: ast.With | ast.AsyncWith, scope: Scope) -> Exit:
         before = self.reach.contexts
@@ -144,6 +160,7 @@ class Statements(Calls):
             return self.block(node.body, scope) or self.block(node.orelse, scope)
 
         def recover() -> Exit:
+            self._unsettle(node.body, scope)
             endings = [self.block(handler.body, scope) for handler in handlers]
             return endings[0] if all(endings) else None
 

@@ -19,7 +19,7 @@ from preflight.text import quote
 
 FIELDS = {field.name for field in dataclasses.fields(Training)}
 # Whether the script honours these shows only in what it does with the model.
-SHOWN_BY_USE = {*vocabulary.NAMES["model"][1].split(), "torch_dtype", "dtype", "attn_implementation", "bf16", "fp16"}
+SHOWN_BY_USE = {*vocabulary.NAMES["model"][1].split(), "torch_dtype", "dtype", "attn_implementation"}
 
 
 def read_training(
@@ -62,7 +62,7 @@ def read_training(
 
 def _honoured(arguments: Arguments, script: Script | None) -> dict[str, Setting]:
     """A flag is a guess until the script is seen to declare it, or to hand it to a Trainer."""
-    declared = script.declared - SHOWN_BY_USE if script else frozenset()
+    declared = script.declared - SHOWN_BY_USE - {"bf16", "fp16"} if script else frozenset()
     if script and script.trainer:
         declared -= {"batch_size", *vocabulary.TRAINER_DEFAULTS}
     typed = {**file_settings(arguments), **arguments.flags}
@@ -72,7 +72,7 @@ def _honoured(arguments: Arguments, script: Script | None) -> dict[str, Setting]
         given = {name: each for name, each in given.items() if name not in vocabulary.TRAINER_DEFAULTS}
     for name, each in script.arguments.items() if script else ():
         if each.certain or each.value is not None or name not in given:
-            given[name] = each
+            given[name] = each.guessed(name in SHOWN_BY_USE)
     return given
 
 

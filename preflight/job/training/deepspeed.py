@@ -127,7 +127,8 @@ def _take_fields(draft: Draft, given: Setting, used: DeepSpeed) -> None:
     batch = {"micro_batch": "train_micro_batch_size_per_gpu", "gradient_accumulation": "gradient_accumulation_steps"}
     for field, key in batch.items():
         size = vocabulary.positive(used.config.get(key))
-        if size and field not in draft.values:  # a loader of the script's own may well use another size
+        unset = field not in draft.values or draft.values[field].source.kind == "default"
+        if size and unset:  # a loader of the script's own may well use another size
             draft.values[field] = Setting(size, given.source, f'"{key}": {{}}').guessed(field == "micro_batch")
     if (vocabulary.positive(used.get("tensor_parallel.autotp_size")) or 1) > 1:
         draft.set("unmodelled", given, (*(draft.value("unmodelled") or ()), "tensor parallelism"))

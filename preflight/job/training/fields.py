@@ -101,17 +101,15 @@ def _read_precision(draft: Draft, given: dict[str, Setting]) -> None:
 
 def _read_data(draft: Draft, given: dict[str, Setting]) -> None:
     """Only what looks like a file: the same flags also take the names of data sets."""
-    suffixes = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".parquet", ".arrow", ".gz", ".zst")
     found = [
         (file, given[name])
         for name in words.DATA.split()
         if name in given
         for file in (given[name].value if isinstance(given[name].value, list) else [given[name].value])
-        if isinstance(file, str) and file.endswith(suffixes) and not set(file) & set("*?[{,:")
+        if isinstance(file, str) and file.endswith(words.DATA_SUFFIXES) and not set(file) & set("*?[{,:")
     ]
     if found:
-        basis = min((each for _, each in found), key=lambda each: each.certain)
-        draft.set("data_files", basis, tuple(file for file, _ in found))
+        draft.set("data_files", found[0][1].guessed(not draft.recipe), tuple(file for file, _ in found))
 
 
 def _read_unmodelled(draft: Draft, given: dict[str, Setting]) -> None:
@@ -148,13 +146,25 @@ def settle(draft: Draft) -> None:
             basis = weights.guessed(not (precision and precision.certain))
             draft.set("precision", basis, weights.value)
             draft.set("pure", basis, True)
-    plain = draft.recipe or (draft.complete and not {"fsdp", "deepspeed"} & draft.given.keys())
-    if plain:
+    if draft.script and draft.script.changes_folder:  # a relative path may then mean another file
+        for field in draft.values.keys() & {"model", "output_dir", "data_files"}:
+            draft.values[field] = draft.values[field].guessed(draft.values[field].source.kind != "option")
+    if draft.recipe or _surely_unsharded(draft):
         draft.values.setdefault("strategy", Setting("ddp", Source("default")))
     if "strategy" in draft.values:
         draft.values.setdefault(
             "offload", Setting("none", Source("default")).guessed(not draft.values["strategy"].certain)
         )
+
+
+def _surely_unsharded(draft: Draft) -> bool:
+    script = draft.script
+    if not script or script.unread or script.deepspeed or draft.value("unmodelled"):
+        return False
+    asked = [draft.given[name] for name in ("fsdp", "deepspeed") if name in draft.given]
+    seen = draft.complete if script.trainer else script.uses_accelerate
+    switched = any(name.startswith("ACCELERATE_USE_") for name in script.environment)
+    return seen and not switched and all(each.certain and not each.value for each in asked)
 
 
 def usual_spellings(draft: Draft) -> dict[str, str]:

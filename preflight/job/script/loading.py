@@ -1,0 +1,155 @@
+"""Which model the script loads, in which form, and what part of it is trained."""
+
+from typing import Any
+
+from preflight.job import vocabulary
+from preflight.job.script.evidence import Evidence
+from preflight.job.script.flow import Call
+from preflight.job.script.modules import FAMILIAR
+from preflight.job.script.values import MORE, Either, Thing, each, options, truth
+
+NOT_MODELS = ("Tokenizer", "Processor", "Config", "Extractor", "Scheduler")
+GENERATIVE = ("CausalLM", "LMHead", "ConditionalGeneration", "ImageTextToText", "Seq2Seq", "Vision2Seq", "Language")
+ADAPTERS = ("get_peft_model", "inject_adapter_in_model", "add_adapter", "load_adapter")
+PATCHES = {"attention": ("sdpa", "flash_attn", "xformers"), "fused_loss": (True, "liger_kernel", "cut_cross_entropy")}
+DTYPE_KEYWORD_SINCE = (4, 56)  # before this transformers it is torch_dtype
+
+
+def read_loading(evidence: Evidence) -> None:
+    load, alone = _trained_load(evidence)
+    if load is None:
+        return
+    take, sure = evidence.take, alone and load.library in ("transformers", "trl", "peft", "liger_kernel")
+    name = load.get("pretrained_model_name_or_path model_name", 0)
+    take("model", load, name, vocabulary.text, alone and not {"subfolder", "gguf_file"} & load.keywords.keys())
+    for field, key in (("model_revision", "revision"), ("model_cache_dir", "cache_dir")):
+        if key in load.keywords:
+            take(field, load, load.keywords[key], vocabulary.text, alone)
+    modern = (evidence.reader.modules.version("transformers") or DTYPE_KEYWORD_SINCE) >= DTYPE_KEYWORD_SINCE
+    key = "dtype" if modern and "torch_dtype" not in load.keywords else "torch_dtype"
+    take("weights_dtype", load, load.get("dtype torch_dtype"), vocabulary.load_dtype, sure, key)
+    take("low_cpu_mem_usage", load, load.get("low_cpu_mem_usage"), bool, sure, "low_cpu_mem_usage")
+    take("device_map", load, each(_placement, load.get("device_map")), sure=sure)
+    take("attention", load, _attention(load), vocabulary.attention, sure, "attn_implementation")
+    if not any(word in load.target.name for word in GENERATIVE) and load.library != "trl":
+        take("objective", load, "other", sure=sure)
+    _read_changes(evidence, load)
+    _read_tuning(evidence, load, sure)
+
+
+def _trained_load(evidence: Evidence) -> tuple[Call | None, bool]:
+    """The load of the model that is trained, and whether it surely is that one."""
+    trainer = evidence.trainer
+    name = trainer.get("model", 0) if trainer and trainer.library == "trl" else None
+    if trainer and all(isinstance(option, str) for option in options(name)):
+        return _load_by_trl(evidence, trainer, name), trainer.reach.certain
+    wrappers = evidence.named("prepare FullyShardedDataParallel fully_shard DistributedDataParallel")
+    trained = [call.get("model module", 0) for call in (*evidence.trainers, *wrappers)]
+    trained += [call.get("model", 1) for call in evidence.calls if call.target.name == "deepspeed.initialize"]
+    loads = [call for call in evidence.calls if _is_load(call)]
+    chosen = [call for call in loads if any(call.result in options(model) for model in trained)]
+    if not loads:
+        return None, False
+    load = (chosen or loads)[0]
+    return load, load.reach.certain and (any(load.result is model for model in trained) or not (trained or loads[1:]))
+
+
+def _is_load(call: Call) -> bool:
+    kind = call.target.name.removesuffix(".from_pretrained").rpartition(".")[2]
+    wraps = call.library == "peft" and not kind.startswith("Auto")
+    model = ("Model" in kind or "For" in kind) and not any(word in kind for word in NOT_MODELS)
+    return call.name == "from_pretrained" and model and not wraps
+
+
+def _load_by_trl(evidence: Evidence, trainer: Call, name: Any) -> Call:
+    """TRL's trainers take a model's name, and load it with `model_init_kwargs`."""
+    made = trainer.get("args", 1)
+    given = made.attrs.get("model_init_kwargs") if isinstance(made, Thing) else None
+    keywords = dict(given) if isinstance(given, dict) else {} if given is None else {MORE: MORE}
+    recent = (evidence.reader.modules.version("trl") or vocabulary.TRL_LOADS_FP32) >= vocabulary.TRL_LOADS_FP32
+    if recent and not {"dtype", "torch_dtype", MORE} & keywords.keys():
+        keywords["dtype"] = "fp32"
+    if "quantization_config" in trainer.keywords:
+        keywords["quantization_config"] = trainer.keywords["quantization_config"]
+    return Call(Thing("trl.from_pretrained"), [name], keywords, trainer.where, trainer.reach)
+
+
+def _placement(device_map: Any) -> Any:
+    if device_map in (None, "auto", "balanced", "balanced_low_0", "sequential"):
+        return device_map
+    if isinstance(device_map, Thing) and device_map.library != "torch":
+        return device_map
+    return None if device_map == "cpu" else "device"
+
+
+def _attention(load: Call) -> Any:
+    kind = load.get("attn_implementation", None, "flash" if load.get("use_flash_attention_2") is True else None)
+    if kind is None and isinstance(config := load.get("config"), Thing):
+        return config.attrs.get("_attn_implementation", config.attrs.get("attn_implementation"))
+    return kind
+
+
+def _read_changes(evidence: Evidence, load: Call) -> None:
+    """What is done to the model besides its load."""
+    take = evidence.take
+    for field, (value, *libraries) in PATCHES.items():  # a script that imports these patches the model's code
+        unset = field not in evidence.values or evidence.values[field].value is None
+        if unset and evidence.reader.libraries.keys() & libraries:
+            take(field, load, value, sure=False)
+    for call in evidence.calls:
+        if call.name in ("gradient_checkpointing_enable", "apply_activation_checkpointing"):
+            take("gradient_checkpointing", call, True)
+        elif call.name == "prepare_model_for_kbit_training" and call.get("use_gradient_checkpointing") is None:
+            take("gradient_checkpointing", call, True, sure=False)
+        elif call.library == "liger_kernel":
+            take("fused_loss", call, True)
+        elif call.target.owner is load.result and call.name in ("half", "bfloat16", "float", "to"):
+            casts = [word for word in (call.name, *call.args, call.get("dtype")) if isinstance(word, str)]
+            if cast := next(filter(None, map(vocabulary.dtype, casts)), None):
+                take("weights_dtype", call, cast, sure=False)
+
+
+def _read_tuning(evidence: Evidence, load: Call, sure: bool) -> None:
+    reader, trainer = evidence.reader, evidence.trainer
+    adapters = [call for call in evidence.calls if _adapts(call, load)]
+    by_trainer = truth(trainer.get("peft_config")) if trainer else False
+    adapters += [trainer] if trainer and by_trainer is not False else []
+    if not adapters:
+        hidden = reader.freezes or reader.unread or any(_may_change(call, load) for call in evidence.calls)
+        evidence.take("tuning", load, "full", sure=sure and not hidden)
+        return
+    call = max(adapters, key=lambda each: each.reach.certain)
+    sure = call is not trainer or bool(by_trainer)
+    evidence.take("tuning", call, "lora", sure=sure)
+    for made in (configs := evidence.named("LoraConfig"))[:1]:
+        evidence.take("lora_rank", made, made.get("r", None, 8), vocabulary.positive, not configs[1:], "r")
+        evidence.take("lora_targets", made, made.get("target_modules"), vocabulary.targets, not configs[1:])
+    _read_quantization(evidence, load, call, sure)
+
+
+def _read_quantization(evidence: Evidence, load: Call, adapter: Call, sure: bool) -> None:
+    given = load.get("quantization_config")
+    for settings in (*(config.attrs for config in options(given) if isinstance(config, Thing)), load.keywords):
+        for bits in (4, 8):
+            if (on := truth(settings.get(f"load_in_{bits}bit", False))) is not False:
+                sure = sure and bool(on) and not isinstance(given, Either)
+                evidence.take("tuning", adapter, "qlora", sure=sure)
+                evidence.take("quantization_bits", load, bits, sure=sure)
+                evidence.take("double_quantization", load, settings.get("bnb_4bit_use_double_quant"), bool, sure)
+                return
+    if truth(given) is not False:
+        evidence.values["tuning"] = evidence.values["tuning"].guessed()
+
+
+def _adapts(call: Call, load: Call) -> bool:
+    wraps = call.library == "peft" and call.name == "from_pretrained"
+    if call.name not in ADAPTERS and not wraps:
+        return False
+    return call is load or load.result in (call.target.owner, *options(call.get("model", 0)))
+
+
+def _may_change(call: Call, load: Call) -> bool:
+    """Whether the call may freeze the model, or adapt it where we can't see."""
+    if "freeze" in call.name or "adapter" in call.name or (call.name == "requires_grad_" and call.args != [True]):
+        return True
+    return (call.library not in FAMILIAR or call.library == "peft") and load.result in call.handed()
