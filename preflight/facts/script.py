@@ -43,6 +43,14 @@ class Tracker(NamedTuple):
     has_key: bool = False  # the script logs in with a key of its own
 
 
+class Pretrained(NamedTuple):
+    """A call of from_pretrained, for a model or a tokenizer, that is surely reached with this name."""
+
+    name: str
+    tokenizer: bool = False
+    keywords: frozenset[str] = frozenset()  # those that may be set; "**" where not all were seen
+
+
 class Keyword(NamedTuple):
     """One that the script surely gives to TrainingArguments, and that the installed transformers lacks."""
 
@@ -87,5 +95,6 @@ class Script:
     cpu_only: bool = False  # it is seen to use no GPU
     environment: Mapping[str, str | None] = field(default_factory=dict)  # what it may set; None for a computed value
     changes_folder: bool = False  # it may call os.chdir, so a relative path may mean another file
+    pretrained: tuple[Pretrained, ...] = ()
     saves: tuple[Save, ...] = ()
     trackers: tuple[Tracker, ...] = ()

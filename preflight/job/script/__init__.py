@@ -20,7 +20,7 @@ from preflight.facts.training import Arguments
 from preflight.job.script import effects, values
 from preflight.job.script.evidence import Evidence
 from preflight.job.script.flow import Exhausted
-from preflight.job.script.loading import read_loading
+from preflight.job.script.loading import find_pretrained, read_loading
 from preflight.job.script.modules import Modules
 from preflight.job.script.reader import Reader
 from preflight.job.script.saves import find_saves
@@ -84,6 +84,7 @@ def _describe(path: Path, reader: Reader) -> Script:
         cpu_only=effects.cpu_only(evidence),
         environment={k: str(v) if isinstance(v, str) else None for k, v in changed.items() if isinstance(k, str)},
         changes_folder=moves,
+        pretrained=find_pretrained(evidence),
         saves=find_saves(evidence),
         trackers=effects.trackers(evidence),
     )

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from preflight.facts.script import Pretrained
 from preflight.job import vocabulary
-from preflight.job.script.evidence import Evidence
+from preflight.job.script.evidence import Evidence, setting
 from preflight.job.script.flow import Call
 from preflight.job.script.modules import FAMILIAR
 from preflight.job.script.values import MORE, Either, Thing, each, options, truth
@@ -35,6 +36,17 @@ def read_loading(evidence: Evidence) -> None:
         take("objective", load, "other", sure=sure)
     _read_changes(evidence, load)
     _read_tuning(evidence, load, sure)
+
+
+def find_pretrained(evidence: Evidence) -> tuple[Pretrained, ...]:
+    found = []
+    for call in evidence.named("from_pretrained"):
+        tokenizer = call.library == "transformers" and "Tokenizer" in call.target.name
+        name = setting(call.get("pretrained_model_name_or_path model_name", 0), call, vocabulary.text)
+        if name.certain and name.value and (tokenizer or _is_load(call)):
+            given = (key for key, value in call.keywords.items() if value is not None)
+            found.append(Pretrained(name.value, tokenizer, frozenset("**" if key is MORE else key for key in given)))
+    return tuple(found)
 
 
 def _trained_load(evidence: Evidence) -> tuple[Call | None, bool]:
