@@ -103,15 +103,16 @@ class Engine:
         return None
 
     def _run(self, wanted: list[Task]) -> None:
-        waiting: dict[Task, None] = {}
+        needed: dict[Task, None] = {}
         while wanted:
-            if (task := wanted.pop(0)) not in waiting and task not in self._running:
-                waiting[task] = None
+            if (task := wanted.pop(0)) not in needed:
+                needed[task] = None
                 wanted += filter(None, (self._probe_for(need.fact) for need in task.needs))
-        while waiting or self._running:
+        waiting = [task for task in needed if task not in self._running]
+        while waiting or not self._running.isdisjoint(needed):
             ready = [task for task in waiting if all(need.fact in self._results for need in task.needs)]
             for task in ready:
-                del waiting[task]
+                waiting.remove(task)
                 self._start(task)
             if not self._running:
                 for task in waiting:

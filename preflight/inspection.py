@@ -11,7 +11,7 @@ from typing import Any
 from preflight.catalog import Catalog, discover
 from preflight.engine import Engine
 from preflight.facts.command import Command
-from preflight.facts.gpus import Gpus
+from preflight.facts.gpus import Driver, Gpus
 from preflight.facts.host import Host
 from preflight.facts.job import Job
 from preflight.facts.model import Model
@@ -151,8 +151,7 @@ def prepare(
     """Set an inspection up. `given` facts are not probed. With `machine`, a snapshot's facts, this one isn't read."""
     started, options = time.monotonic(), options or Options()
     timeout = options.timeout or TIMEOUT
-    catalog = discover(patience=timeout / 3)
-    _refuse_unknown_ids(options, catalog)
+    catalog = Catalog()
     command, environ = read_command(words, os.environ if env is None else env, working_folder() / (cwd or ""))
     elsewhere = None
     if machine is not None:
@@ -163,6 +162,10 @@ def prepare(
     facts = {**(machine or {}), Command: command, Environ: environ, Options: options, **(given or {})}
     first_part = min(timeout, TIMEOUT) if options.live or options.peers else timeout
     engine = Engine(catalog, facts, timeout=first_part - (time.monotonic() - started), elsewhere=elsewhere)
+    if Gpus not in facts:  # the driver answers while the rest loads
+        catalog.load("gpus", "preflight.probes.gpus")
+        engine.begin(Driver)
+    _refuse_unknown_ids(options, discover(timeout / 3, catalog))
     return Inspection(command, environ, options, catalog, engine, started)
 
 
