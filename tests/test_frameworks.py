@@ -96,6 +96,8 @@ axolotl train --num-processes 2 --main-process-port=7 ax.yml --micro-batch-size=
   => nproc_per_node=2 master_port=7 micro_batch=3 precision=fp16 tuning=qlora
 axolotl train ax.yml --launcher torchrun -- --nnodes 2 --nproc_per_node 4 --rdzv_endpoint n0:7
   => world_size=8 rendezvous=c10d master_port=7
+axolotl train ax.yml --float16 --bf16 false --base-model 007
+  => precision=fp16 pure=True model=007
 axolotl train ax.yml --no-accelerate
   => nproc_per_node=1
 axolotl train ax_fsdp.yml -- --num_processes 4
@@ -126,7 +128,7 @@ swift sft --config swift.yaml --max_length 7
 NPROC_PER_NODE=8 swift sft --model_id_or_path org/m --sft_type full --batch_size 2 --deepspeed default-zero2
   => model=org/m tuning=full micro_batch=2 strategy=zero2
 NPROC_PER_NODE=8 swift pt --model org/m --fsdp fsdp2
-  => strategy=fsdp tuning=full
+  => strategy=fsdp tuning=lora
 NPROC_PER_NODE=2 swift sft --model org/m
   => nproc_per_node=2 unmodelled=('amodelsplitacrossGPUs',)
 deepspeed --module openrlhf.cli.train_dpo --pretrain org/m --bf16 --adam_offload --lora_rank 4
@@ -165,6 +167,7 @@ def test_a_healthy_line(folder, line, expected):
     ("line", "versions", "says"),
     [
         ("lmf train gone.yaml", {}, "gone.yaml does not exist"),
+        ("lmf train LF.YAML", {}, "doesn't end in .yaml"),
         ("lmf train list.yaml", {}, "holds no settings"),
         ("lmf train twice.yaml", {"llamafactory": "0.9.4"}, "second time on line 2"),
         ("lmf train lf.yaml --cutoff_len 9", {}, "cutoff_len=VALUE"),
@@ -284,33 +287,19 @@ def test_references_cannot_blow_up(folder):
     assert read("lmf train bomb.yaml", folder).training.output_dir is None
 
 
-PLUGIN = """
-from preflight.facts.job import Launcher
-from preflight.facts.recipe import Recipe
-from preflight.job.frameworks.launching import launch_through
-
-NAME = "acme"
-
-def launch(command, context):
-    line = ["torchrun", f"--nproc_per_node={command.arguments[0]}"]
-    return launch_through(line, command, context, Launcher(name=NAME))
-
-def recipe(task, arguments, job, context):
-    return Recipe(framework=NAME, values={"model": arguments[-1]})
-"""
-
-
-def test_a_plugin_adds_a_framework(folder, monkeypatch):
-    (folder / "acme_preflight.py").write_text(PLUGIN)
+def test_the_manuals_plugin_adds_a_framework(folder, monkeypatch):
+    manual = (Path(__file__).parent.parent / "docs/frameworks.md").read_text()
+    (folder / "acme_preflight.py").write_text(manual.partition("```python\n")[2].partition("```")[0])
+    (folder / "acme.yaml").write_text("base: org/m\n")
     (info := folder / "acme-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: acme\nVersion: 1\n")
     (info / "entry_points.txt").write_text(
         "[preflight.frameworks]\nacme = acme_preflight\nacme.train = acme_preflight\n"
     )
     monkeypatch.syspath_prepend(folder)
-    own = read("acme 4 org/m", folder)
-    assert (own.job.framework, own.job.nproc_per_node, own.training.model) == ("acme", 4, "org/m")
-    assert read("torchrun -m acme.train org/n", folder).training.model == "org/n"
+    own = read("acme train acme.yaml", folder)
+    assert (own.job.framework, own.job.nproc_per_node, own.training.model) == ("acme", 8, "org/m")
+    assert read("torchrun -m acme.train acme.yaml", folder).training.seq_len == 2048
 
 
 KEYS = st.from_regex(r"[a-z_]{1,8}(\.[a-z_]{1,8})?", fullmatch=True)

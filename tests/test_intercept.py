@@ -94,7 +94,7 @@ def test_the_launcher_gets_what_it_would_have_got(work, script, env):
     (work / "own.sh").write_text("export FROM_BASH_ENV=1\n")
     results = [run(work, script, wrapped=wrapped, **env) for wrapped in (True, False)]
     ((arguments, variables, _),), ((plain_arguments, plain_variables, _),) = map(launches, results)
-    assert "No blockers" in results[0].stderr or "Ready" in results[0].stderr
+    assert " passed" in results[0].stderr
     assert arguments == plain_arguments
     assert variables | {"_": ""} == plain_variables | {"_": ""}
 
@@ -116,6 +116,12 @@ def test_a_call_in_the_background_is_checked_and_keeps_its_pid(work):
     result = run(work, "PYTHONPATH=. nohup torchrun train.py & echo $!; wait")
     assert str(launches(result)[0][2]) in result.stdout.splitlines()
     assert "Not ready" in run(work, f"nohup torchrun {BAD} &").stderr
+
+
+def test_a_call_that_the_script_checks_itself_is_checked_once(work):
+    result = run(work, f"python -m preflight run --only=launch --warn-only=launch -- torchrun {BAD}")
+    assert (len(launches(result)), result.stderr.count("can't be '0'")) == (1, 1)
+    assert NONE_SEEN not in result.stderr
 
 
 def test_options_reach_the_inner_check(work):

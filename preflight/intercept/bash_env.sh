@@ -11,7 +11,7 @@ __preflight_trap='{
         *) export PYTHONPATH=$__preflight_hook:$PYTHONPATH || : ;;
     esac
     case $BASH_COMMAND in
-        trap\ *RETURN*) set +T ;;  # else the trap of the script would be inherited by the functions that it calls
+        trap\ *RETURN*) set +T ;;
         *PYTHONPATH=*) export PATH=$__preflight_shims:${PATH-} || : ;;
     esac
 } 2>/dev/null'
@@ -22,5 +22,5 @@ if [[ -n ${_PREFLIGHT_BASH_ENV-} ]]; then
     eval "__preflight_own=\"${_PREFLIGHT_BASH_ENV//\"/\\\"}\""  # bash expands BASH_ENV in this way
     [[ ! -e $__preflight_own ]] || . "$__preflight_own"
 fi
-set -T
+set -T  # so the trap runs in functions and subshells too; undone for a RETURN trap, which would also be inherited
 trap "$__preflight_trap" DEBUG

@@ -64,8 +64,8 @@ def hand_over() -> None:
     if name != "preflight" or arguments[0] == "run":
         with contextlib.suppress(OSError):  # the script may have ended, or this may be another node
             open(os.path.join(folder, "seen"), "w").close()
-    if name == "preflight":  # the script does its own checking
-        return
+    if name == "preflight":  # the script does its own checking; preflight hands on the environment that it began with
+        os.execv(line[0], line)
     import subprocess
 
     python = [state["python"], "-I", "-c"]

@@ -46,7 +46,7 @@ PROGRAMS = {
 
 # Scripts whose names say nothing: words that such a script holds, and a pattern for its line where it isn't here.
 SCRIPTS = {
-    "llamafactory": ((b"run_exp()",), r"(^|/)src/train(_bash)?\.py \S+\.(ya?ml|json)\b| --finetuning_type\b"),
+    "llamafactory": ((b"run_exp()",), r"\bsrc/train(_bash\.py|\.py \S+\.(ya?ml|json)\b)| --finetuning_type\b"),
     "swift": ((b"swift", b"sft_main()"), r" --(tuner|train|sft)_type\b"),
     "openrlhf": ((b"openrlhf", b"get_strategy(args)"), r" --micro_train_batch_size\b"),
     "cookbook": ((b"llama_", b"finetuning import main"), r" --(enable_fsdp|batch_size_training)\b"),

@@ -88,9 +88,8 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
     for key, kind in OLDER_ATTENTION.items():
         made.put("attention", kind if settings.on(key) else None, key)
     made.put("fused_loss", settings.on(FUSED_LOSSES), FUSED_LOSSES)
-    made.put(
-        "objective", "reward" if settings.on("reward_model") else OBJECTIVES.get(settings.word("rl"), "other"), "rl"
-    )
+    objective = OBJECTIVES.get(settings.word("rl"), "other")
+    made.put("objective", "reward" if settings.on("reward_model") else objective, "rl reward_model")
     made.put("report_to", ("wandb",) if settings.on("wandb_project") else (), "wandb_project")
     made.hand_on("save_strategy", settings.get("save_strategy"), "save_strategy")
     if settings.on("val_set_size test_datasets"):
@@ -129,6 +128,8 @@ def _read_precision(made: Translation, job: Job) -> None:
     automatic = settings.word("bf16", "auto") == "auto" and not settings.on("fp16 float16")
     explicit = settings.on("bfloat16") or (settings.on("bf16") and settings.word("bf16") != "auto")
     precision = "bf16" if automatic or explicit else "fp16" if settings.on("fp16 float16") else "fp32"
+    half = precision != "fp32" and not (automatic or settings.on("bf16 fp16"))  # float16 and bfloat16 mean no autocast
+    made.put("pure", half or None, "float16 bfloat16")
     old = gpus and any((gpu.capability or (8, 0)) < (8, 0) for gpu in gpus.visible_to(job))
     for field in ("precision", "weights_dtype"):
         made.put(field, precision, f"{precision} bf16", sure=not (automatic and old))
@@ -136,9 +137,8 @@ def _read_precision(made: Translation, job: Job) -> None:
 
 def _read_sharding(made: Translation) -> None:
     settings = made.settings
-    config = {
-        key[12:].removeprefix("fsdp_"): value for key, value in settings.values.items() if key[:12] == "fsdp_config."
-    }
+    keys = [key for key in settings.values if key.startswith("fsdp_config.")]
+    config = {key.partition(".")[2].removeprefix("fsdp_"): settings.values[key] for key in keys}
     if config or settings.on("fsdp"):
         words = settings.get("fsdp")
         version = settings.get("fsdp_version", config.get("version", 1))
@@ -161,6 +161,5 @@ def _config_among(words: list[str]) -> str | None:
     if words and not words[0].startswith("-"):
         return words[0]
     others = {values[0] for key, values in flags.items() if values and key in ("sweep", "cloud", "deepspeed")}
-    return next(
-        (word for word in words if word.endswith((".yml", ".yaml")) and word not in others and word[0] != "-"), None
-    )
+    files = (word for word in words if word.endswith((".yml", ".yaml")) and not word.startswith("-"))
+    return next((file for file in files if file not in others), None)

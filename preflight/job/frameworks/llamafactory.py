@@ -8,7 +8,7 @@ from preflight.facts.job import Job, Launch, Launcher, Program
 from preflight.facts.recipe import Recipe
 from preflight.facts.training import Fsdp
 from preflight.job import vocabulary
-from preflight.job.context import Context
+from preflight.job.context import Context, Refused
 from preflight.job.frameworks import launching
 from preflight.job.frameworks.settings import Settings
 from preflight.job.frameworks.translation import Translation
@@ -90,6 +90,9 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
         settings.resolve()
         made.flag = "{key}={{}}"
         made.problems += _override_problems(arguments, job, context)
+    elif arguments and not arguments[0].startswith("-") and job.framework and "--model_name_or_path" not in arguments:
+        cause = "LLaMA-Factory takes a first word for a file only by that ending."
+        raise Refused(f"{arguments[0]} doesn't end in .yaml, .yml or .json", cause=cause, fix="Rename the file.")
     else:
         settings.read_flags(arguments)
     if _enabled(job.env, "USE_MODELSCOPE_HUB USE_OPENMIND_HUB"):

@@ -132,7 +132,7 @@ def scalar(text: str) -> Any:
     """A typed word as the value that it stands for. A list is in brackets, and a mapping is JSON."""
     if text.lower() in WORDS:
         return WORDS[text.lower()]
-    if not re.match(r"0\d", text) and (number := number_or_text(text)) != text:
+    if (number := number_or_text(text)) != text and str(number) == text:  # 007 and 1.10 may be folders
         return number
     if text.startswith(("{", "[")):
         with contextlib.suppress(ValueError, RecursionError):

@@ -1,5 +1,6 @@
 """ms-swift [2.6 to 4.5: cli/main.py, arguments/, config/ and utils/env.py]."""
 
+import contextlib
 from typing import Any
 
 from preflight.facts.command import Problem
@@ -40,6 +41,8 @@ TRAINER_DEFAULTS: dict[str, Any] = {
     "output_dir": "output",
 }
 TUNER = "tuner_type train_type sft_type"
+PRESETS = ("zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
+BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 OBJECTIVES = {"simpo": "orpo", "cpo": "orpo", "rm": "reward", "gkd": "distill"}
 FSDP2 = {
     "version": 2,
@@ -51,7 +54,10 @@ FSDP2 = {
 
 def launch(command: Program, context: Context) -> Launch:
     env = dict(context.environ.variables)
-    if isinstance(own := _read(list(command.arguments[1:]), context).get("ENV"), dict):
+    settings = _read(list(command.arguments[1:]), context)
+    if settings.on("use_ray"):
+        return launching.launch_on_ray(command, context, NAME)
+    if isinstance(own := settings.get("ENV"), dict):
         env = {str(name): str(value) for name, value in own.items()} | env
     context = launching.with_variables(context, env)
     if "NPROC_PER_NODE" not in env and "NNODES" not in env:
@@ -70,16 +76,16 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
     if not (settings.on("use_hf") or truth(job.env.get("USE_HF"))):
         made.put("model_hub", "ModelScope")
     bits = vocabulary.positive(settings.get("quant_bits quantization_bit"))
-    made.tune(settings.word(TUNER, "full" if megatron or task == "pt" else "lora"), TUNER, bits)
+    made.tune(settings.word(TUNER, "full" if megatron else "lora"), TUNER, bits)
     made.spell("tuning", "train_type" if (context.version("ms-swift") or (4,)) < (4,) else TUNER)
     kind = settings.word("rlhf_type", "dpo") if task == "rlhf" else "sft"
     made.put("objective", OBJECTIVES.get(kind, kind), "rlhf_type")
     if not settings.find("bf16 fp16"):  # then it follows the weights, and fp32 ones get fp16 autocast
         weights = made.values.get("weights_dtype", "auto")
-        made.put(
-            "precision", "bf16" if weights in ("bf16", "auto") else "fp16", "torch_dtype dtype", sure=weights != "auto"
-        )
-    _read_presets(made)
+        precision = "bf16" if weights in ("bf16", "auto") else "fp16"
+        made.put("precision", precision, "torch_dtype dtype", sure=weights != "auto")
+    _read_deepspeed(made)
+    _read_fsdp(made)
     made.load_on_device(job)
     made.leave_out(
         {
@@ -94,7 +100,7 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
         }
     )
     if not (megatron or settings.on("use_ray") or job.per_task or job.env.get("SWIFT_SINGLE_DEVICE_MODE") == "1"):
-        _read_placement(made, job, certain=task != "rlhf")
+        _read_placement(made, job, certain=task != "rlhf" and job.framework == NAME)
     return made.recipe()
 
 
@@ -109,34 +115,34 @@ def _read(words: list[str], context: Context) -> Settings:
     return settings
 
 
-def _read_presets(made: Translation) -> None:
-    """--deepspeed and --fsdp take the name of a file that swift ships, or a path, or JSON."""
+def _read_deepspeed(made: Translation) -> None:
+    """--deepspeed takes a path, JSON, or the name of a file that swift ships."""
     name = made.settings.word("deepspeed").removeprefix("default-").replace("-", "_")
-    if name in ("zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"):
-        stage, device = int(name[4]), {"device": "cpu" if name.endswith("offload") else "none", "pin_memory": True}
-        zero: dict[str, Any] = {"stage": stage, "offload_optimizer": device, "overlap_comm": False}
-        if stage == 3:
-            zero |= {"offload_param": device, "stage3_gather_16bit_weights_on_model_save": True}
-            zero |= dict.fromkeys(("reduce_bucket_size", "stage3_prefetch_bucket_size"), "auto")
-        else:
-            zero |= dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), 2e8)
-        batch = dict.fromkeys(
-            ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto"
-        )
-        precision = {kind: {"enabled": "auto"} for kind in ("fp16", "bf16")}
-        made.hand_on("deepspeed", {"zero_optimization": zero, **batch, **precision}, "deepspeed")
-    elif name.startswith("{"):  # swift repairs JSON that we can't read
-        made.arguments["deepspeed"] = (
-            True if isinstance(made.arguments["deepspeed"], str) else made.arguments["deepspeed"]
-        )
-    if fsdp := made.arguments.get("fsdp"):
-        try:
-            content = read_json(made.settings.context.environ.path(fsdp)) if isinstance(fsdp, str) else fsdp
-        except BadFile:
-            content = None
-        content = content if isinstance(content, dict) else {"fsdp_config": FSDP2}
-        made.hand_on("fsdp", content.get("fsdp", "full_shard auto_wrap"), "fsdp")
-        made.hand_on("fsdp_config", content.get("fsdp_config"), "fsdp")
+    if name.startswith("{") and isinstance(made.arguments.get("deepspeed"), str):
+        made.hand_on("deepspeed", True, "deepspeed")  # swift repairs JSON that we can't read
+    if name not in PRESETS:
+        return
+    stage, device = int(name[4]), {"device": "cpu" if name.endswith("offload") else "none", "pin_memory": True}
+    zero: dict[str, Any] = {"stage": stage, "offload_optimizer": device, "overlap_comm": False}
+    if stage == 3:
+        zero |= {"offload_param": device, "stage3_gather_16bit_weights_on_model_save": True}
+        zero |= dict.fromkeys(("reduce_bucket_size", "stage3_prefetch_bucket_size"), "auto")
+    else:
+        zero |= dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), 2e8)
+    precision = {kind: {"enabled": "auto"} for kind in ("fp16", "bf16")}
+    config = {"zero_optimization": zero, **dict.fromkeys(BATCH_KEYS, "auto"), **precision}
+    made.hand_on("deepspeed", config, "deepspeed")
+
+
+def _read_fsdp(made: Translation) -> None:
+    """--fsdp takes the same three forms. Its one preset is fsdp2."""
+    if not (given := made.arguments.get("fsdp")):
+        return
+    with contextlib.suppress(BadFile):
+        given = read_json(made.settings.context.environ.path(given)) if isinstance(given, str) else given
+    content = given if isinstance(given, dict) else {"fsdp_config": FSDP2}
+    made.hand_on("fsdp", content.get("fsdp", "full_shard auto_wrap"), "fsdp")
+    made.hand_on("fsdp_config", content.get("fsdp_config"), "fsdp")
 
 
 def _read_placement(made: Translation, job: Job, certain: bool) -> None:

@@ -17,7 +17,6 @@ NAME = "torchtune"
 LAUNCHER = Launcher(name=NAME, ranks="--nproc_per_node {}", port="--rdzv_endpoint localhost:{}")
 STANDALONE_BY_DEFAULT = (0, 5)
 NO_TRAINING = ("generate", "eleuther_eval", "quantize", "dev/generate_v2", "dev/generate_v2_distributed")
-MISPLACED_CONFIGS = {"llama2/7B_full_early_exit": "dev/7B_full_early_exit"}
 FIELDS = {
     "model": ("checkpointer.checkpoint_dir", None),
     "micro_batch": ("batch_size", None),
@@ -45,24 +44,8 @@ def launch(command: Program, context: Context) -> Launch | None:
     options, name, _ = _split(list(command.arguments[1:]), context)
     if name in NO_TRAINING:
         return None
-    builtin = (
-        "." not in name
-        and "/" not in name.removeprefix("dev/")
-        and not os.path.exists(context.environ.path(f"{name}.py"))
-    )
-    if options and builtin and name.endswith("_single_device"):
-        fix = f"Drop the flags before it, or use:\n  {quote(name.removesuffix('_single_device'))}_distributed"
-        raise Refused(f"{name} takes no torchrun flags", cause="It is a recipe for one GPU.", fix=fix)
+    _refuse_mismatch(name, bool(options), context)
     if not options:
-        if (
-            builtin
-            and name.endswith("_distributed")
-            and "async" not in name
-            and "RANK" not in context.environ.variables
-        ):
-            cause = "Without one of torchrun's flags, tune starts no ranks, and the recipe stops as RANK is not set."
-            fix = f"Add before the recipe:\n  {LAUNCHER.with_ranks(context.visible_gpus() or 1)}"
-            raise Refused(f"{name} is given no number of ranks", cause=cause, fix=fix)
         return launching.launch_alone(command, context, LAUNCHER)
     given = GRAMMAR.parse([*options, name], None).values
     meets = given.get("rdzv_endpoint") or context.environ.variables.get("PET_RDZV_ENDPOINT")
@@ -100,9 +83,9 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
     made.put("optimizer", "adamw_torch_fused" if fused else OPTIMIZERS.get(optimizer), "optimizer._component_")
     _read_tuning(made, f"{task} {config}")
     if not task.endswith("single_device") and job.rendezvous != "none":
-        sharding = "grad_op" if settings.get("fsdp_reshard_after_forward") is False else "full"
-        made.put("strategy", "fsdp", sure=task.removesuffix(".py").endswith("_distributed"))
-        made.put("fsdp", Fsdp(version=2, sharding=sharding, cpu_ram_efficient_loading=True))  # type: ignore[arg-type]
+        kept = settings.get("fsdp_reshard_after_forward") is False
+        made.put("strategy", "fsdp", sure="_distributed" in task)
+        made.put("fsdp", Fsdp(version=2, sharding="grad_op" if kept else "full", cpu_ram_efficient_loading=True))
         made.put("offload", "all" if settings.on("fsdp_cpu_offload") else "none", "fsdp_cpu_offload")
     made.leave_out(
         {
@@ -117,6 +100,19 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
     return made.recipe()
 
 
+def _refuse_mismatch(name: str, distributed: bool, context: Context) -> None:
+    """A recipe that torchtune ships says in its name whether it needs torchrun."""
+    if "." in name or "/" in name or os.path.exists(context.environ.path(f"{name}.py")):
+        return
+    if distributed and name.endswith("_single_device"):
+        fix = f"Drop the flags before it, or use:\n  {quote(name.removesuffix('_single_device'))}_distributed"
+        raise Refused(f"{name} takes no torchrun flags", cause="It is a recipe for one GPU.", fix=fix)
+    if not distributed and name.endswith("_distributed") and "RANK" not in context.environ.variables:
+        cause = "Without one of torchrun's flags, tune starts no ranks, and the recipe stops as RANK is not set."
+        fix = f"Add before the recipe:\n  {LAUNCHER.with_ranks(context.visible_gpus() or 1)}"
+        raise Refused(f"{name} is given no number of ranks", cause=cause, fix=fix)
+
+
 def _split(words: list[str], context: Context) -> tuple[list[str], str, list[str]]:
     """torchrun's flags, the recipe, and the recipe's own words."""
     if "--config" not in words[:-1]:
@@ -128,7 +124,7 @@ def _split(words: list[str], context: Context) -> tuple[list[str], str, list[str
 def _read(config: str, overrides: list[str], context: Context) -> Settings:
     """A name such as llama3_1/8B_lora is one of the files that torchtune ships."""
     settings = Settings(context)
-    shipped = find_installed(f"recipes/configs/{MISPLACED_CONFIGS.get(config, config)}.yaml", context)
+    shipped = find_installed(f"recipes/configs/{config}.yaml", context)
     if shipped or config.endswith((".yaml", ".yml")) or os.path.isfile(context.environ.path(config)):
         settings.read_file(str(shipped or config), unique_keys=True)
     else:
@@ -141,9 +137,7 @@ def _read(config: str, overrides: list[str], context: Context) -> Settings:
             settings.set(key[1:], None, Source("flag", f"{key[1:]}="))
         elif not equals or "=" in value:
             fix = "Write each as key=value, with one equals sign."
-            raise Refused(
-                f"{word} is not an override", cause="The recipe would stop as it reads its settings.", fix=fix
-            )
+            raise Refused(f"{word} is not an override", cause="The recipe would stop at once.", fix=fix)
         else:
             settings.read_overrides([f"{key}._component_={value}" if settings.find(f"{key}._component_") else word])
     settings.resolve()
@@ -160,8 +154,7 @@ def _read_tuning(made: Translation, names: str) -> None:
     quantized = "qlora" in builder or "qdora" in builder or settings.on("model.quantize_base")
     adapted = "lora" in builder or settings.on("model.lora_rank")
     made.tune("lora" if adapted else "full", "model._component_", 4 if quantized else None)
-    targets = [
-        name.replace("output_", "o_") for name in vocabulary.names(settings.get("model.lora_attn_modules")) or ()
-    ]
+    attention = vocabulary.names(settings.get("model.lora_attn_modules")) or ()
+    targets = [name.replace("output_", "o_") for name in attention]
     targets += ["gate_proj", "up_proj", "down_proj"] * settings.on("model.apply_lora_to_mlp")
     made.put("lora_targets", tuple(targets) or None, "model.lora_attn_modules")

@@ -38,7 +38,8 @@ class Translation:
         """Fields of `Training`, each with the framework's keys for it, newest first, and its default."""
         for field, (keys, default) in table.items():
             read: Callable[[Any], Any] = vocabulary.NAMES[field][0]
-            value = self.settings.get(keys, default)
+            key = self.settings.find(keys)
+            value = self.settings.values[key] if key and read is vocabulary.text else self.settings.get(keys, default)
             self.put(field, None if value is None or "${" in str(value) else read(value), keys)
             self.spell(field, keys)
 

@@ -43,7 +43,7 @@ def launch(command: Program, context: Context) -> Launch:
         context = launching.with_variables(context, {**context.environ.variables, **variables})
     line = ["accelerate", "launch", *_config_flags(settings)]
     for flag in GRAMMAR.flags:
-        if flag.name not in THE_SCRIPTS and settings.find(flag.name):
+        if flag.name not in THE_SCRIPTS and (settings.find if flag.kind else settings.on)(flag.name):
             line += [f"--{flag.name}={settings.get(flag.name)}" if flag.kind else f"--{flag.name}"]
     return launching.launch_through(line, command, context, LAUNCHER)
 
@@ -93,7 +93,7 @@ def _config_flags(settings: Settings) -> list[str]:
         if os.path.isfile(path)
         else find_installed(f"trl/accelerate_configs/{name}.yaml", settings.context)
     ):
-        return [f"--config_file={found}"]
+        return [f"--config_file={found}", *["--num_processes=1"] * (name == "single_gpu")]  # its file says 8
     if name in PRESETS:
         return ["--num_processes=8", "--mixed_precision=bf16", *PRESETS[name].split()]
     raise Refused(
