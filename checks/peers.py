@@ -37,8 +37,9 @@ UNREACHED = {
         "Correct the name, give the master's IP address, or add it to /etc/hosts.",
     ),
     "stranger": (
-        "the master {master} answers, but not as torch's store",
-        "Another program holds the port, or the master's torch is too far from this node's to talk to it.",
+        "{master} is another program, or another torch",
+        "It answers, but not as this node's torch expects. Something else holds the port, or the master has an older "
+        "torch, whose store a newer one can't talk to.",
         "Use a free port, and the same torch, on every node.",
     ),
     "lost": (

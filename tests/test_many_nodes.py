@@ -125,7 +125,7 @@ def test_a_wrong_interface_is_named_and_the_rehearsal_finds_the_right_one(launch
 def test_an_absent_node_and_each_way_of_missing_the_master(launch):
     with cluster(3, needs=["nft"]) as hosts:
         hosts[2].sh(ONLY_THE_MASTER_PORT.replace("29500", "22"))
-        conf = " --rdzv_conf=timeout=20"
+        conf = " --rdzv_conf=timeout=15"
         ways = {
             STATIC: "node rank 2 did not arrive in",
             STATIC.replace("29500", "29501"): "the master node1:29501 refused connections",
@@ -172,3 +172,11 @@ def test_a_launcher_without_the_wrapper_is_noticed(launch, tmp_path):
     with cluster(2) as hosts:
         hosts[1].start(BIN / "torchrun", *STATIC.format(nodes=2, rank=1).split(), "train.py", cwd=tmp_path)
         assert outcome(launch(hosts[0], 0, 2)) == (1, ["fail: node rank 1 launched without --peers"])
+
+
+def test_a_c10d_launch_whose_first_node_s_name_does_not_resolve(launch):
+    with cluster(2) as hosts:
+        hosts[1].etc_hosts.write_text(f"127.0.0.1 localhost\n{hosts[1].address} node2\n")
+        by_address = C10D.replace("node1", hosts[0].address)
+        for process in [launch(host, 0, 2, rendezvous=by_address) for host in hosts]:
+            assert outcome(process) == (1, ["fail: others can't reach node1 by its name node1"])

@@ -39,13 +39,15 @@ class Store:
         self._end = end
         self._stuck = False
 
-    def join(self, job: Job, token: str, until: float, progress: Progress) -> bool:
-        """Serve the store if the launcher would, and connect to it. Whether this node leads."""
-        address, port = job.master_addr or "localhost", job.master_port or 0
+    def await_torch(self, until: float, progress: Progress) -> None:
         while not self._program.receive(time.monotonic() + 0.5):
             progress.show("importing torch")
             if time.monotonic() > until:
                 raise Unavailable("torch was not imported in time to meet the other nodes", "raise --timeout")
+
+    def join(self, job: Job, token: str, until: float, progress: Progress) -> bool:
+        """Serve the store if the launcher would, and connect to it. Whether this node leads."""
+        address, port = job.master_addr or "localhost", job.master_port or 0
         taken = False
         if _serves(job, address):
             try:

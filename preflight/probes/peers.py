@@ -80,9 +80,8 @@ def room(me: Node, job: Job, python: PythonEnv, environ: Environ, standing: Stan
     from preflight.cluster.sockets import Listener
     from preflight.cluster.store import Lost, Store, Unreached
 
-    began, end = time.monotonic(), deadline.at - CLOSING
-    seconds = end - began
-    until = began + min(job.rendezvous_timeout, seconds - min(AFTER_GATHERING, seconds / 3))
+    end = deadline.at - CLOSING
+    latest = end - min(AFTER_GATHERING, deadline.remaining() / 3)
     peers = Peers(master=f"{job.master_addr}:{job.master_port}")
     stops = [f"{finding.check}: {finding.summary}" for finding in standing.blockers]
     remark = f"waiting to tell the other nodes of {stops[0]}" if stops else ""
@@ -90,6 +89,9 @@ def room(me: Node, job: Job, python: PythonEnv, environ: Environ, standing: Stan
         listener = unless_seated.enter_context(contextlib.closing(Listener(me.token)))
         store = Store(Program("store", python.executable, job.env, environ.cwd), end)
         unless_seated.callback(store.close)
+        store.await_torch(latest, progress)
+        began = time.monotonic()  # the launcher's own wait begins after its import too
+        until = min(began + job.rendezvous_timeout, latest)
         try:
             meeting = Meeting(store, store.join(job, me.token, until, progress), end)
             roster = meeting.gather(job, replace(me, port=listener.port), until, progress)
