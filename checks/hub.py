@@ -43,9 +43,8 @@ def model_download(files: ModelFiles, answer: HubAnswer, disk: CacheDisk, use: M
 def _refusal(files: ModelFiles, answer: HubAnswer, use: ModelUse) -> Finding:
     summary, cause, fix = _explain(answer, use.tool)
     if files.other_cache:
-        fix = (
-            f"Another cache holds it. Name the model's cache_dir, or:\n  export HF_HUB_CACHE={quote(files.other_cache)}"
-        )
+        fix = "Use the cache that holds it; a cache_dir would overrule this:"
+        fix += f"\n  export HF_HUB_CACHE={quote(files.other_cache)}"
     elif files.lookalike:
         fix = f"Did you mean this folder?\n  {quote(files.lookalike)}"
     elif answer.outcome in (*PASSING, "offline"):
@@ -53,7 +52,7 @@ def _refusal(files: ModelFiles, answer: HubAnswer, use: ModelUse) -> Finding:
         fix += f"\nOr download it on a machine that shares this cache, and set HF_HUB_OFFLINE=1 here:\n  {command}"
     return flagged(
         summary,
-        certain=use.hub and answer.outcome not in PASSING and not files.other_cache,
+        certain=use.hub and answer.outcome not in PASSING,
         fault="job" if answer.outcome in ("no-repository", "no-revision") else "environment",
         cause=f"{files.name} is not a folder here, and not in {files.cache}. {cause}",
         fix=fix,
@@ -108,18 +107,17 @@ def _room(files: ModelFiles, answer: HubAnswer, disk: CacheDisk, use: ModelUse) 
     room, total = disk.room, sum(answer.model.shards) if answer.model else 0
     needed = max(total - disk.present, 0)
     data = {"needed": needed if total else None, "free": room and room.free}
-    certain = use.hub and not files.other_cache
     fix = "Keep the cache where you have room, and may write:\n  export HF_HUB_CACHE=/path/with/room"
     if room and room.obstacle:
         cause = f"{files.name} is not cached yet, and {room.obstacle}."
-        return flagged("the cache can't be written", certain=certain, fault="environment", cause=cause, fix=fix)
+        return flagged("the cache can't be written", certain=use.hub, fault="environment", cause=cause, fix=fix)
     if not (room and total) or room.free is None:
         return unknown(f"{files.name} can be downloaded; the room for it is not known")
     if needed <= room.free:
         return passed(f"{size(needed)} to download; {size(room.free)} free", data=data, notable=True)
     return flagged(
         f"the model needs {size(needed)}; its cache has {size(room.free)} free",
-        certain=certain and room.literal,
+        certain=use.hub and room.literal,
         fault="environment",
         cause=f"The download of {files.name} into {files.cache} would end in 'No space left on device'.",
         fix=fix,

@@ -53,10 +53,7 @@ def _damaged(damage: Sequence[Damage], files: ModelFiles, use: ModelUse) -> Find
     summary = f"{files.name if whole else first.path.name} {first.detail}"
     if whole and not use.weights and (use.described or first.kind == "no-weights"):
         return unknown(summary, cause="The job is not seen to load weights from there.")
-    # A tokenizer may come from elsewhere, and a download may end before the job reads it.
-    certain = any(
-        (use.tokenizer if _is_tokenizer(each) else use.weights) for each in damage if each.kind != "unfinished"
-    )
+    certain = any(_surely_read(each, use) for each in damage)
     cause = "Every rank would stop in from_pretrained." if certain else "If the job loads it, every rank would stop."
     if files.adapter and first.path.parent != files.adapter:
         cause += f" {files.name} is the base model of the adapter in {files.adapter}."
@@ -66,9 +63,14 @@ def _damaged(damage: Sequence[Damage], files: ModelFiles, use: ModelUse) -> Find
     return flagged(summary, certain=certain, cause=cause, fix=_mend(damage, files, use), data=data)
 
 
-def _is_tokenizer(damage: Damage) -> bool:
+def _surely_read(damage: Damage, use: ModelUse) -> bool:
+    """A config or a tokenizer may come from elsewhere, and a download may end before the job reads it."""
     name = damage.path.name
-    return damage.kind == "lfs" and not name.endswith((".safetensors", ".bin", "config.json", "index.json"))
+    if name == "config.json":
+        return use.config
+    if damage.kind == "lfs" and not name.endswith((".safetensors", ".bin", "config.json", "index.json")):
+        return use.tokenizer
+    return use.weights and damage.kind != "unfinished"
 
 
 def _mend(damage: Sequence[Damage], files: ModelFiles, use: ModelUse) -> str:
@@ -98,7 +100,7 @@ def _unfinished(lacking: Sequence[Damage], files: ModelFiles, use: ModelUse, *, 
     names = listing(("the weights" if each.kind == "no-weights" else each.path.name for each in lacking), 3)
     return flagged(
         f"the download of {files.name} is unfinished",
-        certain=offline and use.hub and not files.other_cache,
+        certain=offline and use.hub,
         fault="environment",
         cause=f"The cache lacks {names}, and " + ("the job is offline." if offline else "the Hub may not supply that."),
         fix=f"Finish it where the Hub can be reached:\n  HF_HUB_OFFLINE=0 {files.download_command(use.tool)}",

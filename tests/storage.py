@@ -17,8 +17,9 @@ from preflight.facts.python import Package, PythonEnv
 from preflight.facts.recipe import Recipe
 from preflight.facts.request import Environ, Options
 from preflight.facts.script import Script
-from preflight.facts.training import Source, Training
+from preflight.facts.training import Arguments, Source, Training
 from preflight.findings import Status
+from preflight.job.script import read_script
 from preflight.plugins import NotApplicable
 
 CONFIG = {
@@ -90,6 +91,13 @@ def engine(cwd, *, env=None, packages=None, script=None, job=None, options=None,
         ),
     }
     return Engine(catalog, facts | (given or {}), timeout=30), catalog
+
+
+def script_of(cwd, code):
+    """The `given` for a script that is really read."""
+    (cwd / "train.py").write_text(f"from transformers import AutoConfig, AutoModel, AutoTokenizer\n{code}\n")
+    job = Job(launcher=Launcher(name="python"), program=Program(script="train.py"))
+    return {Script: read_script(job, Arguments(), Environ(cwd=cwd), None, math.inf)}
 
 
 def read(fact, cwd, **job):

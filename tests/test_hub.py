@@ -15,7 +15,7 @@ from preflight.cluster.codec import decode, encode
 from preflight.facts.job import Program
 from preflight.facts.model import HubAnswer, Model
 from preflight.facts.request import Options
-from preflight.facts.script import Tracker
+from preflight.facts.script import Pretrained, Tracker
 from preflight.findings import Status
 from tests.storage import NO_HUB, cache_model, findings, problems, read, repository, server, verdict, write_model
 
@@ -82,6 +82,8 @@ def test_refusals(tmp_path, replies, status, says):
     "doubt",
     [
         {"guessed": ["model"]},
+        {"script": {"pretrained": (Pretrained("org/model", keywords=frozenset({"token"})),)}},
+        {"model_cache_dir": "maybe", "guessed": ["model_cache_dir"]},
         {"script": {"imports": frozenset({"huggingface_hub"})}},
         {"script": {"environment": {"HF_TOKEN": None}}},
     ],
@@ -125,7 +127,7 @@ def test_nothing_is_asked_offline_or_for_what_is_here(tmp_path):
 def test_a_copy_in_a_cache_that_the_job_does_not_use(tmp_path):
     cache_model(tmp_path / CACHE)
     finding = judge(tmp_path, env={"HF_HOME": "new", "HF_HUB_OFFLINE": "1"})
-    assert f"export HF_HUB_CACHE={tmp_path / CACHE}" in finding.fix
+    assert finding.status is Status.FAIL and f"export HF_HUB_CACHE={tmp_path / CACHE}" in finding.fix
 
 
 def test_a_mistyped_folder_that_looks_like_a_hub_id(tmp_path):

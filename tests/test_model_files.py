@@ -9,7 +9,7 @@ import pytest
 
 from preflight.facts.training import Setting, Source
 from preflight.findings import Status
-from tests.storage import POINTER, cache_model, problems, repository, server, verdict, write_model
+from tests.storage import POINTER, cache_model, problems, repository, script_of, server, verdict, write_model
 
 CACHE = ".cache/huggingface/hub"
 LAST = "model-00002-of-00002.safetensors"
@@ -115,6 +115,31 @@ def test_a_model_that_the_script_hides_is_judged_but_never_fails(tmp_path):
 def test_a_script_that_changes_folder_may_find_its_files(tmp_path):
     job = {"model": "./m", "data_files": ("d.json",), "script": {"changes_folder": True}}
     assert problems(tmp_path, **job) == [("model-files", "warn")] * 2
+
+
+@pytest.mark.parametrize(
+    ("harm", "code", "status"),
+    [
+        ("tokenizer.json", "AutoTokenizer.from_pretrained('m')", Status.FAIL),
+        ("tokenizer.json", "AutoTokenizer.from_pretrained('other')", Status.PASS),
+        ("tokenizer.json", "AutoTokenizer.from_pretrained('m', subfolder='tokenizer')", Status.PASS),
+        ("tokenizer.json", "try:\n AutoTokenizer.from_pretrained('m')\nexcept OSError:\n pass", Status.PASS),
+        (LAST, "AutoModel.from_pretrained('m', variant=None)", Status.FAIL),
+        (LAST, "AutoModel.from_pretrained('m', use_safetensors=False)", Status.WARN),
+        ("config.json", "AutoModel.from_pretrained('m', config=AutoConfig.from_pretrained('other'))", Status.WARN),
+    ],
+)
+def test_what_the_script_is_seen_to_load(tmp_path, harm, code, status):
+    write_model(tmp_path / "m")
+    (tmp_path / "m" / harm).unlink()
+    assert judge(tmp_path, given=script_of(tmp_path, code)).status is status
+
+
+def test_a_tokenizer_of_bytes_needs_no_vocabulary(tmp_path):
+    write_model(tmp_path / "m")
+    (tmp_path / "m/tokenizer.json").unlink()
+    (tmp_path / "m/tokenizer_config.json").write_text('{"tokenizer_class": "ByT5Tokenizer"}')
+    assert judge(tmp_path, given=script_of(tmp_path, "AutoTokenizer.from_pretrained('m')")).status is Status.PASS
 
 
 def test_a_tilde_that_the_shell_left(tmp_path):

@@ -66,6 +66,7 @@ class ModelUse(NamedTuple):
 
     described: bool = False  # --model only stands for the model, which the script loads under another name
     weights: bool = False  # it loads the weights of that name, in the usual layout
+    config: bool = False  # and the config
     tokenizer: bool = False  # and the tokenizer
     hub: bool = False  # with no cache, endpoint or token but those that were read
     tool: str = "hf"  # the command of its huggingface_hub

@@ -15,6 +15,9 @@ from preflight.plugins import Unavailable, probe
 
 TOKEN_ARGUMENTS = ("token", "hf_token", "hf_hub_token", "use_auth_token")
 HUB_PREFIXES = ("HF_", "HUGGING", "TRANSFORMERS_CACHE", "TRANSFORMERS_OFFLINE", "XDG_CACHE_HOME")
+# Keywords of from_pretrained that pick other files, and that reach the Hub in another way.
+OTHER_FILES = {"**", "subfolder", "variant", "use_safetensors", "gguf_file", "from_tf", "from_flax", "vocab_file"}
+OTHER_ROUTE = {"**", "token", "use_auth_token", "proxies"}
 OWN_LAYOUTS = ("torchtune", "litgpt")  # frameworks that don't load with from_pretrained
 HF_COMMAND = (0, 34)  # huggingface-cli before
 
@@ -45,17 +48,27 @@ def model_use(training: Training, script: Script | None, recipe: Recipe | None, 
         described = bool(own and own.value not in (None, name))
     if (recipe and recipe.framework in OWN_LAYOUTS) or (script and script.changes_folder and not name.startswith("/")):
         seen = False
+    calls = [call for call in script.pretrained if call.name == name] if script else []
+    keywords = {keyword for call in calls if not call.tokenizer for keyword in call.keywords}
+    installed = bool(python and python.version("transformers"))  # its version decides which cache is used
     hub = python.version("huggingface-hub") if python else None
     return ModelUse(
         described=described,
-        weights=seen,
-        hub=seen and not (script and _may_redirect(script)),
+        weights=seen and not keywords & OTHER_FILES,
+        config=seen and not keywords & {"config", "**"},
+        tokenizer=seen and any(call.tokenizer and not call.keywords & OTHER_FILES for call in calls),
+        hub=seen and installed and not keywords & OTHER_ROUTE and not _may_redirect(training, script),
         tool="huggingface-cli" if hub and hub < HF_COMMAND else "hf",
     )
 
 
-def _may_redirect(script: Script) -> bool:
-    """Whether the script may log in, or choose its own cache or endpoint."""
+def _may_redirect(training: Training, script: Script | None) -> bool:
+    """Whether the job may log in, or choose a cache, an endpoint or a revision that was not read."""
+    for field in ("model_cache_dir", "model_revision"):
+        if (getattr(training, field) or field in training.sources) and not training.certain(field):
+            return True
+    if script is None:  # a framework has keys of its own for these
+        return True
     changed = any(name.startswith(HUB_PREFIXES) for name in script.environment)
     return changed or bool(script.imports & {"huggingface_hub", "dotenv", "modelscope"})
 
