@@ -42,7 +42,7 @@ def launcher_accepts(command: Command, launch: Launch, script: Script | None) ->
 
 @check("launch")
 def settings_are_read(training: Training, script: Script | None) -> Iterator[Finding]:
-    """Apart from the launcher's own problems, since a launcher that refuses to start leaves no `Training`."""
+    # Apart from the launcher's own problems, since a launcher that refuses to start leaves no `Training`.
     yield from _findings(training.problems, script)
 
 

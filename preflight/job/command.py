@@ -11,7 +11,16 @@ from preflight.facts.request import Environ
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=", re.ASCII)
 PYTHON = re.compile(r"python[\d.]*t?$")
 LAUNCHERS = ("torchrun", "deepspeed", "accelerate")
-FRAMEWORK_COMMANDS = ("llamafactory-cli", "lmf", "axolotl", "trl", "tune", "swift", "litgpt")
+# By reader: its console scripts and the modules that are the same under `python -m`, then the subcommands that train.
+FRAMEWORKS = {
+    "llamafactory": ("llamafactory-cli lmf llamafactory.cli", "train sft dpo rm"),
+    "axolotl": ("axolotl axolotl.cli.main", "train"),
+    "trl": ("trl trl.cli trl.cli.main", "sft dpo grpo kto reward rloo"),
+    "torchtune": ("tune torchtune._cli.tune", "run"),
+    "swift": ("swift swift.cli.main megatron", "sft pt rlhf"),
+    "litgpt": ("litgpt", "finetune finetune_lora finetune_full finetune_adapter finetune_adapter_v2 pretrain"),
+}
+FRAMEWORK_COMMANDS = tuple(name for names, _ in FRAMEWORKS.values() for name in names.split())
 SHELLS = ("bash", "sh", "zsh", "dash", "ksh")
 ELSEWHERE = ("srun", "sbatch", "salloc", "qsub", "bsub", "ssh", "pdsh", "docker", "podman", "apptainer", "singularity",
              "enroot", "kubectl", "sudo")  # fmt: skip

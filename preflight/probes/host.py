@@ -57,8 +57,8 @@ def read_cgroups(membership: str, mounts: str) -> Cgroups:
         if key not in groups or key not in mounted:
             return ()
         (root, point), group = mounted[key], groups[key]
-        tails = [group.relative_to(root)] if group.is_relative_to(root) and ".." not in group.parts else []
-        leaves = (point / tail for tail in (*tails, str(group).lstrip("/")) if ".." not in str(tail))
+        tails = [str(group.relative_to(root))] if group.is_relative_to(root) and ".." not in group.parts else []
+        leaves = (point / tail for tail in (*tails, str(group).lstrip("/")) if ".." not in tail)
         leaf = next(filter(os.path.isdir, leaves), point)
         return tuple(folder for folder in (leaf, *leaf.parents) if folder.is_relative_to(point))
 

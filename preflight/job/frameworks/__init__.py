@@ -11,26 +11,17 @@ from dataclasses import replace
 from pathlib import PurePath
 from types import ModuleType
 
+from preflight.entry_points import entry_points
 from preflight.facts.job import Job, Launch, Program
 from preflight.facts.recipe import Recipe
 from preflight.files import BadFile, read_bytes
-from preflight.job.command import PYTHON
+from preflight.job.command import FRAMEWORKS, PYTHON
 from preflight.job.context import Context, Refused
 from preflight.job.launchers.python import python_program
 from preflight.plugins import Unavailable
 
 GROUP = "preflight.frameworks"  # an entry point's name is a command, or a module that the ranks run
 LAUNCHERS = ("torch", "torchrun", "deepspeed", "accelerate")  # never a plugin's, so no plugin is looked for
-
-# By reader: its console scripts and the modules that are the same under `python -m`, then the subcommands that train.
-COMMANDS = {
-    "llamafactory": ("llamafactory-cli lmf llamafactory.cli", "train sft dpo rm"),
-    "axolotl": ("axolotl axolotl.cli.main", "train"),
-    "trl": ("trl trl.cli trl.cli.main", "sft dpo grpo kto reward rloo"),
-    "torchtune": ("tune torchtune._cli.tune", "run"),
-    "swift": ("swift swift.cli.main megatron", "sft pt rlhf"),
-    "litgpt": ("litgpt", "finetune finetune_lora finetune_full finetune_adapter finetune_adapter_v2 pretrain"),
-}
 
 # What the ranks run: how the module's name, or the script's path with dots for slashes, ends.
 PROGRAMS = {
@@ -86,22 +77,18 @@ def read_recipe(job: Job, context: Context) -> Recipe | None:
 
 def training_commands() -> dict[str, list[str]]:
     """Each framework's commands and modules, with the subcommands that train. For a plugin's, any does."""
-    from importlib.metadata import entry_points
-
-    plugins: dict[str, list[str]] = {name: [] for name in entry_points(group=GROUP).names}
-    return plugins | {name: verbs.split() for names, verbs in COMMANDS.values() for name in names.split()}
+    plugins: dict[str, list[str]] = {name: [] for name in entry_points(GROUP)}
+    return plugins | {name: verbs.split() for names, verbs in FRAMEWORKS.values() for name in names.split()}
 
 
 def _reader_of_command(command: Program) -> ModuleType | None:
     name = PurePath(command.script or "").name
-    for reader, (names, verbs) in COMMANDS.items():
+    for reader, (names, verbs) in FRAMEWORKS.items():
         if name in names.split():
             return _builtin(reader) if set(command.arguments[:1]) & set(verbs.split()) else None
     if command.kind == "file" or name.partition(".")[0] in LAUNCHERS:
         return None
-    from importlib.metadata import entry_points
-
-    return next((point.load() for point in entry_points(group=GROUP, name=name)), None)
+    return importlib.import_module(target) if (target := entry_points(GROUP).get(name)) else None
 
 
 def _reader_of_program(program: Program, context: Context) -> ModuleType | None:
