@@ -46,7 +46,8 @@ def output_folder(
     elif room.free is None:
         yield unknown(f"{room.mount} doesn't tell its free room")
     elif workload is None:
-        yield unknown(f"{size(room.free)} free; the size of a checkpoint is not known", fix="pass --model")
+        fix = "pass --model" if job.nproc_per_node else "pass --nproc-per-node"
+        yield unknown(f"{size(room.free)} free; the size of a checkpoint is not known", fix=fix)
     elif job.node_rank and not (_sharded(training) or training.arguments.get("save_on_each_node")):
         yield skipped("the first node writes the checkpoints")
     else:

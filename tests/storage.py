@@ -12,6 +12,7 @@ from pathlib import Path
 
 from preflight.catalog import Catalog
 from preflight.engine import Engine
+from preflight.facts.command import Command
 from preflight.facts.job import Job, Launcher, Program
 from preflight.facts.python import Package, PythonEnv
 from preflight.facts.recipe import Recipe
@@ -83,6 +84,7 @@ def engine(cwd, *, env=None, packages=None, script=None, job=None, options=None,
         ),
         Job: Job(launcher=Launcher(name="torchrun"), env=env, **{"program": Program(script="train.py")} | (job or {})),
         Script: Script(path=cwd / "train.py", **script or {}),
+        Command: Command(words=("torchrun", "train.py")),
         Recipe: NotApplicable("no framework"),
         Environ: Environ(variables=env, cwd=cwd, home=cwd),
         Options: options or Options(),
