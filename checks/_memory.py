@@ -31,13 +31,14 @@ def host_room(memory: HostMemory) -> str:
 
 def settling(workload: Workload) -> str:
     """A line for a warning that rests on guesses, or nothing."""
-    guessed = guesses(workload)
-    return f"This assumes {listing(guessed.values())}; correct that with {listing(guessed)}.\n" if guessed else ""
+    if not (guessed := dict(list(guesses(workload).items())[:4])):
+        return ""
+    return f"This assumes {listing(guessed.values())}; if not, say so with {listing(guessed)}.\n"
 
 
 def smallest_change(workload: Workload, job: Job, whole: Room, own: Room) -> str:
     """A fix that makes the whole job fit or, failing that, mends the shortage in `own`. Empty if there is none."""
-    offers = []
+    offers: list[str] = []
     for room in (whole, own):
         for each in suggestions(workload, job, room):
             need = size(each.host if own.gpu is None else each.gpu)

@@ -10,12 +10,14 @@ from preflight.facts.workload import Workload
 from preflight.findings import Finding, Status, flagged, passed, unknown
 from preflight.memory import host
 from preflight.memory.estimate import bare_save_need, gpu_need, host_need
+from preflight.memory.plan import Plan
 from preflight.memory.room import cards, free_of
 from preflight.memory.setup import setup_of
 from preflight.memory.versions import since
 from preflight.plugins import check
 from preflight.text import size
-from preflight_checks._memory import figures, host_room, needs, share
+
+from ._memory import figures, host_room, needs, share
 
 GATHER_ON_THE_HOST = """\
 Gather on rank 0's host instead, or save sharded state dicts. Before training, on the wrapped model:
@@ -51,8 +53,8 @@ def save_fits(
             f"a save {needs(need.save, free)}; {host_room(memory)}",
             certain=saves and need.save.low > memory.headroom_with_swap and not job.per_task,
             cause=f"rank 0 {gathers}{f' and {size(states)} of optimizer states' * bool(states)}. "
-            "The kernel may kill it (exitcode -9) at the first save, after the training is done.",
-            fix=_lighter_save(workload),
+            "The kernel may kill it (exitcode -9) at the first save.",
+            fix=_lighter_save(job, workload),
             data=figures(need.save, free),
         )
 
@@ -83,14 +85,13 @@ def _gathered_on_gpus(
     )
 
 
-def _lighter_save(workload: Workload) -> str:
+def _lighter_save(job: Job, workload: Workload) -> str:
     if workload.training.strategy == "fsdp":
-        return (
-            "Save sharded state dicts, which gather nothing, and join them later with `accelerate merge-weights`:\n"
-            "  export FSDP_STATE_DICT_TYPE=SHARDED_STATE_DICT\n"
-            "  fsdp_state_dict_type: SHARDED_STATE_DICT  # in accelerate's file, if you use one\n"
-            '  "state_dict_type": "SHARDED_STATE_DICT"  # in fsdp_config, from transformers 5.10'
-        )
+        line = "export FSDP_STATE_DICT_TYPE=SHARDED_STATE_DICT"
+        if workload.training.arguments.get("fsdp") and since(workload, "Trainer uses FSDP 2"):
+            line = '"state_dict_type": "SHARDED_STATE_DICT"  # in fsdp_config'
+        line = Plan(workload, job).accelerate("fsdp_state_dict_type", "SHARDED_STATE_DICT") or line
+        return f"Save sharded state dicts, and join them later with `accelerate merge-weights`:\n  {line}"
     if workload.training.strategy == "zero3":
         return (
             "Keep the checkpoint sharded, and join it on a larger machine with its zero_to_fp32.py:\n"

@@ -11,13 +11,16 @@ from preflight.facts.workload import Workload
 from preflight.findings import Finding, Status, flagged, passed, skipped, unknown, warned
 from preflight.memory.assumptions import assumptions
 from preflight.memory.estimate import GpuNeed, gpu_need
+from preflight.memory.gpu import PARTS
 from preflight.memory.room import cards, free_of, is_spread
 from preflight.memory.suggest import Room
 from preflight.plugins import check
 from preflight.text import GiB, count, listing, size
-from preflight_checks._memory import figures, needs, settling, share, smallest_change
+
+from ._memory import figures, needs, settling, share, smallest_change
 
 DRIVER_RESERVE = GiB  # an idle GPU shows up to this much in use
+MORE = "`preflight fit` shows the whole breakdown."
 NEARLY_FULL = 0.1  # the share that is still free
 USUAL_TOKENS = 2048  # a job whose length was not seen passes only if this many would fit
 
@@ -40,23 +43,18 @@ def ranks_fit(
         return
     need, free = gpu_need(workload), free_of(used[0])
     status = need.free.within(free)
-    when_idle = need.free.within(min(gpu.total or 0 if _held(gpu) else free_of(gpu) for gpu in used))
+    when_idle = min(gpu.total or 0 if _held(gpu) else free_of(gpu) for gpu in used)
     if workload.training.unmodelled and status is not Status.FAIL:
         finding = unknown(f"{listing(workload.training.unmodelled)} is not modelled")
     elif status is Status.PASS:
         finding = _fitting(workload, need, free)
-    elif when_idle.severity < status.severity or (
-        when_idle is Status.WARN
-        and need.free.expected <= (used[0].total or 0)
-        and free < need.free.expected
-        and _held(used[0])
-    ):
+    elif need.free.high <= when_idle or free < need.free.expected <= when_idle:  # others are the only obstacle
         short = [gpu for gpu in used if _held(gpu) and free_of(gpu) < need.free.high]
         summary = f"GPU {used[0].index} has {size(free)} free; a rank {needs(need.free, free)}"
         finding = _occupied(summary, job, gpus, short, need.free.high, holders, processes)
-        finding = replace(finding, status=Status.WARN if job.per_task else status)
+        finding = replace(finding, status=Status.WARN if job.per_task else status)  # a sibling may be unseen
     else:
-        finding = _too_large(job, workload, need, used[0], memory)
+        finding = _too_large(job, workload, need, used[0], memory, holders)
     if finding.status is Status.FAIL and _might_get_others(job, gpus, len(used), need.free.low):
         finding = replace(finding, status=Status.WARN)
     data = {**figures(need.free, free), "allocated": need.allocated, "gpu": used[0].index}
@@ -99,20 +97,22 @@ def _fitting(workload: Workload, need: GpuNeed, free: int) -> Finding:
     return passed(f"{share(need.free, free)} {'over the GPUs' if is_spread(workload) else 'per GPU'}", notable=True)
 
 
-def _too_large(job: Job, workload: Workload, need: GpuNeed, gpu: Gpu, memory: HostMemory | None) -> Finding:
+def _too_large(
+    job: Job, workload: Workload, need: GpuNeed, gpu: Gpu, memory: HostMemory | None, holders: GpuHolders | None
+) -> Finding:
     free = free_of(gpu)
-    certain = need.free.low > free
-    largest = sorted(need.parts, key=need.parts.__getitem__, reverse=True)[:3]
+    certain = need.free.low > (gpu.total or free if job.per_task else free)
+    largest = sorted(PARTS, key=need.parts.__getitem__, reverse=True)[:3]
     parts = listing(f"{name} {size(need.parts[name])}" for name in largest)
     outcome = "would" if certain else "will probably" if need.free.expected > free else "may"
-    fix = smallest_change(workload, job, Room(free, memory and memory.headroom), Room(gpu=free))
-    fix = fix or "It needs larger GPUs, or a smaller model."
+    cause = f'the job {outcome} end in "CUDA out of memory". Its peak is in the {need.phase}: {parts}.'
+    fix = smallest_change(workload, job, Room(free, memory.headroom if memory else None), Room(gpu=free))
     where = "the GPUs have" if is_spread(workload) else f"GPU {gpu.index} has"
     return flagged(
         f"a rank {needs(need.free, free)}; {where} {size(free)} free",
         certain=certain,
-        cause=f'the job {outcome} end in "CUDA out of memory". Its peak is in the {need.phase}: {parts}.',
-        fix=f"{'' if certain else settling(workload)}{fix}\n`preflight fit` shows the other choices.",
+        cause=f"{cause} {_holder(gpu, holders)}" if _held(gpu) and not is_spread(workload) else cause,
+        fix=f"{'' if certain else settling(workload)}{fix or 'It needs larger GPUs, or a smaller model.'}\n{MORE}",
     )
 
 
@@ -137,7 +137,7 @@ def _occupied(
         fixes.append(f"End the ranks that an earlier run left behind:\n  {processes.clean_command(leftovers)}")
     roomy = [str(gpu.index) for gpu in gpus.devices if free_of(gpu) >= need]
     if not only_leftovers and len(roomy) >= (ranks := job.nproc_per_node or 1) and "SLURM_JOB_ID" not in job.env:
-        fixes.append(f"Use GPUs that are free:\n  {job.launcher.with_devices(','.join(roomy[:ranks]))}")
+        fixes.append(f"These GPUs are free:\n  {job.launcher.with_devices(','.join(roomy[:ranks]))}")
     elif not only_leftovers:
         fixes.append("Wait for that work to end:\n  preflight run --wait 2h -- ...")
     holding = [_holder(gpu, holders) for gpu in short[:2]] + [f"{count(len(short) - 2, 'more GPU')} too."] * (
@@ -145,7 +145,7 @@ def _occupied(
     )
     return warned(
         summary,
-        cause=f'the job risks "CUDA out of memory". {" ".join(holding)}',
+        cause=f'with so little left, expect "CUDA out of memory". {" ".join(holding)}',
         fix="\n".join(filter(None, (job.devices_note, *fixes))),
         fault="node" if only_leftovers else "environment",
         transient=True,

@@ -16,7 +16,8 @@ from preflight.memory.setup import loaded_dtype, setup_of
 from preflight.memory.suggest import Room
 from preflight.plugins import check
 from preflight.text import GiB, count, listing, size
-from preflight_checks._memory import figures, host_room, needs, settling, share, smallest_change
+
+from ._memory import figures, host_room, needs, settling, share, smallest_change
 
 
 @check("host-memory")

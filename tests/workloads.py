@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 
 from preflight.facts.model import Model
-from preflight.facts.training import Fsdp, Source, Training
+from preflight.facts.training import DeepSpeed, Fsdp, Source, Training
 from preflight.facts.workload import Workload
 from preflight.model.shape import shape_of
+from preflight.text import version_of
 
 DATA = Path(__file__).parent / "data" / "memory"
 CONFIGS = json.loads((DATA / "configs.json").read_text())
@@ -36,11 +37,35 @@ def workload(model="llama-2-7b", *, ranks=1, nodes=1, transformers=None, torch=N
     )
 
 
+def zero(stage, **settings):
+    """The settings of a job whose DeepSpeed config has these under zero_optimization."""
+    config = {"zero_optimization": {"stage": stage, **settings}}
+    return {"strategy": f"zero{stage}", "deepspeed": DeepSpeed(config=config, zero_init=stage == 3)}
+
+
+def traced_zero(row):
+    """The workload of a row of zero.jsonl."""
+    settings = {"optimizer": row["optimizer"], "seq_len": row["seq_len"], "packed": True}
+    return workload(model_of("llama-2-7b", row["config"]), ranks=2, **zero(row["stage"], **row["sizes"]), **settings)
+
+
+def loaded(row):
+    """The workload of a row of loads.jsonl."""
+    files = {"format": row["format"], "shards": tuple(row["shards"]), "stored_dtype": "fp16"}
+    return workload(
+        Model(name="llama", origin="folder", config=row["config"], **files),
+        transformers=version_of(row["transformers"]),
+        weights_dtype=row["weights_dtype"],
+        low_cpu_mem_usage=row["low_cpu_mem_usage"],
+    )
+
+
 def traced(row):
     """The workload of a row of traces.jsonl."""
     return workload(
         model_of(row["model"], row["config"]),
         ranks=row["ranks"],
+        packed=True,
         fsdp=Fsdp(version=row["fsdp_version"], sharding=row["sharding"]),
         arguments={"gradient_checkpointing_kwargs": {"use_reentrant": row["use_reentrant"]}},
         **{name: row[name] for name in row.keys() & Training.__dataclass_fields__.keys() - {"model"}}

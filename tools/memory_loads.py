@@ -3,10 +3,11 @@
     python tools/memory_loads.py "" OLD OLDER > tests/data/memory/loads.jsonl
 
 Each argument is a folder to put on PYTHONPATH, made by `pip install --target OLD transformers==4.46.3 accelerate`;
-an empty one means the installed version. A Llama of 0.4 billion parameters is saved in fp16 and loaded in a fresh
+an empty one means the installed version. A Llama of 0.4 billion parameters is saved in fp16 and loaded in a forked
 process, whose anonymous memory this one samples.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -29,13 +30,17 @@ CONFIG = {
 SHARDS = 3
 CASES = [(None, False), ("fp16", False), ("fp16", True), ("bf16", False), ("fp32", True)]  # dtype, low_cpu_mem_usage
 LOADER = """
-import sys, torch, transformers
+import json, os, sys, torch, transformers
 from transformers import LlamaForCausalLM
-dtype = {"None": None, "fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}[sys.argv[2]]
-options = {"torch_dtype": dtype} if dtype else {}
-print(transformers.__version__, flush=True)
-input()
-model = LlamaForCausalLM.from_pretrained(sys.argv[1], low_cpu_mem_usage=sys.argv[3] == "True", **options)
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+for folder, dtype, lean in json.loads(sys.argv[1]):
+    if not os.fork():
+        print(os.getpid(), transformers.__version__, flush=True)
+        os.read(0, 1)
+        options = {"torch_dtype": DTYPES[dtype]} if dtype else {}
+        LlamaForCausalLM.from_pretrained(folder, low_cpu_mem_usage=lean, **options)
+        os._exit(0)
+    print(os.wait()[1], flush=True)
 """
 
 
@@ -62,34 +67,37 @@ def save(folder, format):
 
 
 def anonymous(pid):
-    found = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
-    return int(found[1]) * 1024 if found else 0
+    """0 once the process has ended."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        if found := re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text()):
+            return int(found[1]) * 1024
+    return 0
 
 
-def measure(path, folder, dtype, lean):
-    words = [sys.executable, "-c", LOADER, str(folder), str(dtype), str(lean)]
-    env = os.environ | {"PYTHONPATH": path}
+def measure(path, cases):
+    """For each case, the version of transformers, the bytes before loading, and the most that it adds."""
+    words, env = [sys.executable, "-c", LOADER, json.dumps(cases)], os.environ | {"PYTHONPATH": path}
     with subprocess.Popen(words, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as loader:
-        version = loader.stdout.readline().strip()
-        peak = baseline = anonymous(loader.pid)
-        print(file=loader.stdin, flush=True)
-        while loader.poll() is None:
-            peak = max(peak, anonymous(loader.pid))
-            time.sleep(0.005)
-    if loader.returncode:
-        sys.exit(f"transformers {version} could not load {folder}")
-    return {"transformers": version, "baseline": baseline, "peak": peak - baseline}
+        for case in cases:
+            pid, version = loader.stdout.readline().split()
+            peak = baseline = anonymous(pid)
+            print(file=loader.stdin, flush=True)
+            while now := anonymous(pid):
+                peak = max(peak, now)
+                time.sleep(0.005)
+            if int(loader.stdout.readline()):
+                sys.exit(f"transformers {version} could not load {case}")
+            yield {"transformers": version, "baseline": baseline, "peak": peak - baseline}
 
 
 def main():
     with tempfile.TemporaryDirectory() as scratch:
-        for format in ("safetensors", "bin"):
-            shards = save(Path(scratch, format), format)
-            for path in sys.argv[1:] or [""]:
-                for dtype, lean in CASES:
-                    row = {"format": format, "weights_dtype": dtype, "low_cpu_mem_usage": lean}
-                    row |= measure(path, Path(scratch, format), dtype, lean)
-                    print(json.dumps(row | {"shards": shards, "config": CONFIG}), flush=True)
+        shards = {format: save(Path(scratch, format), format) for format in ("safetensors", "bin")}
+        cases = [(f"{scratch}/{format}", dtype, lean) for format in shards for dtype, lean in CASES]
+        for path in sys.argv[1:] or [""]:
+            for (folder, dtype, lean), measured in zip(cases, measure(path, cases), strict=True):
+                row = {"format": Path(folder).name, "weights_dtype": dtype, "low_cpu_mem_usage": lean, **measured}
+                print(json.dumps(row | {"shards": shards[row["format"]], "config": CONFIG}), flush=True)
 
 
 if __name__ == "__main__":

@@ -215,7 +215,7 @@ def draw(seed):
         setting["seq_len"] = min(setting["seq_len"], 1024)
     if setting["model"] == "mixtral-8x7b":  # grouped products exist only in bf16, and PEFT adapts only attention
         setting |= {"weights_dtype": "bf16", "precision": "bf16", "pure": True, "lora_targets": ["q_proj", "o_proj"]}
-    if setting["model"] == "phi-3-mini":  # PEFT has no default for it
+    if setting["model"] == "phi-3-mini" and not is_real(setting):  # PEFT has no default for it
         setting["lora_targets"] = setting["lora_targets"] or ["qkv_proj"]
     if is_real(setting):
         narrow = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -227,7 +227,7 @@ def draw(seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--first", type=int, default=0, help="the seed of the first setting")
-    parser.add_argument("--count", type=int, default=110)
+    parser.add_argument("--count", type=int, default=132)
     arguments = parser.parse_args()
     torch.nn.functional.dropout = cuda_dropout
     transformers.AttentionInterface.register("causal", causal_attention)

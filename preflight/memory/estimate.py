@@ -50,7 +50,7 @@ WORKER = Range(0, GiB // 10, GiB // 4)
 FRAGMENTATION = 0.05
 WORST_FRAGMENTATION, WORST_WHEN_SHARDED = 0.15, 0.25
 WORST_OFFLOAD = 1.5
-SURE_ACTIVATIONS = 0.85
+SURE, SURE_ACTIVATIONS = 0.98, 0.85  # the shares that `low` counts, for the errors seen in traces
 
 
 def _range(low: float, expected: float, high: float) -> Range:
@@ -69,9 +69,11 @@ def _least(workload: Workload) -> float:
         states = states_of(setup)
         return states.weights + states.optimizer + states.held_gradients + setup.trainable * states.gradient
     # A loop of the user's own may give DDP no buckets apart from the gradients.
-    buffers = setup.training.uses_trainer or workload.described
-    share = {"activations": SURE_ACTIVATIONS, "logits": SURE_ACTIVATIONS, "buffers": buffers and setup.shape.modelled}
-    return max(sum(size * share.get(name, 1) for name, size in parts.items()) for parts in gpu.phases(setup).values())
+    seen = workload.described or (workload.training.uses_trainer and workload.training.certain("strategy"))
+    share = dict.fromkeys(("activations", "logits", "buffers"), SURE_ACTIVATIONS)
+    share["buffers"] *= seen and workload.shape.modelled
+    phases = gpu.phases(setup).values()
+    return max(sum(size * share.get(name, SURE) for name, size in parts.items()) for parts in phases)
 
 
 def _overheads(workload: Workload, least: float, allocated: float, most: float) -> Range:

@@ -3,9 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
+from preflight.facts.shape import Shape
 from preflight.facts.training import DeepSpeed, Fsdp
 from preflight.facts.workload import Workload
 from preflight.memory.optimizers import optimizer_of
+from preflight.memory.setup import loaded_dtype
 
 LEAST: dict[str, Any] = {
     "tuning": "qlora",
@@ -18,6 +20,7 @@ LEAST: dict[str, Any] = {
     "micro_batch": 1,
     "gradient_accumulation": 1,
     "gradient_checkpointing": True,
+    "attention": "flash",
     "fused_loss": True,
     "eval_batch": None,
     "loader_workers": 0,
@@ -29,41 +32,53 @@ ROUGH_COUNT = 0.5  # a strange config's layers may have no gate, or share weight
 
 def favourable(workload: Workload, *, for_host: bool = False) -> Workload:
     """Every guess is replaced by what would take the least on a GPU, or on the host."""
-    training, shape, certain = workload.training, workload.shape, workload.training.certain
+    training, certain = workload.training, workload.training.certain
     changes = {name: value for name, value in LEAST.items() if not certain(name)}
-    changes |= {"objective": "sft", "attention": training.attention if certain("attention") else "flash"}
-    changes["arguments"] = {"gradient_checkpointing_kwargs": {"use_reentrant": False}}
+    changes |= {"objective": "sft", "arguments": {"gradient_checkpointing_kwargs": {"use_reentrant": False}}}
     packed = training.packed and certain("packed") and certain("seq_len") and training.seq_len
-    if not packed or not shape.modelled or training.objective != "sft" or training.unmodelled:
+    if not packed or not workload.shape.modelled or training.objective != "sft" or training.unmodelled:
         changes |= {"seq_len": 1, "micro_batch": 1}
-    if training.objective == "reward":
-        shape = replace(shape, parameters=shape.parameters - shape.outside_layers // 2)
-    if not certain("precision") or (not certain("pure") and not training.uses_trainer and not workload.described):
-        changes["pure"] = True
     # With no command the options are the whole job, and what they leave out has its usual value.
     if not workload.described:
-        changes |= _least_sharing(workload, for_host)
+        changes |= _least_states(workload, for_host)
     if for_host and not certain("weights_dtype"):
         changes |= {"weights_dtype": "auto", "low_cpu_mem_usage": True, "device_map": "device"}
+    least = replace(workload, shape=_least_shape(workload), training=replace(training, **changes))
+    if loaded_dtype(least) != "fp32" and _may_be_pure(workload, least):
+        return replace(least, training=replace(least.training, pure=True))
+    return least
+
+
+def _least_shape(workload: Workload) -> Shape:
+    shape = workload.shape
     scale = ROUGH_SIZE if workload.model.origin == "size" else 1 if shape.counted else ROUGH_COUNT
-    shape = replace(shape, parameters=int(shape.parameters * scale))
-    return replace(workload, shape=shape, training=replace(training, **changes))
+    headless = workload.training.objective == "reward" and not shape.tied
+    return replace(shape, parameters=int(shape.parameters * scale) - headless * shape.outside_layers // 2)
 
 
-def _least_sharing(workload: Workload, for_host: bool) -> dict[str, Any]:
+def _may_be_pure(workload: Workload, least: Workload) -> bool:
+    """Whether it may be that nothing upcasts the job's 16-bit weights."""
+    training = workload.training
+    own_loop = not training.certain("pure") and not training.uses_trainer and not workload.described
+    other_sharding = least.training.strategy != training.strategy or (
+        not workload.described and not training.certain("strategy")
+    )
+    return own_loop or other_sharding or least.training.tuning == "qlora" or not training.certain("precision")
+
+
+def _least_states(workload: Workload, for_host: bool) -> dict[str, Any]:
     training, certain = workload.training, workload.training.certain
     changes: dict[str, Any] = {}
-    if (
-        not (certain("optimizer") or training.arguments_complete or training.deepspeed)
-        or not optimizer_of(workload).known
-    ):
+    if not (certain("optimizer") or training.arguments_complete) or not optimizer_of(workload).known:
         changes["optimizer"] = "sgd"
     if training.unmodelled or not certain("strategy"):
-        changes |= {"strategy": "fsdp", "deepspeed": None, "pure": True}
+        changes |= {"strategy": "fsdp", "deepspeed": None}
+    if not certain("strategy") and not for_host:  # DeepSpeed would cast them
+        changes["weights_dtype"] = "bf16"
     if "strategy" in changes or (training.strategy == "fsdp" and not certain("fsdp")):
         changes["fsdp"] = Fsdp(cpu_ram_efficient_loading=True, state_dict_type="sharded")
     if not certain("strategy") and for_host:
-        changes |= {"strategy": "zero3", "deepspeed": DeepSpeed(zero_init=True)}
+        changes |= {"strategy": "zero3", "deepspeed": DeepSpeed(zero_init=True), "offload": "none"}
     if not certain("offload") and (training.strategy != "ddp" or not certain("strategy")):
         changes["offload"] = "none" if for_host else "all"
     return changes

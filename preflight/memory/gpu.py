@@ -6,6 +6,7 @@ from preflight.memory import activations
 from preflight.memory.activations import Step
 from preflight.memory.setup import PAIRED, Setup
 from preflight.memory.states import States, base_weights, states_of
+from preflight.memory.versions import since
 
 Parts = dict[str, float]
 PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "buffers")
@@ -53,62 +54,73 @@ def _load(setup: Setup, states: States) -> Parts:
 
 def _passes(setup: Setup, states: States, resting: Parts) -> Iterator[Parts]:
     """The forward pass's peak, then each moment at which the backward pass may have its own."""
-    shape, training = setup.shape, setup.training
-    layer, output = activations.layer(setup), activations.output_layer(setup)
-    hidden = setup.tokens * shape.hidden * setup.stream
-    trained = shape.per_layer if setup.full else sum(step.trained for step in layer)
-    per_layer = hidden if training.gradient_checkpointing else _saved(layer)
     base = _add(resting, activations=activations.shared(setup))
-    gradient = states.gradient
-    if training.gradient_accumulation > 1:  # the last micro batch's gradients are there already
-        base, gradient = _add(base, gradients=setup.trainable * gradient), 0
+    if setup.training.gradient_accumulation > 1 or not since(setup.workload, "zero_grad frees"):
+        base = _add(base, gradients=setup.trainable * states.gradient)  # the last ones are still there
+        states = states._replace(gradient=0)
+    layer = activations.layer(setup)
+    yield from _at_the_loss(setup, states, base, layer)
+    yield from _through_the_layers(setup, states, base, layer)
 
-    turn = _add(base, activations=shape.layers * per_layer, buffers=states.gathered)
+
+def _at_the_loss(setup: Setup, states: States, base: Parts, layer: list[Step]) -> Iterator[Parts]:
+    layers, output = setup.shape.layers, activations.output_layer(setup)
+    turn = _add(base, activations=layers * _left_by(setup, layer), buffers=states.gathered)
+    # Autocast keeps its copies of trained weights until the forward pass ends, even where no layer saves them.
+    copied = setup.autocast and (setup.weight if setup.full else setup.adapter) > setup.compute
+    cached = layers * _trained(setup, layer) * setup.compute * (copied and setup.training.gradient_checkpointing)
     forward, backward = activations.logits(setup)
-    # Autocast keeps its copies of trained weights until the forward pass ends.
-    copies = (setup.weight if setup.full else setup.adapter) > setup.compute and setup.autocast
-    cached = (
-        sum(step.trained for step in layer) * shape.layers * setup.compute * copies * training.gradient_checkpointing
-    )
-    yield _add(turn, activations=_saved(output) + hidden, logits=forward, buffers=cached)
+    yield _add(turn, activations=_saved(output) + setup.hidden_states, logits=forward, buffers=cached)
     yield _add(turn, activations=_saved(output), logits=backward)
-    yield from _backward(turn, output, states.whole_gradient or setup.master)
+    yield _backward(turn, output, states.whole_gradient or setup.master)
 
+
+def _through_the_layers(setup: Setup, states: States, base: Parts, layer: list[Step]) -> Iterator[Parts]:
+    """Memory changes by the same amount with each layer, so the peak is in the first, in the last, or after them."""
+    shape, training, hidden = setup.shape, setup.training, setup.hidden_states
+    recomputed, embedding = training.gradient_checkpointing, shape.embedding * setup.full
     # Sharded or tied, the output layer's gradient stays whole until the embedding has its own.
-    waiting = states.whole_gradient or (setup.master if shape.tied else gradient)
-    base = _add(base, gradients=shape.embedding * setup.full * waiting)
+    base = _add(
+        base, gradients=embedding * (states.whole_gradient or (setup.master if shape.tied else states.gradient))
+    )
+    gradients = _trained(setup, layer) * states.gradient
     # FSDP 1's hook on a frozen layer holds the input of a reentrant checkpoint, and its gradient, until the pass ends.
     hooked = training.strategy == "fsdp" and training.fsdp.version == 1 and not setup.full
-    retained = 2 * hidden * (hooked and training.gradient_checkpointing and setup.reentrant)
-    # An fp32 input is itself what the first norm saves.
-    own_input = training.gradient_checkpointing and setup.stream < 4 and shape.norm != "layer"
-    for done, gathered in (
-        (0, max(states.gathered, states.gathered_in_layer)),
-        (shape.layers - 1, states.gathered_in_layer),
-    ):
-        left = (shape.layers - 1 - done) * per_layer + done * retained + hidden * (1 + own_input)
-        start = _add(base, activations=left, gradients=done * trained * gradient, buffers=gathered)
-        yield from _backward(start, layer, states.whole_gradient or gradient, training.gradient_checkpointing)
-
-    # The embedding's gradient comes last, and is made apart before it is added to another.
-    end = _add(base, gradients=shape.layers * trained * gradient, activations=hidden + shape.layers * retained)
-    made = shape.embedding * setup.full * (states.whole_gradient or setup.master) * (1 + shape.tied)
+    retained = 2 * hidden * (hooked and recomputed and setup.reentrant)
+    # The gradient from above, and the checkpoint unless that is itself what the first norm saves.
+    passed_in = hidden * (1 + (recomputed and setup.stream < 4 and shape.norm != "layer"))
+    for done in (0, shape.layers - 1):
+        left = (shape.layers - 1 - done) * _left_by(setup, layer) + done * retained + passed_in
+        gathered = max(states.gathered * (done == 0), states.gathered_in_layer)
+        start = _add(base, activations=left, gradients=done * gradients, buffers=gathered)
+        yield _backward(start, layer, states.whole_gradient or states.gradient, recomputed)
+    # The embedding's gradient is made apart, and then added to the one that it is tied to.
+    end = _add(base, gradients=shape.layers * gradients, activations=hidden + shape.layers * retained)
+    made = embedding * (states.whole_gradient or setup.master) * (1 + shape.tied)
     yield _add(end, gradients=made, buffers=shape.outside_layers * states.whole_gradient)
+
+
+def _left_by(setup: Setup, layer: list[Step]) -> float:
+    return setup.hidden_states if setup.training.gradient_checkpointing else _saved(layer)
+
+
+def _trained(setup: Setup, layer: list[Step]) -> int:
+    return setup.shape.per_layer if setup.full else sum(step.trained for step in layer)
 
 
 def _saved(steps: list[Step]) -> float:
     return sum(step.saved for step in steps)
 
 
-def _backward(start: Parts, steps: list[Step], gradient: float, recomputed: bool = False) -> Iterator[Parts]:
-    """Walk back through the steps: what they saved is freed, and gradients appear."""
+def _backward(start: Parts, steps: list[Step], gradient: float, recomputed: bool = False) -> Parts:
+    """The peak of a walk back through the steps, in which what they saved is freed and gradients appear."""
     saved, trained, moments = _saved(steps), 0, []
     for step in reversed(steps):
         trained += step.trained
         moments += [(saved + step.working, trained * gradient), (saved + step.passing * recomputed, 0)]
         saved -= step.saved
     held, gradients = max(moments, key=sum)
-    yield _add(start, activations=held, gradients=gradients)
+    return _add(start, activations=held, gradients=gradients)
 
 
 def _evaluation(setup: Setup, states: States, resting: Parts) -> Parts:

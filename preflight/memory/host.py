@@ -60,9 +60,12 @@ def offloaded(setup: Setup) -> tuple[float, float]:
             trained * setup.master * bool(setup.optimizer.scratch) / setup.shape.layers
         )  # on the CPU, unit by unit
         return frozen * share + trained * (2 * setup.master + optimizer_bytes(setup, setup.master)), scratch
-    ratio = setup.zero_setting("offload_optimizer", "ratio")
+    ratio = setup.zero_setting("offload_optimizer.ratio")
     states = trained * (4 + 4 + optimizer_bytes(setup, 4))  # the fp32 master copy and its gradient too
-    states *= 0 if _on_nvme(setup, "offload_optimizer") else min(ratio, 1) if isinstance(ratio, float) else 1
+    if _on_nvme(setup, "offload_optimizer"):
+        states = 0
+    elif isinstance(ratio, float) and 0 <= ratio < 1:  # the rest stays on the GPU
+        states *= ratio
     if training.offload == "all" and training.strategy == "zero3" and not _on_nvme(setup, "offload_param"):
         states += frozen * share + trained * setup.weight
     return states, trained * setup.weight
@@ -95,4 +98,4 @@ def _built_partitioned(setup: Setup) -> bool:
 
 
 def _on_nvme(setup: Setup, section: str) -> bool:
-    return bool(setup.zero_setting(section, "device") == "nvme")
+    return bool(setup.zero_setting(f"{section}.device") == "nvme")

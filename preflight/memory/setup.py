@@ -41,6 +41,11 @@ class Setup(NamedTuple):
         return self.sequences * self.length
 
     @property
+    def hidden_states(self) -> int:
+        """The bytes that pass from one layer to the next."""
+        return self.tokens * self.shape.hidden * self.stream
+
+    @property
     def full(self) -> bool:
         return self.training.tuning == "full"
 
@@ -67,12 +72,9 @@ class Setup(NamedTuple):
         )
         return max(self.shape.embedding, *sizes)
 
-    def zero_setting(self, *path: str) -> Any:
+    def zero_setting(self, key: str) -> Any:
         """A value under zero_optimization in DeepSpeed's config, or None."""
-        value: Any = self.training.deepspeed and self.training.deepspeed.config
-        for key in ("zero_optimization", *path):
-            value = value.get(key) if isinstance(value, dict) else None
-        return value
+        return self.training.deepspeed.get(f"zero_optimization.{key}") if self.training.deepspeed else None
 
 
 def is_option(training: Training, field: str) -> bool:
@@ -114,7 +116,7 @@ def setup_of(workload: Workload) -> Setup:
         master = weight = adapter = compute = 2 if sixteen else loaded
         autocast = False
     elif training.strategy == "fsdp" and autocast:  # accelerate upcasts what is trained; FSDP gathers it in 16 bits
-        master, weight, adapter = 4, 2, 2
+        master, weight, adapter = 4 if since(workload, "FSDP gets fp32 masters") else master, 2, 2
     # PEFT's preparation for quantised training upcasts the norms, and with them all that flows between layers.
     upcast = training.tuning == "qlora" and autocast and training.strategy == "ddp"
     return Setup(

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from preflight.facts.job import Job
 from preflight.facts.workload import Workload
-from preflight.memory import changes
-from preflight.memory.changes import Change, Plan
+from preflight.memory import changes, placement
 from preflight.memory.estimate import gpu_need, host_need
+from preflight.memory.plan import Change, Plan
 from preflight.text import listing
 
 LARGEST_BATCH = 4096
@@ -41,7 +41,7 @@ def fits(workload: Workload, room: Room) -> bool:
 
 def largest_micro_batch(workload: Workload, room: Room) -> int:
     """0 where not even one sequence fits."""
-    room = room if workload.on_cpu else Room(gpu=room.gpu)
+    room = _for_steps(workload, room)
     fitting, too_large = 0, LARGEST_BATCH + 1
     while too_large - fitting > 1:
         middle = (fitting + too_large) // 2
@@ -55,37 +55,48 @@ def largest_micro_batch(workload: Workload, room: Room) -> int:
 def suggestions(workload: Workload, job: Job, room: Room) -> Iterator[Suggestion]:
     """From the least invasive to the most. None repeats an earlier one with more added."""
     offered: list[set[str]] = []
-    for alternatives in _ladder(workload):
-        for plan in filter(None, (_completed(Plan(workload, job), steps, room) for steps in alternatives)):
-            kinds = {words for words in plan.words if not words.startswith("a micro batch")} or {"a micro batch"}
-            if not any(earlier <= kinds for earlier in offered):
-                offered.append(kinds)
-                host = max(need.expected for need in host_need(plan.workload)[:2])
-                gpu = gpu_need(plan.workload, with_low=False).free.expected
-                grown = plan.workload.world > workload.world
-                yield Suggestion(listing(plan.words), plan.lines, gpu, host, plan.changes_result, grown)
-            break
+    for ways in _ladder(workload, room):
+        plan = next(filter(None, (_completed(Plan(workload, job), steps, room) for steps in ways)), None)
+        if plan is None:
+            continue
+        kinds = {words for words in plan.words if not words.startswith("a micro batch")} or {"a micro batch"}
+        if not any(earlier <= kinds for earlier in offered):
+            offered.append(kinds)
+            host = max(need.expected for need in host_need(plan.workload)[:2])
+            gpu = gpu_need(plan.workload, with_low=False).free.expected
+            grown = plan.workload.world > workload.world
+            yield Suggestion(listing(plan.words), plan.lines, gpu, host, plan.changes_result, grown)
 
 
-def _ladder(workload: Workload) -> Iterator[list[tuple[Change, ...]]]:
+def _ladder(workload: Workload, room: Room) -> Iterator[list[tuple[Change, ...]]]:
     """Each rung is one idea, as a list of ways to carry it out."""
-    shard, offload = changes.full_sharding, changes.offload
-    yield [()]
-    harmless = changes.smaller_evaluation, changes.fused_attention, changes.checkpointing, changes.fused_loss
-    for change in (*harmless, changes.lean_load):
-        yield [(change,)]
-    if workload.training.strategy != "ddp" or workload.training.tuning != "full":
-        yield [(changes.sixteen_bit_load,)]
-    yield [(changes.no_offload,)]
+    shard, offload, halve = placement.full_sharding, placement.offload, changes.sixteen_bit_load
+    training, steps_too_large = workload.training, not fits(workload, _for_steps(workload, room))
+    if steps_too_large:
+        yield [()]
+        for change in (changes.smaller_evaluation, changes.fused_attention, changes.checkpointing, changes.fused_loss):
+            yield [(change,)]
+    if training.strategy != "ddp" or training.tuning != "full":  # no master copy is lost
+        yield [(halve,)]
+    if not fits(workload, Room(host=room.host)):
+        yield [(placement.lean_load,), (halve, placement.lean_load)]
+        yield [(placement.no_offload,)]
+        yield [(placement.partitioned_load,)]
     yield [(shard,)]
-    yield [(offload,), (shard, offload), (offload, offload), (shard, offload, offload)]
-    if not workload.on_cpu:
-        grown = [partial(changes.more_gpus, ranks=ranks, nodes=nodes) for ranks, nodes in _larger(workload)]
-        yield [(more, shard) if workload.training.strategy in ("ddp", "zero1", "zero2") else (more,) for more in grown]
-    yield [(changes.sixteen_bit_load,)]
-    yield [(changes.eight_bit_optimizer,), (changes.sixteen_bit_load, changes.eight_bit_optimizer)]
-    yield [(changes.lora,), (changes.sixteen_bit_load, changes.lora), (shard, changes.lora)]
+    if steps_too_large and not workload.on_cpu:
+        yield [(offload,), (shard, offload), (offload, offload), (shard, offload, offload)]
+        grown = [partial(placement.more_gpus, ranks=ranks, nodes=nodes) for ranks, nodes in _larger(workload)]
+        yield [(more, shard) if training.strategy in ("ddp", "zero1", "zero2") else (more,) for more in grown]
+    yield [(halve,)]
+    if steps_too_large:
+        yield [(changes.eight_bit_optimizer,), (halve, changes.eight_bit_optimizer)]
+    yield [(changes.lora,), (halve, changes.lora), (shard, changes.lora), (shard, halve, changes.lora)]
     yield [(changes.qlora,)]
+
+
+def _for_steps(workload: Workload, room: Room) -> Room:
+    """The room that a training step takes up."""
+    return room if workload.on_cpu else Room(gpu=room.gpu)
 
 
 def _larger(workload: Workload) -> Iterator[tuple[int, int]]:
@@ -96,19 +107,22 @@ def _larger(workload: Workload) -> Iterator[tuple[int, int]]:
 
 
 def _completed(start: Plan, steps: tuple[Change, ...], room: Room) -> Plan | None:
-    """The steps, with as little else as it takes to fit: a smaller batch, then checkpointing, then a lean load."""
-    plan: Plan | None = start
+    """The steps, with as little else as it takes to fit."""
+    plan = start
     for step in steps:
-        plan = plan and step(plan)
-    if plan is None:
-        return None
-    extras = changes.checkpointing, changes.smaller_evaluation, changes.lean_load
-    for extra in (lambda same: same, *extras[: len(extras) * bool(steps)]):
-        if changed := extra(plan):
-            plan = changed
-            if fitting := _with_fitting_batch(plan, room):
-                return fitting if fitting.words else None
-    return None
+        if (changed := step(plan)) is None:
+            return None
+        plan = changed
+    if plan.workload.world > start.workload.world:  # on other hardware, whose RAM is not known
+        room = Room(gpu=room.gpu)
+    extras = iter((changes.checkpointing, changes.smaller_evaluation) if steps else ())
+    while (fitting := _with_fitting_batch(plan, _for_steps(plan.workload, room))) is None:
+        if (extra := next(extras, None)) is None:
+            return None
+        plan = extra(plan) or plan
+    if not fits(fitting.workload, room):
+        fitting = placement.lean_load(fitting)
+    return fitting if fitting and fitting.words and fits(fitting.workload, room) else None
 
 
 def _with_fitting_batch(plan: Plan, room: Room) -> Plan | None:

@@ -4,10 +4,10 @@ from typing import Literal
 
 from preflight.facts.workload import Workload
 
-CHANGES: dict[str, tuple[Literal["transformers", "torch"], tuple[int, ...]]] = {
+CHANGES: dict[str, tuple[Literal["transformers", "torch", "accelerate"], tuple[int, ...]]] = {
     "Trainer uses torch's AdamW": ("transformers", (4, 32)),  # training_args.py, default_optim
     "Trainer uses accelerate": ("transformers", (4, 30)),  # trainer.py; before, save_model calls a bare state_dict()
-    "FSDP can load on one rank": ("transformers", (4, 34)),  # modeling_utils.py, is_fsdp_enabled
+    "FSDP can load on one rank": ("transformers", (4, 32)),  # modeling_utils.py, is_fsdp_enabled
     "attention is SDPA": ("transformers", (4, 36)),  # modeling_utils.py, _check_and_enable_sdpa
     ".bin files are mapped": ("transformers", (4, 37)),  # modeling_utils.py, load_state_dict
     "tensors are assigned": ("transformers", (4, 43)),  # check_support_param_buffer_assignment
@@ -26,6 +26,8 @@ CHANGES: dict[str, tuple[Literal["transformers", "torch"], tuple[int, ...]]] = {
     ),  # modeling_utils.py, _move_missing_keys_from_meta_to_device
     "Trainer uses FSDP 2": ("transformers", (5, 10)),  # training_args.py, _process_fsdp_args
     "other FSDP ranks stay empty": ("transformers", (5, 23)),  # the same
+    "FSDP gets fp32 masters": ("accelerate", (0, 30)),  # accelerator.py, prepare_model
+    "zero_grad frees": ("torch", (2, 0)),  # optim/optimizer.py, the default of set_to_none
     "AdamW is foreach": ("torch", (2, 0)),  # optim/adamw.py
     "foreach AdamW needs one copy": ("torch", (2, 1)),  # optim/adamw.py, _multi_tensor_adamw; two before
     "Trainer may fuse AdamW": ("torch", (2, 8)),  # transformers' training_args.py, default_optim
@@ -35,5 +37,5 @@ CHANGES: dict[str, tuple[Literal["transformers", "torch"], tuple[int, ...]]] = {
 def since(workload: Workload, change: str) -> bool:
     """Whether the job has this change. A library that is not installed is taken to be current."""
     library, first = CHANGES[change]
-    version = workload.transformers if library == "transformers" else workload.torch
+    version = getattr(workload, library)
     return version is None or version >= first

@@ -1,5 +1,6 @@
 """Gathers what the memory estimate is made from."""
 
+from preflight.facts.command import Command
 from preflight.facts.job import Job
 from preflight.facts.model import Model
 from preflight.facts.python import PythonEnv
@@ -10,7 +11,9 @@ from preflight.plugins import Unavailable, probe
 
 
 @probe(portable=True)
-def workload(job: Job, training: Training, model: Model, shape: Shape, python: PythonEnv | None) -> Workload:
+def workload(
+    command: Command, job: Job, training: Training, model: Model, shape: Shape, python: PythonEnv | None
+) -> Workload:
     if job.nproc_per_node is None:
         raise Unavailable("the number of ranks is not known", "pass --nproc-per-node")
     allocator = job.env.get("PYTORCH_CUDA_ALLOC_CONF", "") + job.env.get("PYTORCH_ALLOC_CONF", "")
@@ -21,8 +24,9 @@ def workload(job: Job, training: Training, model: Model, shape: Shape, python: P
         ranks=max(job.nproc_per_node, 1),
         nodes=max(job.nnodes, 1),
         on_cpu=job.on_cpu,
-        described=job.program.script is None and job.framework is None and not job.program.arguments,
-        transformers=python and python.version("transformers"),
-        torch=python and python.version("torch"),
+        described=not command.words,
+        transformers=python.version("transformers") if python else None,
+        torch=python.version("torch") if python else None,
+        accelerate=python.version("accelerate") if python else None,
         expandable_segments="expandable_segments:True" in allocator.replace(" ", ""),
     )

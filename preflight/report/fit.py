@@ -60,7 +60,7 @@ def _bars(sizes: Mapping[str, int], room: int | None) -> Iterator[str]:
     """A full bar is the room; ">" marks what goes past it."""
     scale = room or max(*sizes.values(), 1)
     for name, amount in sizes.items():
-        bar = "#" * min(max(round(BAR * amount / scale), 1), BAR)
+        bar = "#" * min(math.ceil(BAR * amount / scale), BAR)
         yield f"  {name:<15}{size(amount):>9}  " + (bar.ljust(BAR, ".") + ">" * (amount > room) if room else bar)
 
 
@@ -70,9 +70,7 @@ def _against(room: int | None, option: str) -> str:
 
 def _gpu(fit: Breakdown, need: GpuNeed, verbose: bool) -> Iterator[str]:
     yield f"Each GPU at its peak, in the {need.phase}{_against(fit.room.gpu, '--gpus')}"
-    yield from _bars(
-        {name: part for name, part in need.parts.items() if part} | {"total": need.free.expected}, fit.room.gpu
-    )
+    yield from _bars(need.parts | {"total": need.free.expected}, fit.room.gpu)
     yield f"  from {size(need.free.low)} to {size(need.free.high)}, of which {size(need.allocated)} is tensors"
     if verbose:
         yield "\nTensors at the peak of each phase"
