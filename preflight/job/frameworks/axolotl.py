@@ -90,7 +90,8 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
     made.put("fused_loss", settings.on(FUSED_LOSSES), FUSED_LOSSES)
     objective = OBJECTIVES.get(settings.word("rl"), "other")
     made.put("objective", "reward" if settings.on("reward_model") else objective, "rl reward_model")
-    made.put("report_to", ("wandb",) if settings.on("wandb_project") else (), "wandb_project")
+    online = settings.on("wandb_project") and settings.word("wandb_mode") not in ("offline", "disabled")
+    made.put("report_to", ("wandb",) if online else (), "wandb_project")
     made.hand_on("save_strategy", settings.get("save_strategy"), "save_strategy")
     if settings.on("val_set_size test_datasets"):
         keys = "eval_batch_size micro_batch_size"
