@@ -26,7 +26,7 @@ def nccl_interface(
     master: Master | None,
     rehearsal: Rehearsal | None,
 ) -> Iterator[Finding]:
-    """NCCL and gloo choose an interface that works."""
+    """NCCL and gloo choose an interface that works, names resolve, and the master can be reached."""
     if job and (job.on_cpu or (job.rendezvous == "none" and not job.distributed)):
         yield skipped("NCCL is not used")
         return

@@ -13,16 +13,13 @@ IN_USE = 'The launch would die of "Address already in use".'
 
 
 @check("port")
-def port_is_free(
-    job: Job | None, port: Port | None, master: Master | None, processes: Processes | None
-) -> Iterator[Finding]:
+def port_is_free(job: Job | None, port: Port, master: Master | None, processes: Processes | None) -> Iterator[Finding]:
     """The rendezvous port that this launcher will bind is free."""
     if job and not job.master_port:
-        yield _without_port(job, port)
+        usual = f"; the usual {port.number} is {_state(port)}" if port.state != "free" else ""
+        yield unknown(f"the job's port was not seen{usual}", fix="pass --master-port")
     elif job and not _binds_here(job, master):
         yield passed(f"another {'task' if job.per_task else 'node'} binds {job.master_port}")
-    elif port is None:
-        yield unknown("the port could not be tried")
     elif port.state == "free":
         yield passed(f"{port.number} is free", data={"port": port.number})
     elif job is None:
@@ -31,13 +28,11 @@ def port_is_free(
         yield _taken(job, port, processes)
 
 
-def _without_port(job: Job, port: Port | None) -> Finding:
-    if job.rendezvous == "none":
-        return passed("a single process binds no port")
-    if job.rendezvous != "unknown" and job.launcher.name != "unknown":
-        return passed(f"{job.launcher.name} picks a free port")
-    usual = f"; the usual {port.number} is {_state(port)}" if port and port.state != "free" else ""
-    return unknown(f"the job's port was not seen{usual}", fix="pass --master-port")
+@check("port")
+def no_fixed_port(job: Job) -> Iterator[Finding]:
+    if not job.binds_a_fixed_port:
+        picks = job.rendezvous != "none"
+        yield passed(f"{job.launcher.name} picks a free port" if picks else "a single process binds no port")
 
 
 def _binds_here(job: Job, master: Master | None) -> bool:

@@ -13,9 +13,9 @@ from preflight.facts.gpus import Gpu, Gpus
 from preflight.facts.python import Package, PythonEnv
 from preflight.facts.request import Environ, Options
 from preflight.job.arguments import read_arguments
-from preflight.job.command import read_command
+from preflight.job.command import FRAMEWORKS, read_command
 from preflight.job.context import Context, Refused
-from preflight.job.frameworks import COMMANDS, read_framework_launch, read_recipe
+from preflight.job.frameworks import read_framework_launch, read_recipe
 from preflight.job.frameworks.settings import Settings
 from preflight.job.launchers import read_launch
 from preflight.job.training import read_training
@@ -315,7 +315,7 @@ def test_flags_and_overrides_give_back_the_last_value_typed(pairs):
     assert overrides.values == spaced.values == joined.values == dict(pairs)
 
 
-STARTS = [[names.split()[0], verb] for names, verbs in COMMANDS.values() for verb in verbs.split()]
+STARTS = [[names.split()[0], verb] for names, verbs in FRAMEWORKS.values() for verb in verbs.split()]
 STARTS += [["torchrun", "-m", name] for name in ("openrlhf.cli.train_sft", "llama_cookbook.finetuning")]
 NAMES = (
     "config deepspeed fsdp fsdp_config devices model base_model adapter stage bf16 dtype launcher lora_rank env ENV "

@@ -2,7 +2,7 @@
 
 import json
 
-from preflight.catalog import discover
+from preflight.catalog import Catalog, discover
 from preflight.cli.exits import Exit
 from preflight.cli.options import Call, command
 from preflight.report.layout import wrap
@@ -12,10 +12,7 @@ from preflight.report.layout import wrap
 def app(call: Call) -> int:
     """List the checks, those of plugins included."""
     catalog = discover()
-    sentences: dict[str, list[str]] = {id: [] for id in catalog.ids}
-    for check in catalog.checks:
-        sentences[check.id].append(check.description)
-    described = {id: catalog.broken.get(id) or " ".join(filter(None, said)) for id, said in sorted(sentences.items())}
+    described = {id: catalog.broken.get(id) or _description(id, catalog) for id in sorted(catalog.ids)}
     if call.format == "json":
         records = [
             {"id": id, "description": text, "loaded": id not in catalog.broken} for id, text in described.items()
@@ -25,3 +22,10 @@ def app(call: Call) -> int:
         width = max(map(len, described), default=0) + 2
         call.emit("".join(f"{line}\n" for id, text in described.items() for line in wrap(text, id.ljust(width))))
     return Exit.OK
+
+
+def _description(id: str, catalog: Catalog) -> str:
+    """Of an id's several checks, the first speaks for all; one in the module of that name comes first."""
+    checks = [check for check in catalog.checks if check.id == id and check.description]
+    checks.sort(key=lambda check: not check.function.__module__.endswith(id.replace("-", "_")))
+    return checks[0].description if checks else ""

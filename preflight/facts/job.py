@@ -84,6 +84,11 @@ class Job:
         return None if self.nproc_per_node is None else self.nnodes * self.nproc_per_node
 
     @property
+    def binds_a_fixed_port(self) -> bool:
+        """True also where the port was not seen."""
+        return bool(self.master_port) or self.rendezvous == "unknown" or self.launcher.name == "unknown"
+
+    @property
     def distributed(self) -> bool:
         """Whether ranks will talk to each other, as far as is known."""
         return (self.world_size or 2) > 1

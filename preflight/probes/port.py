@@ -33,9 +33,9 @@ def first_free(numbers: Iterable[int]) -> int | None:
 
 @probe
 def port(job: Job | None, environ: Environ) -> Port:
-    number = job.master_port if job and job.launcher.name != "unknown" else (job and job.master_port) or USUAL_PORT
-    if not number:
+    if job and not job.binds_a_fixed_port:
         raise NotApplicable("the job binds no fixed port")
+    number = (job.master_port if job else None) or USUAL_PORT
     if not (error := bind_error(number)):
         return Port(number=number, state="free")
     spare = first_free(SPARE_PORTS)
