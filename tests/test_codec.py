@@ -2,7 +2,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import pytest
 from hypothesis import given, settings
@@ -12,8 +12,7 @@ from preflight.cluster.codec import OtherRelease, Undecodable, WrongType, decode
 from preflight.findings import Status
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(NamedTuple):
     index: int
     capability: tuple[int, int] | None = None
 

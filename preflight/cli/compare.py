@@ -38,9 +38,10 @@ def app(
       preflight compare yesterday.json today.json
     """
     started, nodes, unread = time.monotonic(), [], []
+    snapshot = None
     for path in dict.fromkeys(_each_file(files)):
         try:
-            snapshot = load(path)
+            snapshot = load(path, snapshot)
         except (BadFile, Unavailable) as error:  # a node that was down leaves an empty file
             unread.append(unknown(f"{path} {error}" if isinstance(error, BadFile) else str(error), check=CHECK))
         else:

@@ -44,13 +44,26 @@ class OtherRelease(Undecodable):
     """Another release may have written this: it lacks a field that has no default, or holds a choice that is new."""
 
 
+def field_names(kind: Any) -> tuple[str, ...]:
+    """Those of a dataclass or a named tuple; none for any other type."""
+    return tuple(getattr(kind, "__dataclass_fields__", None) or getattr(kind, "_fields", ()))
+
+
+def required_names(kind: Any) -> list[str]:
+    if not dataclasses.is_dataclass(kind):
+        return [name for name in kind._fields if name not in kind._field_defaults]
+    return [
+        each.name for each in dataclasses.fields(kind) if each.default is each.default_factory is dataclasses.MISSING
+    ]
+
+
 def encode(value: object) -> Any:
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, Path):
         return str(value)
-    if dataclasses.is_dataclass(value):
-        return {field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if names := field_names(type(value)):
+        return {name: encode(getattr(value, name)) for name in names}
     if isinstance(value, Mapping):
         return {str(key): encode(item) for key, item in value.items()}
     if isinstance(value, set | frozenset):
@@ -81,7 +94,7 @@ def _decoder(kind: Any) -> Decoder:
         return functools.partial(_union, members)
     if origin is Literal:
         return functools.partial(_choice, {member: member for member in members})
-    if dataclasses.is_dataclass(kind):
+    if field_names(origin):
         return _record(kind)
     if issubclass(origin, Enum):
         return functools.partial(_choice, {member.value: member for member in kind})
@@ -143,9 +156,9 @@ def _mapping(key_type: type, item: Decoder, data: Any) -> dict[Any, Any]:
 
 
 def _record(kind: Any) -> Decoder:
-    hints, fields = typing.get_type_hints(kind), dataclasses.fields(kind)
-    decoders = {field.name: _decoder(hints[field.name]) for field in fields}
-    required = {field.name for field in fields if field.default is field.default_factory is dataclasses.MISSING}
+    hints = typing.get_type_hints(kind)
+    decoders = {name: _decoder(hints[name]) for name in field_names(kind)}
+    required = set(required_names(kind))
 
     def build(data: Any) -> Any:
         values = {name: _at(name, decoders[name], data[name]) for name in _expect(dict, data) if name in decoders}

@@ -22,7 +22,7 @@ def compare(nodes: Mapping[str, Makeup]) -> Iterator[Finding]:
         if kind == NO_DRIVER:
             yield _without_driver(group)
         elif len(group) == 1:
-            yield unknown(f"{fold(group)}: no other node has {kind}", check=CHECK, data={"hosts": list(group)})
+            yield unknown(f"{fold(group)}: the only node with {kind}", check=CHECK, data={"hosts": list(group)})
         else:
             yield from _within(kind, group)
 

@@ -56,7 +56,7 @@ def makeup_of(snapshot: Snapshot) -> Makeup:
         elif isinstance(value, NotApplicable):
             subjects[subject] = {}
     if "NCCL settings" in subjects:
-        subjects["NCCL settings"] |= snapshot.variables
+        subjects["NCCL settings"] |= snapshot.stored.variables
         for name in OWN_VARIABLES:
             subjects["NCCL settings"].pop(name, None)
     driver = snapshot.known(Driver)

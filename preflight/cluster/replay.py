@@ -1,23 +1,33 @@
 """--machine: judges a job against a snapshot. Only the job's own files and variables are taken from this machine."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from preflight.cluster.snapshot import Snapshot
-from preflight.facts.command import Command
-from preflight.facts.cuda import TorchKernels
-from preflight.facts.job import ScriptFile
+from preflight.engine import Engine
+from preflight.facts.command import Command, Executable
+from preflight.facts.cuda import OpBuild, TorchKernels
+from preflight.facts.host import Login
+from preflight.facts.job import Job, ScriptFile
+from preflight.facts.model import ModelFiles
 from preflight.facts.nccl import NcclSearch
+from preflight.facts.network import Master
+from preflight.facts.packages import Requirements
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.request import Options
+from preflight.facts.script import Script
+from preflight.facts.training import Training
 from preflight.findings import Finding, Status
 from preflight.inspection import Inspection, prepare
-from preflight.plugins import Unavailable
+from preflight.job.command import FRAMEWORK_COMMANDS
+from preflight.plugins import NotApplicable, Unavailable
 from preflight.report import Report
 
-PYTHON_FACTS = (PythonEnv, Torch, TorchKernels, NcclSearch)
+PYTHON_FACTS = (PythonEnv, Torch, TorchKernels, NcclSearch, Requirements)
+# The modules whose distributions have the same name.
+NAMED_ALIKE = ("accelerate", "bitsandbytes", "datasets", "deepspeed", "flash_attn", "peft", "transformers", "trl")
 ABOUT_FILES = ("launch", "deepspeed-config")
 
 
@@ -31,24 +41,32 @@ class Replay(Inspection):
 
     def _allowing_for_distance(self, finding: Finding) -> Finding:
         """What was busy then may be free now, and a job whose script isn't here may have its files there."""
-        script = self.engine.known(ScriptFile)
         if finding.status is not Status.FAIL:
             return finding
         if finding.transient:
             doubt = "it may have passed since the snapshot"
-        elif finding.check in ABOUT_FILES and script and not script.exists:
+        elif finding.check in ABOUT_FILES and self._files_are_elsewhere():
             doubt = "the job's files may be on that node only"
         else:
             return finding
         return replace(finding, status=Status.WARN, notes=(*finding.notes, f"only a warning, since {doubt}"))
+
+    def _files_are_elsewhere(self) -> bool:
+        script, python = self.engine.known(ScriptFile), self.engine.known(PythonEnv)
+        ships_configs = Path(*self.command.inner[:1]).name in FRAMEWORK_COMMANDS
+        return bool(script and not script.exists) or (ships_configs and not (python and os.path.isdir(python.prefix)))
 
 
 def prepare_replay(
     snapshot: Snapshot, words: Sequence[str], options: Options, given: Mapping[type, object] | None = None
 ) -> Replay:
     # Exported variables go along to a job, but this machine's choice of GPUs means nothing there.
-    env = {**snapshot.variables, **{name: text for name, text in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}}
+    env = {
+        **snapshot.stored.variables,
+        **{name: text for name, text in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"},
+    }
     inspection = prepare(words, options, env=env, given=given, machine=snapshot.facts)
+    has_job = bool(words or options.job)
     if options.python:
         here = prepare((), options).engine
         here.gather(*PYTHON_FACTS)
@@ -57,10 +75,42 @@ def prepare_replay(
                 inspection.engine.give(fact, here.get(fact))
             except Unavailable as gap:
                 inspection.engine.give(fact, gap)
-    elif (words or options.job) and (reason := _other_python(snapshot, inspection.command)):
+    elif has_job and (reason := _other_python(snapshot, inspection.command)):
         for fact in PYTHON_FACTS:
             inspection.engine.give(fact, Unavailable(reason, "pass --python"))
-    return Replay(**vars(inspection), taken=snapshot.taken)
+    for fact in _needless_for_job(inspection) if has_job else _needless_without_job(inspection):
+        inspection.engine.give(fact, NotApplicable("it doesn't apply here"))
+    if not options.python:
+        _trust_only_listed_packages(inspection.engine)
+    return Replay(**vars(inspection), taken=snapshot.stored.taken)
+
+
+def _trust_only_listed_packages(engine: Engine) -> None:
+    """Imports are looked for among the node's files, which aren't here. The snapshot lists only distributions."""
+    if script := engine.known(Script):
+        engine.give(
+            Script, replace(script, missing=tuple(each for each in script.missing if each.module in NAMED_ALIKE))
+        )
+
+
+def _needless_for_job(inspection: Inspection) -> Iterator[type]:
+    """What no snapshot holds would be unknown, even where this job has no use for it."""
+    inspection.engine.gather(Job, Training)
+    job, training = inspection.engine.known(Job), inspection.engine.known(Training)
+    yield Login
+    if training and not training.deepspeed:
+        yield OpBuild
+    if job and job.nnodes == 1 and job.master_addr in (None, "localhost", "127.0.0.1"):
+        yield Master
+
+
+def _needless_without_job(inspection: Inspection) -> Iterator[type]:
+    yield from (Login, Executable)
+    for fact, probe in inspection.catalog.probes.items():
+        if not probe.portable and any(
+            need.fact in (Job, Training, ModelFiles) and not need.optional for need in probe.needs
+        ):
+            yield fact
 
 
 def _other_python(snapshot: Snapshot, command: Command) -> str:

@@ -15,6 +15,7 @@ from preflight.facts.host import Host, HostMemory
 from preflight.facts.nccl import NcclConf, NcclSearch
 from preflight.facts.network import Interfaces, OwnName
 from preflight.facts.node import Cpus, Limits, Rdma, SharedMemory
+from preflight.facts.packages import Requirements
 from preflight.facts.processes import GpuHolders, Processes
 from preflight.facts.python import Package, PythonEnv, Torch
 from preflight.files import BadFile, read_bytes
@@ -35,6 +36,7 @@ FACTS: dict[str, type] = {
     "driver": Driver, "libcuda": CudaDriver, "xids": Xids, "gpu_holders": GpuHolders, "processes": Processes,
     "interfaces": Interfaces, "own_name": OwnName, "rdma": Rdma, "nccl_conf": NcclConf,
     "torch": Torch, "torch_kernels": TorchKernels, "nccl": NcclSearch, "python": PythonEnv,
+    "requirements": Requirements,
 }  # fmt: skip
 
 
@@ -53,7 +55,7 @@ class Stored:
     kind: str = KIND
     schema: int
     version: str = ""  # of the preflight that wrote it
-    taken: str = ""
+    taken: str = ""  # as in "2026-01-31T09:00:00Z"
     variables: Mapping[str, str] = field(default_factory=dict)
     facts: Mapping[str, Any]
     gaps: Mapping[str, Gap] = field(default_factory=dict)
@@ -61,8 +63,7 @@ class Stored:
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
-    taken: str  # as in "2026-01-31T09:00:00Z"
-    variables: Mapping[str, str]
+    stored: Stored
     facts: Mapping[type, object]  # each fact, or its `Unavailable`
 
     def known(self, fact: type[Fact]) -> Fact | None:
@@ -99,23 +100,23 @@ def _without_paths(fact: object) -> object:
     return fact
 
 
-def load(path: Path) -> Snapshot:
+def load(path: Path, last: Snapshot | None = None) -> Snapshot:
     """Raises `BadFile`, or `Unavailable` for a file that is left unread."""
-    return restore(_read(path))
+    return restore(_read(path), last)
 
 
-def restore(data: object) -> Snapshot:
-    """The reverse of `take`. Raises `BadFile`."""
+def restore(data: object, last: Snapshot | None = None) -> Snapshot:
+    """The reverse of `take`. Raises `BadFile`. Like nodes share most facts, so those of `last` are used again."""
     if not isinstance(data, dict) or data.get("kind") != KIND:
         raise BadFile("is not a snapshot; `preflight snapshot` writes one")
     if isinstance(schema := data.get("schema"), int) and schema > SCHEMA:
         raise BadFile(f"has schema {schema}, and this preflight reads up to {SCHEMA}; upgrade it")
     try:
         stored = decode(Stored, data, "snapshot")
-        facts = {fact: _fact(stored, name, fact) for name, fact in FACTS.items()}
+        facts = {fact: _fact(stored, name, fact, last) for name, fact in FACTS.items()}
     except Undecodable as error:
         raise BadFile(f"is damaged: {error}") from None
-    return Snapshot(taken=stored.taken, variables=stored.variables, facts=facts)
+    return Snapshot(stored=stored, facts=facts)
 
 
 def _read(path: Path) -> object:
@@ -128,12 +129,14 @@ def _read(path: Path) -> object:
         return None
 
 
-def _fact(stored: Stored, name: str, fact: type) -> object:
+def _fact(stored: Stored, name: str, fact: type, last: Snapshot | None) -> object:
     again = "take a new snapshot"
     if gap := stored.gaps.get(name):
         return (Unavailable if gap.applies else NotApplicable)(gap.reason)
     if name not in stored.facts:
         return Unavailable(f"the snapshot has no {name}", again)
+    if last and last.known(fact) and last.stored.facts[name] == stored.facts[name]:
+        return last.facts[fact]
     try:
         return decode(fact, stored.facts[name], name)
     except OtherRelease as error:

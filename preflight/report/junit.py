@@ -2,17 +2,15 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from preflight.facts.request import Options
 from preflight.findings import Finding, Status
 from preflight.report import Report
 from preflight.report.plain import by_check, lines
 from preflight.text import printable
 
-# JUnit has no warning, so one passes, with its text in system-out. What wasn't seen must not pass.
-OUTCOMES = {Status.FAIL: "failure", Status.UNKNOWN: "skipped", Status.SKIP: "skipped"}
-
 
 def render(report: Report, verbose: bool = False) -> str:
-    cases = [_case(check, findings, verbose) for check, findings in by_check(report.findings).items()]
+    cases = [_case(check, findings, report.options, verbose) for check, findings in by_check(report.findings).items()]
     totals = {
         "name": "preflight",
         "tests": str(len(cases)),
@@ -27,16 +25,14 @@ def render(report: Report, verbose: bool = False) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root).decode()}\n'
 
 
-def _case(check: str, findings: list[Finding], verbose: bool) -> Element:
+def _case(check: str, findings: list[Finding], options: Options, verbose: bool) -> Element:
+    """JUnit has no warning, so what doesn't stop the job passes, with its text as output. What wasn't seen doesn't."""
     case = Element("testcase", classname="preflight", name=printable(check))
     text = "\n".join(line for finding in findings for line in lines(finding, verbose))
-    worst = findings[0]
-    if worst.status in OUTCOMES:
-        prefix = "not checked: " if worst.status is Status.UNKNOWN else ""
-        outcome = SubElement(case, OUTCOMES[worst.status], message=prefix + printable(worst.summary))
-        if worst.status is Status.FAIL:
-            outcome.set("type", worst.fault or "job")
-            outcome.text = text
-            return case
+    if blocker := next(filter(options.stops, findings), None):
+        SubElement(case, "failure", message=printable(blocker.summary), type=blocker.fault or "unknown").text = text
+        return case
+    if findings[0].status in (Status.UNKNOWN, Status.SKIP):
+        SubElement(case, "skipped", message=printable(f"{findings[0].status}: {findings[0].summary}"))
     SubElement(case, "system-out").text = text
     return case
