@@ -120,6 +120,8 @@ def test_a_log_that_ends_with_its_own_explanation_keeps_its_cause():
         (OOM + died(1) + STEPS + FINISHED, None),
         (OOM + died(1) + "Setting OMP_NUM_THREADS environment variable\nKeyError: 'x'\n" + died(1), "script-error"),
         (OOM + died(1) + STEPS + RESET + died(1), "gpu-oom"),
+        (OOM + died(1) + "ChildFailedError:\n" + STEPS, "gpu-oom"),
+        (" 3%|#  | 3/99 [00:01<00:09]KeyError: 'x'\n" + died(1), "script-error"),
         (RESET + died(-9), "host-oom"),
         (RESET + died(-7), "shm"),
         (RESET + "[rank1]: KeyError: 'x'\n" + died(1), "script-error"),

@@ -47,7 +47,9 @@ def marks(log: Log, *kinds: str) -> list[Sighting]:
 
 def ends_in_trouble(log: Log) -> bool:
     signs = marks(log, "exit", "trouble", "summary") + [each for each in marks(log, "traceback") if not each.warning]
-    return any(not _outlived(each) for each in signs)
+    # Steps that follow the launcher's end with no new start are another stream's, or another node's.
+    last = marks(log, "start", "finish", "exit")[-1:]
+    return any(each.signature.id == "launcher-gave-up" for each in last) or not all(map(_outlived, signs))
 
 
 def shows_progress(log: Log) -> bool:
@@ -62,8 +64,8 @@ def _suspects(log: Log) -> list[Sighting]:
     """The lines that point to a cause, in the order of the log and then of the catalog."""
     order = {signature: index for index, signature in enumerate(signatures())}
     exception = signature_named("exception")
-    known = {each.offset for each in log.sightings if each.signature is not exception}
     found = [each for each in log.sightings if each.signature.cause]
+    known = {each.offset for each in found + marks(log, "exit", "trouble") if each.signature is not exception}
     found = [each for each in found if each.signature is not exception or each.offset not in known]
     ends = map(tracebacks.unnoticed_exception, marks(log, "traceback"))
     found += [each for each in ends if each and each.signature.cause]

@@ -1,11 +1,12 @@
 """Listens to the job, measures it, and gives the account of its end."""
 
 import contextlib
+import signal
 import threading
 import time
 from collections.abc import Iterator, Mapping
 
-from preflight.clean.ending import end, is_alive
+from preflight.clean.ending import end, is_alive, send
 from preflight.explain import Log
 from preflight.facts.gpus import Gpus
 from preflight.facts.job import Job
@@ -22,6 +23,7 @@ from preflight.watch.family import Family
 from preflight.watch.sampler import Sampler
 
 LINGERING = 1.0  # seconds that a process may take to follow its launcher
+STOPPING = 35.0  # torchrun gives its ranks 30 s, in which they may be saving
 
 
 class Observer:
@@ -51,9 +53,17 @@ class Observer:
         self._gpu_sampling.enter_context(sampling_memory(self._env, self._sampler.peaks.note_gpu))
 
     def end_survivors(self) -> None:
-        """A shell that was asked to stop leaves its launcher running, and a launcher that is hurried, its ranks."""
+        """A shell that is asked to stop leaves its launcher running. Each process is asked once its parent has gone."""
         self._sampler.stop()
-        end(self._family.members())
+        left, asked, until = self._family.members(), set(), time.monotonic() + STOPPING
+        while (left := list(filter(is_alive, left))) and time.monotonic() < until:
+            pids = {each.pid for each in left}
+            for each in left:
+                if each.parent not in pids and each not in asked:
+                    asked.add(each)
+                    send(each, signal.SIGTERM)
+            time.sleep(0.05)
+        end(left, grace=0)
 
     def account(self, code: int, stopped: bool) -> str:
         self._sampler.stop()
