@@ -13,6 +13,7 @@ from preflight.entry_points import entry_points
 from preflight.plugins import Check, Probe
 
 GROUP = "preflight.checks"
+_left_out: dict[str, str] = {}
 
 
 @dataclass
@@ -57,6 +58,12 @@ def _public_modules(package: ModuleType) -> Iterator[str]:
             yield module.name
 
 
+def leave_plugins_out(reason: str) -> bool:
+    """From now on, load only our own checks. Returns whether there are others."""
+    _left_out.update({name: reason for name in entry_points(GROUP) if name != "builtin"})
+    return bool(_left_out)
+
+
 def discover(patience: float = 3.0, catalog: Catalog | None = None) -> Catalog:
     """Load everything. Other people's plugins load in threads, so that one that hangs can be left behind."""
     catalog = catalog or Catalog()
@@ -65,6 +72,8 @@ def discover(patience: float = 3.0, catalog: Catalog | None = None) -> Catalog:
     for name, target in sorted(entry_points(GROUP).items()):
         if name == "builtin":
             catalog.load(name, target)
+        elif name in _left_out:
+            catalog.broken[name] = _left_out[name]
         else:
             own = Catalog(broken={name: "did not load in time"})
             loading.append((own, threading.Thread(target=own.load, args=(name, target), daemon=True)))

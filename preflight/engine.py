@@ -4,14 +4,14 @@ import queue
 import threading
 import time
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from preflight.catalog import Catalog
 from preflight.facts.request import Deadline
-from preflight.findings import Finding, Status, skipped, unknown
+from preflight.findings import Finding, Status, flaw_of, skipped, unknown
 from preflight.plugins import Check, NotApplicable, Probe, Unavailable
 
 Fact = TypeVar("Fact")
@@ -35,6 +35,7 @@ class Engine:
         self._results: dict[object, object] = dict(given.items())
         self._done: queue.SimpleQueue[tuple[Task, object]] = queue.SimpleQueue()
         self._running: set[Task] = set()
+        self.announce: Callable[[float], None] = lambda timeout: None  # hears of each new deadline
         self.allow(timeout)
 
     def begin(self, fact: type) -> None:
@@ -44,6 +45,7 @@ class Engine:
 
     def allow(self, timeout: float) -> None:
         """Set the deadline, counted from now."""
+        self.announce(timeout)
         self._end = time.monotonic() + timeout
         self._results[Deadline] = self._deadline = Deadline(self._end - min(GRACE, timeout / 5))
 
@@ -83,11 +85,11 @@ class Engine:
     def _findings(self, check: Check[...]) -> list[Finding]:
         result = self._results[check]
         if isinstance(result, NotApplicable):
-            return [skipped(result.reason)]
+            return [skipped(str(result.reason))]
         if isinstance(result, Unavailable):
-            return [unknown(result.reason, fix=result.fix)]
-        if not all(isinstance(finding, Finding) for finding in cast(list[object], result)):
-            return [unknown(f"{_name(check)} gave something that is not a Finding")]
+            return [unknown(str(result.reason), fix=str(result.fix))]
+        if flaw := next(filter(None, map(flaw_of, cast(list[object], result))), None):
+            return [unknown(f"{_name(check)} gave {flaw}")]
         return cast(list[Finding], result) or [skipped(NOTHING)]
 
     def _probe_for(self, fact: type) -> Task | None:

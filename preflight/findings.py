@@ -1,9 +1,10 @@
 """What a check says."""
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import field
 from enum import Enum
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from preflight.records import dataclass
 
@@ -46,6 +47,21 @@ class Finding:
     notable: bool = False  # a pass whose figures get a line in the default view
     transient: bool = False  # may clear by itself, so --wait retries
     notes: tuple[str, ...] = ()  # assumptions, shown by --verbose
+
+
+def flaw_of(finding: object) -> str | None:
+    """What makes a plugin's finding unfit for a report, if anything."""
+    if not isinstance(finding, Finding):
+        return "something that is not a Finding"
+    kinds: dict[str, Any] = {"status": Status, "summary": str, "cause": str, "fix": str, "notes": tuple | list}
+    wrong = [name for name, kind in kinds.items() if not isinstance(getattr(finding, name), kind)]
+    wrong += ["fault"] * (finding.fault not in (None, *get_args(Fault)))
+    wrong += ["notes"] * (not wrong and not all(isinstance(note, str) for note in finding.notes))
+    try:
+        json.dumps([{**finding.data}, [*finding.data.get("hosts", ())]], default=str, allow_nan=False)
+    except (TypeError, ValueError, RecursionError):
+        wrong.append("data")
+    return f"a finding with a malformed {wrong[0]} field" if wrong else None
 
 
 def passed(summary: str, **details: Any) -> Finding:

@@ -53,7 +53,8 @@ class Inspection:
             for fact in facts:
                 self.engine.give(fact, NotApplicable(f"pass {flag}"))
         findings = self._judge(ordinary)
-        rest = [unknown(reason, check=id) for id, reason in self.catalog.broken.items() if self._wanted(id)]
+        missed = not set(self.options.only) <= set(self.catalog.ids)
+        rest = [unknown(reason, check=id) for id, reason in self.catalog.broken.items() if missed or self._wanted(id)]
         rest += [
             replace(skipped(f"pass {flag}"), check=id)
             for id, (flag, _) in LATE_CHECKS.items()
@@ -170,7 +171,8 @@ def prepare(
 
 
 def _refuse_unknown_ids(options: Options, catalog: Catalog) -> None:
-    for name in ("only", "skip", "warn_only"):
+    """Any id may belong to a plugin that didn't load."""
+    for name in () if catalog.broken else ("only", "skip", "warn_only"):
         for id in getattr(options, name):
             if id not in catalog.ids:
                 raise Misuse(f"--{name.replace('_', '-')}: {no_such('check', id, catalog.ids)} See `preflight list`.")

@@ -1,5 +1,6 @@
 """The decorators that make probes and checks, and how a probe says that it has no fact."""
 
+import itertools
 import types
 import typing
 from collections.abc import Callable, Iterable
@@ -10,6 +11,7 @@ from preflight.records import dataclass
 
 P = ParamSpec("P")
 Fact = TypeVar("Fact")
+MOST_FINDINGS = 1000  # of one check, so that an endless one ends
 
 
 class Unavailable(Exception):
@@ -70,7 +72,7 @@ class Check(Generic[P]):
         self.description = (function.__doc__ or "").strip().partition("\n")[0]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> list[Finding]:
-        return list(self.function(*args, **kwargs) or ())
+        return list(itertools.islice(self.function(*args, **kwargs) or (), MOST_FINDINGS))
 
 
 @overload

@@ -1,15 +1,16 @@
 """The command line: one module per command, of which only the one that is used is loaded."""
 
+import contextlib
 import gc
 import importlib
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 COMMANDS = ("check", "run", "fit", "explain", "clean", "snapshot", "compare", "fleet", "list")
-SUPERVISED = ("check", "run", "fit", "snapshot")
+SUPERVISED = ("check", "run", "fit", "snapshot", "list")
 
 
 def main() -> NoReturn:
@@ -17,34 +18,53 @@ def main() -> NoReturn:
     arguments = sys.argv[1:]
     name = arguments.pop(0) if arguments and arguments[0] in COMMANDS else ""
     try:
+        if os.getpid() == 1 and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:  # the kernel would drop it
+            signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
         if name in SUPERVISED:
             _supervised(name, arguments)
         _dispatch(name, arguments)
     except KeyboardInterrupt:  # die of the signal itself, so that a shell's loop stops too
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        from preflight.child import end_children
-
-        end_children()
+        if child := sys.modules.get("preflight.child"):
+            child.end_children()
         os.kill(os.getpid(), signal.SIGINT)
-        raise
+        os._exit(128 + signal.SIGINT)  # a container's first process survives that
 
 
 def _supervised(name: str, arguments: Sequence[str]) -> None:
-    """Returns only where the command must run in this very process."""
-    from preflight.cli import launching, supervision, trouble
+    """Returns only where no worker can be had."""
+    from preflight.cli import launching, trouble
+    from preflight.cli.supervision import Lost, supervise
 
     if name == "run" and launching.disabled():
         trouble.launch_unchecked(arguments)
     try:
-        kind, *details = supervision.supervise(lambda: _dispatch(name, arguments), trouble.patience(arguments))
-    except supervision.Lost as lost:
-        trouble.after_a_bug(str(lost), name, arguments)
+        kind, *details = supervise(lambda: _dispatch(name, arguments), trouble.patience(arguments))
+    except Lost as lost:
+        kind, *details = _recover(str(lost), name, arguments)
     if kind == "exit":
         os._exit(details[0])
-    if kind == "interrupted":
-        raise KeyboardInterrupt
-    if kind == "launch":
-        launching.become(*details)
+    if kind != "unsupervised":
+        getattr(launching, kind)(*details)
+
+
+def _recover(reason: str, name: str, arguments: Sequence[str]) -> tuple[Any, ...]:
+    """Check again without other people's plugins, or else say what happened. Either may hang in its turn."""
+    from preflight.cli import supervision, trouble
+
+    def work() -> NoReturn:
+        if "words" in supervision.noted and "verdict" not in supervision.noted:
+            from preflight import catalog
+
+            if catalog.leave_plugins_out(f"left out: with plugins, {reason.partition(',')[0]}"):
+                _dispatch(name, arguments)
+        supervision.seclude()
+        trouble.after_a_bug(reason, name, arguments)
+
+    with contextlib.suppress(supervision.Lost):
+        if (message := supervision.supervise(work, 0)) != ("unsupervised",):
+            return message
+    trouble.after_a_bug(reason, name, arguments, to_file=False)
 
 
 def _dispatch(name: str, arguments: Sequence[str]) -> NoReturn:

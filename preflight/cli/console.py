@@ -1,20 +1,19 @@
-"""Where our words go. A closed or full stream never stops a launch."""
+"""Where our words go."""
 
 import contextlib
 import os
 import stat
 
+from preflight.cli.supervision import TERMINALS, write
 from preflight.redaction import redact
 from preflight.report.layout import coloured, wrap
 from preflight.settings import Misuse
 
+STANDARD_OUTPUT = ("/dev/stdout", "/dev/fd/1", "/proc/self/fd/1")  # in the worker, these lead elsewhere
+
 
 def _write(descriptor: int, text: str) -> None:
-    with (
-        contextlib.suppress(OSError),
-        open(descriptor, "w", encoding="utf-8", errors="backslashreplace", closefd=False) as stream,
-    ):
-        stream.write(text)
+    write(descriptor, text.encode(errors="backslashreplace"))
 
 
 def complain(message: str) -> None:
@@ -23,15 +22,17 @@ def complain(message: str) -> None:
 
 
 def emit(text: str, output: str | None = None, *, error: bool = False, colour: bool = False) -> None:
+    if output in STANDARD_OUTPUT:
+        return _write(1, text)
     if output and output != "-":
         try:
             _replace(output, text)
         except OSError as trouble:
             raise Misuse(f"--output: {output} can't be written: {trouble.strerror}") from None
-        return
+        return None
     descriptor = 2 if error else 1
-    colour = colour and os.isatty(descriptor) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    _write(descriptor, coloured(text) if colour else text)
+    colour = colour and descriptor in TERMINALS and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return _write(descriptor, coloured(text) if colour else text)
 
 
 def _replace(name: str, text: str) -> None:

@@ -51,9 +51,10 @@ def app(call: Call) -> int:
     report = inspection.report()
     if call.format not in ("table", "json"):
         return call.conclude(report)
+    code = call.decide(exit_code(report, call.format))
     answer = _breakdown(engine)
     call.emit(fit.as_json(report, answer) if call.format == "json" else fit.as_table(report, answer, call.verbose))
-    return exit_code(report, call.format)
+    return code
 
 
 def _named_hardware(gpus: str | None, ram: str | None) -> dict[type, object]:

@@ -1,6 +1,5 @@
 """Becomes the user's command, leaving no trace of ourselves."""
 
-import contextlib
 import errno
 import os
 import signal
@@ -11,7 +10,7 @@ from typing import NoReturn
 from preflight.child import end_children
 from preflight.cli.console import complain
 from preflight.cli.exits import Exit
-from preflight.cli.supervision import hand_back
+from preflight.cli.supervision import flush, hand_back
 from preflight.job.command import split_assignments
 
 
@@ -50,11 +49,11 @@ def refuse_unless_runnable(words: Sequence[str], env: Mapping[str, str]) -> None
 
 
 def become(words: Sequence[str], env: Mapping[str, str]) -> NoReturn:
-    hand_back("launch", list(words), dict(env))
+    hand_back("become", list(words), dict(env))
     end_children()
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            stream.flush()
+    flush()
+    if callable(signal.getsignal(signal.SIGINT)):  # a Ctrl-C that Python only noted would be lost in the exec
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these two, and that would be inherited
         signal.signal(number, signal.SIG_DFL)
     try:
@@ -67,3 +66,10 @@ def become(words: Sequence[str], env: Mapping[str, str]) -> NoReturn:
     except OSError as error:
         complain(f"{words[0]}: {error.strerror}")
         sys.exit(Exit.NOT_FOUND if isinstance(error, FileNotFoundError) else Exit.CANNOT_RUN)
+
+
+def intercept(words: Sequence[str], env: Mapping[str, str], flags: list[str]) -> NoReturn:
+    hand_back("intercept", list(words), dict(env), flags)
+    from preflight.intercept import intercept
+
+    sys.exit(intercept(words, env, flags))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from preflight.cli.console import complain, emit
 from preflight.cli.exits import Exit, exit_code
-from preflight.cli.supervision import allow, hand_back
+from preflight.cli.supervision import allow, note, seclude
 from preflight.facts.request import Options
 from preflight.files import BadFile, working_folder
 from preflight.inspection import TIMEOUT, Inspection, prepare
@@ -18,7 +18,8 @@ from preflight.settings import Misuse, from_variables, options_from, parse
 from preflight.settings.files import from_files
 from preflight.settings.table import JOB, SETTINGS, Setting, names, switch
 
-OWN_PROCESS = ("watch", "intercept", "live", "peers")  # these have children and signals of their own to look after
+ENDING = ("format", "output", "fault", "fail_on")  # the settings that `trouble` needs
+FIX_ROUNDS = 4  # --fix inspects before and after each of its two changes
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Call:
         return words
 
     def prepare(self, given: Mapping[type, object] | None = None) -> Inspection:
+        allow(self.options.timeout or TIMEOUT)
         if name := self.values.get("machine"):
             from preflight.cluster.replay import prepare_replay
             from preflight.cluster.snapshot import load
@@ -58,7 +60,9 @@ class Call:
             except (BadFile, Unavailable) as error:
                 raise Misuse(f"--machine: {name} {error}" if isinstance(error, BadFile) else str(error)) from None
             return prepare_replay(snapshot, self.words, self.options, given)
-        return prepare(self.words, self.options, given=given)
+        inspection = prepare(self.words, self.options, given=given)
+        inspection.engine.announce = allow
+        return inspection
 
     def emit(self, text: str, error: bool = False) -> None:
         """Write to --output, or else to standard output or error."""
@@ -66,8 +70,14 @@ class Call:
 
     def conclude(self, report: Report) -> Exit:
         """Show a report, and give its exit code."""
+        code = self.decide(exit_code(report, self.format))
         self.emit(report.render(self.format, self.verbose))
-        return exit_code(report, self.format)
+        return code
+
+    def decide(self, code: Exit) -> Exit:
+        """From here on, no trouble of ours turns a stop into a launch."""
+        note(verdict=int(code))
+        return code
 
 
 class Subcommand(NamedTuple):
@@ -105,12 +115,11 @@ class Subcommand(NamedTuple):
         return (given, rest) if self.takes_words or not rest else None
 
     def call(self, given: Mapping[str, Any], words: Sequence[str], **own: Any) -> int:
+        seclude()
         typed = {name: _typed(SETTINGS[name], value) for name, value in given.items()}
         call = _call(tuple(words), typed, {setting.name for setting in self.settings})
-        if any(map(call.values.get, OWN_PROCESS)):
-            hand_back("unsupervised")
-        rounds = 6 if call.values.get("fix") else 2 if call.values.get("wait") else 1
-        allow((call.options.timeout or TIMEOUT) * rounds + call.values.get("wait", 0))
+        note(words=call.words)
+        allow((call.options.timeout or TIMEOUT) * (FIX_ROUNDS if call.values.get("fix") else 1))
         return int(self.function(call, **own))
 
 
@@ -128,6 +137,7 @@ def _call(words: tuple[str, ...], typed: dict[str, Any], accepted: set[str]) -> 
     stored: dict[str, Any] = {}
     for layer in from_files(working_folder(), complain):
         stored |= layer
+        note(**{name: str(layer[name]) for name in ENDING if name in layer and name in accepted})
     defaults = {name: stored.pop(name) for name in list(stored) if SETTINGS[name].group == JOB}
     values = {name: value for name, value in (stored | from_variables(os.environ) | typed).items() if name in accepted}
     return Call(words, values, typed, options_from(values, defaults))

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from preflight.cli.console import complain, emit
 from preflight.cli.exits import Exit
-from preflight.cli.launching import become, disabled, program_and_environment, refuse_unless_runnable
+from preflight.cli.launching import become, disabled, intercept, program_and_environment, refuse_unless_runnable
 from preflight.cli.options import Call, command
+from preflight.cli.supervision import hand_back, note
 from preflight.cli.waiting import inspect_patiently
 from preflight.inspection import Inspection
 from preflight.report import Report
@@ -34,22 +35,17 @@ def app(call: Call) -> int:
     refuse_unless_runnable(words, env)
     if disabled():
         become(words, env)
-    inspection = None
     if call.values.get("intercept") and not _is_launcher(call):
-        from preflight.intercept import intercept
-
-        return intercept(words, env, call.flags("intercept"))
-    try:
-        inspection, report = _inspect(call)
-        _show(call, report)
-    except Misuse:
-        raise
-    except Exception as error:
-        complain(f"internal error, so the job starts unchecked: {type(error).__name__}: {error}")
-    else:
-        if report.blockers:
-            return Exit.STOPPED
-        words, env = program_and_environment(inspection.command.words)
+        intercept(words, env, call.flags("intercept"))
+    if call.values.get("watch"):
+        hand_back("unsupervised")
+    inspection, report = _inspect(call)
+    note(words=inspection.command.words)
+    code = call.decide(Exit.STOPPED if report.blockers else Exit.OK)
+    _show(call, report)
+    if code:
+        return code
+    words, env = program_and_environment(inspection.command.words)
     if call.values.get("watch"):
         from preflight.watch import watch
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from preflight.cli.console import complain
+from preflight.cli.supervision import allow
 from preflight.inspection import Inspection
 from preflight.report import Report
 from preflight.text import age
@@ -23,5 +24,6 @@ def inspect_patiently(prepare: Callable[[], Inspection], patience: float | None)
             if finding.check not in said:
                 complain(f"waiting up to {age(left + 0.5)} for {finding.check}: {finding.summary}")
         said = {finding.check for finding in report.blockers}
+        allow(pause)
         time.sleep(min(pause, left))
         pause = min(pause * 1.5, LONGEST_PAUSE)

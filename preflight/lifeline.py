@@ -1,0 +1,21 @@
+"""Has the kernel end a process group when we end, however we do, and whatever that group is busy with."""
+
+import fcntl
+import os
+
+
+def pipe() -> list[int]:
+    """Clear of 0, 1 and 2, which our caller may have closed."""
+    ends = os.pipe()
+    try:
+        return [fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 3) for end in ends]
+    finally:
+        for end in ends:
+            os.close(end)
+
+
+def tie(read_end: int, group: int, signal: int) -> None:
+    """The group, which must hold `read_end`, gets the signal when the pipe's other end closes."""
+    fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)
+    fcntl.fcntl(read_end, fcntl.F_SETSIG, signal)
+    fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
