@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from preflight.facts.job import Job
 from preflight.facts.peers import Peers
 from preflight.facts.rehearsal import STAGES, Attempt, Rank, Rehearsal, Remedy
 from preflight.findings import Finding, flagged, passed, unknown, warned
@@ -17,9 +18,12 @@ ECHOES = ("by peer", "remote process", "Broken pipe")  # errors that follow from
 
 
 @check("collective")
-def collective(rehearsal: Rehearsal, peers: Peers | None) -> Iterator[Finding]:
+def collective(rehearsal: Rehearsal, peers: Peers | None, job: Job | None) -> Iterator[Finding]:
     """With --live: the ranks start, and an all-reduce and an all-gather give the right results."""
     first = rehearsal.attempts[0]
+    if not job and (busy := [rank for rank in first.ranks if _is_busy(rank.error)]):
+        yield unknown(f"{_who(busy, rehearsal)} found the GPU in use", data=_data(rehearsal))
+        return
     if not first.passed:
         yield _failure(rehearsal, blocked=bool(peers and any(link.endpoint.needed for link in peers.broken)))
         return
@@ -71,7 +75,7 @@ def _failure(rehearsal: Rehearsal, blocked: bool) -> Finding:
         cause=f"{cause} {rehearsal.doubt}".strip(),
         fix=_fix(rehearsal, error),
         fault="environment",
-        transient="out of memory" in error or "busy" in error,
+        transient=_is_busy(error),
         data=data,
     )
 
@@ -88,10 +92,14 @@ def _fix(rehearsal: Rehearsal, error: str) -> str:
         lines.append(f"Raise --timeout to try {listing(map(_setting, rehearsal.untried))}.")
     if "SIGBUS" in error or "/dev/shm" in error:
         return " ".join([*lines, "/dev/shm is probably full: enlarge it, or launch with\n  export NCCL_SHM_DISABLE=1"])
-    if "out of memory" in error or "busy" in error:
+    if _is_busy(error):
         return " ".join([*lines, "See what is using the GPUs:\n  nvidia-smi"])
     log = "NCCL_DEBUG=INFO" if rehearsal.backend == "nccl" else "TORCH_CPP_LOG_LEVEL=INFO"
     return " ".join([*lines, f"For the library's own account, launch the job with\n  export {log}"])
+
+
+def _is_busy(error: str) -> bool:
+    return "out of memory" in error or "busy or unavailable" in error
 
 
 def _culprits(ranks: Sequence[Rank]) -> list[Rank]:

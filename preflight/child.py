@@ -6,13 +6,14 @@ import os
 import signal
 import subprocess
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from preflight.plugins import Unavailable
 
 _children: set["subprocess.Popen[str]"] = set()
 _lock = threading.Lock()
+farewells: set[Callable[[], None]] = set()  # each ends a child that must clean up first
 
 
 class Hung(Unavailable):
@@ -58,6 +59,8 @@ def _end(child: "subprocess.Popen[str]") -> None:
 @atexit.register
 def end_children() -> None:
     """Kill the children of abandoned probes. Call this before an exec, which runs no exit handlers."""
+    for farewell in list(farewells):
+        farewell()
     with _lock:
         for child in list(_children):
             _end(child)

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from preflight.facts.gpus import Gpu
+from preflight.facts.job import Job, Launcher
 from preflight.facts.rehearsal import Attempt, Rank, Rehearsal, Transport
 from preflight.facts.request import Options
 from preflight.findings import Status
@@ -20,6 +21,7 @@ from tests.hosts import cluster
 
 BIN = Path(sys.executable).parent
 TORCHRUN = [str(BIN / "torchrun"), "--nproc_per_node=3", "--master_port=29611", "train.py"]
+JOB = Job(launcher=Launcher(name="torchrun"))
 PLANT = """
 import os, signal, sys, time
 
@@ -169,10 +171,10 @@ def test_the_rank_program_runs_under_python_3_8():
         assert not any(isinstance(node, ast.ImportFrom) and "preflight" in node.module for node in ast.walk(tree))
 
 
-def judged(*ranks, **fields):
+def judged(*ranks, job=JOB, **fields):
     attempt = Attempt(ranks=tuple(Rank(rank=n, host="a", **rank) for n, rank in enumerate(ranks)), seconds=30)
     rehearsal = Rehearsal(backend="nccl", world_size=len(ranks), nodes=1, whole_job=True, attempts=(attempt,), **fields)
-    return collective(rehearsal, None)
+    return collective(rehearsal, None, job)
 
 
 @pytest.mark.parametrize(("stalled", "status"), [(1, Status.UNKNOWN), (20, Status.WARN), (21, Status.FAIL)])
@@ -194,3 +196,9 @@ def test_a_slower_model_of_gpu_is_no_slow_rank():
     done = {"stage": "done", "bus_bandwidth": 2e11}
     [finding] = judged(done | {"device": "H100", "work_seconds": 0.03}, done | {"device": "T4", "work_seconds": 0.3})
     assert finding.summary == "2 NCCL ranks, bus bandwidth 200.0 GB/s"
+
+
+def test_a_busy_gpu_stops_a_job_for_now_but_fails_no_spot_check():
+    full = {"stage": "device", "error": "CUDA error: out of memory"}
+    assert judged(full)[0].status is Status.FAIL and judged(full)[0].transient
+    assert judged(full, job=None)[0].status is Status.UNKNOWN

@@ -141,7 +141,7 @@ class Meeting:
     def part(self) -> None:
         """Return only when the store is closed, so that no launcher can take it for its own."""
         try:
-            with contextlib.suppress(Lost):
+            with contextlib.suppress(Lost, Unavailable):
                 self.store.put(f"parted/{self._ticket}", True)
                 while time.monotonic() < self.end - (0.5 if self._leads else 0) and not self._all_parted():
                     self._pause()

@@ -1,6 +1,5 @@
 """Talks to one of `programs/`, which runs under the job's Python."""
 
-import atexit
 import contextlib
 import json
 import os
@@ -13,10 +12,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from preflight.child import farewells
 from preflight.plugins import Unavailable
 from preflight.text import shorten
 
-FAREWELL = 10.0  # seconds for it to clean up; a rank can take several to give its GPU back
+FAREWELL = 2.0  # seconds for it to clean up
 
 
 class Program:
@@ -35,7 +35,7 @@ class Program:
             raise Unavailable(f"{python} can't be run: {error.strerror}") from None
         assert self._child.stdin and self._child.stdout
         self._input, self._output = self._child.stdin, self._child.stdout
-        atexit.register(self.close)
+        farewells.add(self.close)
 
     def send(self, message: object) -> None:
         with contextlib.suppress(BrokenPipeError):  # the next `receive` says why
@@ -64,7 +64,7 @@ class Program:
         return shorten(lines[-1], 200) if lines else "it gave no reason"
 
     def close(self, patience: float = FAREWELL) -> None:
-        atexit.unregister(self.close)
+        farewells.discard(self.close)
         with contextlib.suppress(BrokenPipeError):
             self._input.close()
         try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 
 from preflight.text import printable, shorten
@@ -42,5 +43,6 @@ class Progress:
 
 
 def _write(text: str) -> None:
-    with contextlib.suppress(OSError):
-        os.write(2, text.encode())
+    if sys.__stderr__:  # else descriptor 2 was closed at our start, and may now be anything of ours
+        with contextlib.suppress(OSError):
+            os.write(2, text.encode())

@@ -8,6 +8,7 @@ from preflight.cluster.meeting import Meeting
 from preflight.cluster.store import Lost
 from preflight.facts.peers import Objection, Roster, Vote
 from preflight.findings import Finding
+from preflight.plugins import Unavailable
 from preflight.text import shorten
 
 LONGEST = 1000  # characters of a summary or a fix
@@ -21,6 +22,8 @@ def take_vote(meeting: Meeting, roster: Roster, blockers: Sequence[Finding]) -> 
         ballots = meeting.vote(encode(own))
     except Lost:
         return Vote(lost=(roster.leader,), enough=False)
+    except Unavailable:  # our end of the store was killed, so the others stop for this node
+        return Vote() if meeting.seat is None else Vote(lost=(roster.nodes[meeting.seat].name,), enough=False)
     finally:
         meeting.part()
     known = {(each.check, each.summary) for each in own}

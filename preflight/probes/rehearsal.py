@@ -16,13 +16,9 @@ from preflight.text import count
 USUAL_TIME = 60.0  # seconds, unless --timeout is given
 CLEANING_UP = 2.0
 CPU_RANKS = 2  # of a spot check with no GPU
-# The user's own logs are not overwritten, and a crash says why.
-QUIET = {
-    "NCCL_DEBUG": "WARN",
-    "NCCL_DEBUG_FILE": "",
-    "NCCL_TOPO_DUMP_FILE": "/dev/null",
-    "NCCL_GRAPH_DUMP_FILE": "/dev/null",
-}
+MOST_CPU_RANKS = 256
+# A crash says why, and the user's own log is not overwritten.
+LOGGING = {"NCCL_DEBUG": "WARN", "NCCL_DEBUG_FILE": ""}
 
 
 @probe
@@ -66,7 +62,7 @@ def rehearsal(
     )
     seconds = (meeting.remaining() if meeting else deadline.remaining()) - CLEANING_UP
     end = time.monotonic() + (seconds if options.timeout else min(seconds, USUAL_TIME))
-    program = Program("ranks", python.executable, {"OMP_NUM_THREADS": "1", **transport.env, **QUIET}, environ.cwd)
+    program = Program("ranks", python.executable, {"OMP_NUM_THREADS": "1", **transport.env, **LOGGING}, environ.cwd)
     try:
         with Progress() as progress:
             return Rehearser(program, part, end, meeting, progress).run(master, whole_job=one_node or bool(meeting))
@@ -79,6 +75,8 @@ def rehearsal(
 def _ranks(transport: Transport, job: Job | None, host: Host) -> tuple[Rank, ...]:
     wanted = job.nproc_per_node if job else None
     if transport.backend == "gloo":
+        if wanted and wanted > MOST_CPU_RANKS:
+            raise Unavailable(f"not rehearsed, with over {MOST_CPU_RANKS} ranks on one node")
         return tuple(Rank(rank=rank, host=host.name) for rank in range(wanted or CPU_RANKS))
     if transport.gpus is None:
         raise Unavailable("not rehearsed, since the GPUs were not seen")
