@@ -5,14 +5,13 @@ import contextlib
 import os
 import signal
 import subprocess
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from preflight import lifeline
 from preflight.plugins import Unavailable
 
 _children: set["subprocess.Popen[str]"] = set()
-_lock = threading.Lock()
 farewells: set[Callable[[], None]] = set()  # each ends a child that must clean up first
 
 
@@ -29,22 +28,25 @@ def run_child(
 ) -> "subprocess.CompletedProcess[str]":
     """As `subprocess.run`, but it never touches our standard input and never waits for a child that can't die."""
     pipe = subprocess.PIPE
-    try:
-        with _lock:
+    with contextlib.ExitStack() as afterwards:
+        try:
+            alive, holding = lifeline.pipe()
+            for end in (alive, holding):
+                afterwards.callback(os.close, end)
             child = subprocess.Popen(
-                words, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=env, cwd=cwd,
+                words, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=env, cwd=cwd, pass_fds=[alive],
                 errors="replace", start_new_session=True,
             )  # fmt: skip
             _children.add(child)
-    except OSError as error:
-        raise Unavailable(f"{words[0]} can't be run: {error.strerror}") from None
-    try:
-        output, errors = child.communicate(timeout=timeout)
-    except subprocess.TimeoutExpired as late:
-        written = (late.output or b"").decode(errors="replace")
-        raise Hung(f"{Path(words[0]).name} did not answer in {timeout:.1f} s", written) from None
-    finally:
-        _end(child)
+            afterwards.callback(_end, child)
+            lifeline.tie(alive, child.pid, signal.SIGKILL)
+        except OSError as error:
+            raise Unavailable(f"{words[0]} can't be run: {error.strerror}") from None
+        try:
+            output, errors = child.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired as late:
+            written = (late.output or b"").decode(errors="replace")
+            raise Hung(f"{Path(words[0]).name} did not answer in {timeout:.1f} s", written) from None
     return subprocess.CompletedProcess(words, child.returncode, output, errors)
 
 
@@ -61,6 +63,5 @@ def end_children() -> None:
     """Kill the children of abandoned probes. Call this before an exec, which runs no exit handlers."""
     for farewell in list(farewells):
         farewell()
-    with _lock:
-        for child in list(_children):
-            _end(child)
+    for child in list(_children):
+        _end(child)

@@ -64,7 +64,7 @@ def _recover(reason: str, name: str, arguments: Sequence[str]) -> tuple[Any, ...
     with contextlib.suppress(supervision.Lost):
         if (message := supervision.supervise(work, 0)) != ("unsupervised",):
             return message
-    trouble.after_a_bug(reason, name, arguments, to_file=False)
+    return trouble.after_a_bug(reason, name, arguments, to_file=False)
 
 
 def _dispatch(name: str, arguments: Sequence[str]) -> NoReturn:

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from preflight.child import end_children
 from preflight.cli.console import complain
@@ -66,6 +66,14 @@ def become(words: Sequence[str], env: Mapping[str, str]) -> NoReturn:
     except OSError as error:
         complain(f"{words[0]}: {error.strerror}")
         sys.exit(Exit.NOT_FOUND if isinstance(error, FileNotFoundError) else Exit.CANNOT_RUN)
+
+
+def watch(words: Sequence[str], env: Mapping[str, str], predicted: tuple[Any, ...]) -> NoReturn:
+    hand_back("watch", list(words), dict(env), tuple(predicted))
+    from preflight.watch import watch
+    from preflight.watch.prediction import Predicted
+
+    sys.exit(watch(words, env, Predicted(*predicted)))
 
 
 def intercept(words: Sequence[str], env: Mapping[str, str], flags: list[str]) -> NoReturn:

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from preflight.cli.console import complain, emit
 from preflight.cli.exits import Exit
-from preflight.cli.launching import become, disabled, intercept, program_and_environment, refuse_unless_runnable
+from preflight.cli.launching import become, disabled, intercept, program_and_environment, refuse_unless_runnable, watch
 from preflight.cli.options import Call, command
-from preflight.cli.supervision import hand_back, note
+from preflight.cli.supervision import note
 from preflight.cli.waiting import inspect_patiently
 from preflight.inspection import Inspection
 from preflight.report import Report
@@ -37,8 +37,6 @@ def app(call: Call) -> int:
         become(words, env)
     if call.values.get("intercept") and not _is_launcher(call):
         intercept(words, env, call.flags("intercept"))
-    if call.values.get("watch"):
-        hand_back("unsupervised")
     inspection, report = _inspect(call)
     note(words=inspection.command.words)
     code = call.decide(Exit.STOPPED if report.blockers else Exit.OK)
@@ -47,9 +45,9 @@ def app(call: Call) -> int:
         return code
     words, env = program_and_environment(inspection.command.words)
     if call.values.get("watch"):
-        from preflight.watch import watch
+        from preflight.watch.prediction import predict
 
-        return watch(words, env, inspection)
+        watch(words, env, predict(inspection))
     return become(words, env)
 
 

@@ -65,7 +65,7 @@ def _of_launcher(command: Command, search: str, environ: Environ) -> Path | None
 
 def _behind_shim(shim: Path, environ: Environ, patience: float) -> Path:
     """pyenv and asdf put a shell script in the interpreter's place."""
-    ask = [str(shim), "-I", "-S", "-c", "import sys; print(sys.executable)"]
+    ask = [str(shim), "-I", "-S", "-B", "-c", "import sys; print(sys.executable)"]
     answer = run_child(ask, timeout=patience, env=environ.variables, cwd=environ.cwd).stdout.strip()
     if not os.path.isfile(answer):
         raise Unavailable(f"{shim} does not start a Python", FIX)

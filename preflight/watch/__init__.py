@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from preflight.child import end_children
 from preflight.inspection import Inspection
 from preflight.report.layout import wrap
+from preflight.watch.prediction import Predicted
 from preflight.watch.relay import Relay, relays_for_output
 from preflight.watch.signals import PASSED_ON, Mailbox, Witness, die_of
 
@@ -23,7 +24,7 @@ STOP_TIME = 300.0  # seconds: a job that ends later than this was not ended by t
 SET_CHILD_SUBREAPER = 36  # of prctl(2)
 
 
-def watch(words: Sequence[str], env: Mapping[str, str], inspection: Inspection | None) -> int:
+def watch(words: Sequence[str], env: Mapping[str, str], predicted: Predicted | None) -> int:
     """Run the job, and end as it did: by its signal, or by returning its exit code."""
     end_children()
     observer = witness = None
@@ -31,7 +32,7 @@ def watch(words: Sequence[str], env: Mapping[str, str], inspection: Inspection |
     with _harmless("the job will not be explained"):
         from preflight.watch.observer import Observer
 
-        observer = Observer(env, inspection)
+        observer = Observer(words, env, predicted or Predicted())
         relays = relays_for_output(observer.hear)
     mailbox = Mailbox()
     with _harmless("a signal may reach the job twice"):

@@ -4,21 +4,15 @@ import signal
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from preflight.explain import Explanation, Log, explain
 from preflight.report.layout import wrap
 from preflight.text import size
+from preflight.watch.prediction import Predicted
 from preflight.watch.sampler import Peaks
 
 RECENT = 120.0  # seconds: a launcher may take this long to notice a dead rank and clean up
 FULL = 0.95
-
-
-class Predicted(NamedTuple):
-    host: float | None = None
-    gpu: float | None = None
-    gpus: tuple[int, ...] = ()  # the job's, by NVML's index; empty if not known
 
 
 def ending(code: int) -> str:

@@ -4,22 +4,18 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from preflight.clean.ending import end, is_alive, send
 from preflight.explain import Log
-from preflight.facts.gpus import Gpus
-from preflight.facts.job import Job
-from preflight.facts.workload import Workload
-from preflight.inspection import Inspection
-from preflight.memory.estimate import gpu_need, host_need
 from preflight.probes.gpus import sampling_memory
 from preflight.redaction import secrets_in
 from preflight.report.explanation import render
 from preflight.report.layout import wrap
 from preflight.text import count, listing
-from preflight.watch.account import Predicted, diagnose, ending, peak_lines
+from preflight.watch.account import diagnose, ending, peak_lines
 from preflight.watch.family import Family
+from preflight.watch.prediction import Predicted
 from preflight.watch.sampler import Sampler
 
 LINGERING = 1.0  # seconds that a process may take to follow its launcher
@@ -27,12 +23,10 @@ STOPPING = 35.0  # torchrun gives its ranks 30 s, in which they may be saving
 
 
 class Observer:
-    def __init__(self, env: Mapping[str, str], inspection: Inspection | None) -> None:
+    def __init__(self, words: Sequence[str], env: Mapping[str, str], predicted: Predicted) -> None:
         self._env = env
-        self._secrets = secrets_in(env, inspection.command.words if inspection else ())
-        self._predicted = Predicted()
-        with contextlib.suppress(Exception):
-            self._predicted = _predict(inspection) if inspection else Predicted()
+        self._secrets = secrets_in(env, words)
+        self._predicted = predicted
         self._output = Log("-", secrets=self._secrets)
         self._hearing = threading.Lock()
         self._trouble: Exception | None = None
@@ -86,12 +80,3 @@ class Observer:
             names = listing(f"rank {family.ranks[each.pid]} (pid {each.pid})" for each in ranks)
             yield from wrap(f"{count(len(ranks), 'rank')} outlived the launcher: {names}. To end what is left:")
             yield "  preflight clean"
-
-
-def _predict(inspection: Inspection) -> Predicted:
-    job, gpus = inspection.engine.known(Job), inspection.engine.known(Gpus)
-    used = tuple(gpu.index for gpu in gpus.used_by(job)) if job and gpus else ()
-    if not (workload := inspection.engine.known(Workload)):
-        return Predicted(gpus=used)
-    host = max(phase.expected for phase in host_need(workload))
-    return Predicted(host, None if workload.on_cpu else gpu_need(workload, with_low=False).free.expected, used)
