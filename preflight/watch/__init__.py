@@ -13,7 +13,6 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from preflight.child import end_children
-from preflight.inspection import Inspection
 from preflight.report.layout import wrap
 from preflight.watch.prediction import Predicted
 from preflight.watch.relay import Relay, relays_for_output
