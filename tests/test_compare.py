@@ -42,6 +42,10 @@ def test_the_odd_node_is_named_with_both_values(changes, check, difference):
     assert told(node("n1", **changes), node("n2"), node("n3")) == [(check, f"n1: {difference}")]
 
 
+def test_in_a_tie_the_node_with_less_is_the_odd_one():
+    assert told(node("n1", shm__total=64 * MiB), node("n2")) == [("shm", "n1: /dev/shm 64 MiB, not 64 GiB")]
+
+
 def test_what_always_differs_is_left_aside():
     busy = node(
         "n3",

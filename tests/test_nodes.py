@@ -99,3 +99,10 @@ def test_no_node_is_excluded_for_what_fails_everywhere_or_was_not_seen():
     assert summaries(results) == ["n[1-2]: small", "n3: no preflight", "2 of 3 nodes answered"]
     results["n2"] = [shm("small", "node")]
     assert summaries(results)[-1] == "1 of 3 nodes to leave out: n2"
+
+
+def test_details_that_differ_name_their_node_and_one_nodes_findings_stay_apart():
+    stale = {f"n{pid}": [failed("1 rank is alive", check="stale", cause=f"pid {pid}", fix="x")] for pid in (1, 2)}
+    assert fold_findings(stale)[0].cause == "On n1, for one: pid 1"
+    lost = [shm(f"GPU {index} is lost") for index in range(5)]
+    assert summaries({"n1": lost})[:5] == [f"n1: {finding.summary}" for finding in lost]

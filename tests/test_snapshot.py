@@ -139,6 +139,12 @@ def test_memory_is_judged_against_the_nodes_gpus(judge):
     assert judge(node(), job=job | {"model": "0.5B"})["gpu-memory"] == "pass"
 
 
+def test_fit_takes_the_nodes_gpus():
+    words = [rig.PROGRAM, "fit", f"--machine={STORED}", "--model=7B", "--strategy=fsdp", "--timeout=60"]
+    done = subprocess.run(words, capture_output=True, text=True)
+    assert (done.returncode, "8 ranks on 8 x A100 80 GiB" in done.stdout) == (0, True)
+
+
 def test_a_job_whose_files_are_not_here_is_not_stopped(judge):
     assert loud(judge(node(), ("torchrun", "--nproc-per-node=8", "theirs.py"))) == {"launch": "warn"}
 

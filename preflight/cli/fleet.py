@@ -30,7 +30,7 @@ def app(
     nodes: Annotated[str | None, _option("nodes", "SET", "The nodes, as in 'gpu[01-64]'.")] = None,
     hostfile: Annotated[Path | None, _option("hostfile", "FILE", "A file with a node on each line.")] = None,
     remote_command: Annotated[str | None, _option("remote-command", "WORDS", "How a node runs preflight.")] = None,
-    fanout: Annotated[int, _option("fanout", "N", "How many nodes at a time.", min=1, max=1024)] = 64,
+    fanout: Annotated[int, _option("fanout", "N", "How many nodes at a time.", min=1, max=256)] = 64,
     agent: Annotated[bool, typer.Option("--agent", hidden=True)] = False,
 ) -> int:
     """Check many nodes at once, for a job or as a spot check.

@@ -61,7 +61,9 @@ def _differences(nodes: Mapping[str, Mapping[str, object]]) -> Iterator[tuple[tu
     disputed = {trait for own in nodes.values() if own != first for trait, _ in own.items() ^ first.items()}
     for trait in sorted(disputed):
         sides = _sides({name: own.get(trait, ABSENT) for name, own in nodes.items()})
-        usual, *others = sorted(sides, key=lambda value: -len(sides[value]))
+        # In a tie, the side that has less of something is the odd one.
+        ranks = {value: (-len(names), -value if isinstance(value, int) else 0) for value, names in sides.items()}
+        usual, *others = sorted(ranks, key=ranks.__getitem__)
         for value in others:
             yield tuple(sides[value]), (trait, str(value), str(usual), len(sides[usual]) > len(sides[others[0]]))
 

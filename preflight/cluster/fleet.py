@@ -105,7 +105,7 @@ def _odd_ones(makeups: Mapping[str, Makeup], here: Inspection) -> Iterator[Findi
     for finding in compare(makeups):
         asked = finding.check in (here.options.only or (finding.check,)) and finding.check not in here.options.skip
         if asked and finding.data.get("subject") in subjects:
-            yield finding
+            yield replace(finding, fix="Have it made like the others, or leave it out.")
 
 
 def _answer(reply: Reply) -> Answer | None:
@@ -121,19 +121,20 @@ def _answer(reply: Reply) -> Answer | None:
 
 
 def _trouble(reply: Reply, node: str, program: str, slurm: bool) -> Finding:
-    """Why a node gave no answer. The text leaves out its name, so that equal troubles fold."""
+    """Why a node gave no answer. The summary leaves out its name, so that equal troubles fold."""
     errors = re.sub(rf"(?<![\w.-]){re.escape(node)}(?![\w-])", "NODE", "\n".join(reply.errors))
     said = [line.strip() for line in errors.splitlines() if line.strip() and not line.startswith("srun: error: NODE")]
     last = shorten(said[-1], 200) if said else f"exit code {reply.code}"
-    look = "  sinfo --list-reasons" if slurm else "  ssh -v NODE true"
+    look = "  sinfo --list-reasons" if slurm else f"  ssh -v {node} true"
     elsewhere = f"Install preflight {VERSION} or later there, or name it:\n  --remote-command /path/to/preflight"
-    if (slurm or reply.code == 255) and (down := DOWN.search(errors)):
+    slow_login = "during banner exchange" in errors
+    if (slurm or reply.code == 255) and not slow_login and (down := DOWN.search(errors)):
         cause = "A job on it would wait for it until the rendezvous times out."
         fix = f"Have an admin look at it:\n{look}"
         return failed(f"unreachable: {down[0].lower()}", check=CHECK, cause=cause, fix=fix, fault="node")
     if reply.code == 255 and "Could not resolve hostname" in errors:
         return failed("unreachable: its name does not resolve", check=CHECK, fix="Check how the node's name is spelt.")
-    if reply.code is None:
+    if reply.code is None or slow_login:
         cause = "It may be overloaded, or a file system may hang there, and so would a job."
         fix = f"Raise --timeout, or look at it:\n{look}"
         return warned("no answer in time", check=CHECK, cause=cause, fix=fix, fault="environment", transient=True)

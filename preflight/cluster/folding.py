@@ -1,7 +1,7 @@
 """Many nodes' findings as one report's: what is equal is said once, for a set of nodes."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from preflight.text import count, quote
 CHECK = "fleet"
 VARIANTS = 3  # more findings than this that differ only in their figures are shown by one of them
 
-Variants = dict[str, tuple[Finding, list[str]]]  # by summary
+Variants = dict[str, dict[str, Finding]]  # by summary, and then by node
 
 
 def fold_findings(results: Mapping[str, Sequence[Finding]], differences: Iterable[Finding] = ()) -> list[Finding]:
@@ -22,9 +22,11 @@ def fold_findings(results: Mapping[str, Sequence[Finding]], differences: Iterabl
     """
     kinds: dict[tuple[object, ...], Variants] = {}
     for node, findings in results.items():
+        seen = Counter[object]()  # one node's "GPU 3 is lost" and "GPU 5 is lost" stay apart
         for finding in findings:
             kind = finding.check, finding.status, finding.fault, re.sub(r"\d[\d.,]*( [KMGT]iB)?", "", finding.summary)
-            kinds.setdefault(kind, {}).setdefault(finding.summary, (finding, []))[1].append(node)
+            seen[kind] += 1
+            kinds.setdefault((kind, seen[kind]), {}).setdefault(finding.summary, {})[node] = finding
     folded = [finding for variants in kinds.values() for finding in _folded(variants, len(results))]
     flagged = _flagged(folded, Status.WARN)
     folded += [each for each in differences if not flagged[each.check].issuperset(each.data["hosts"])]
@@ -41,22 +43,26 @@ def _flagged(findings: Iterable[Finding], least: Status) -> defaultdict[str, set
 
 
 def _folded(variants: Variants, total: int) -> Iterator[Finding]:
-    first, its_nodes = max(variants.values(), key=lambda variant: len(variant[1]))
-    if len(variants) == 1 or (len(variants) <= VARIANTS and first.status.severity > Status.PASS.severity):
-        yield from (_named(finding, nodes, total) for finding, nodes in variants.values())
+    groups = sorted(variants.values(), key=len, reverse=True)
+    node, first = next(iter(groups[0].items()))
+    if len(groups) == 1 or (len(groups) <= VARIANTS and first.status.severity > Status.PASS.severity):
+        yield from (_as_one(group, total) for group in groups)
         return
-    notes = tuple(f"{fold(nodes)}: {summary}" for summary, (_, nodes) in variants.items())
-    example = replace(first, summary=f"{first.summary} (on {its_nodes[0]}; figures vary)", notes=first.notes + notes)
-    yield _named(example, [node for _, nodes in variants.values() for node in nodes], total)
+    every = _as_one({node: finding for group in groups for node, finding in group.items()}, total)
+    notes = tuple(f"{fold(group)}: {summary}" for summary, group in variants.items())
+    yield replace(every, summary=f"{every.summary} (on {node}; figures vary)", notes=every.notes + notes)
 
 
-def _named(finding: Finding, nodes: list[str], total: int) -> Finding:
-    nodes = list(dict.fromkeys(nodes))
+def _as_one(findings: Mapping[str, Finding], total: int) -> Finding:
+    """The first node's finding, speaking for them all."""
+    node, first = next(iter(findings.items()))
+    alike = all((each.cause, each.fix) == (first.cause, first.fix) for each in findings.values())
     return replace(
-        finding,
-        summary=f"{fold(nodes)}: {finding.summary}",
-        data={**finding.data, "hosts": nodes},
-        notable=finding.notable and 2 * len(nodes) > total,
+        first,
+        summary=f"{fold(findings)}: {first.summary}",
+        cause=first.cause if alike else f"On {node}, for one: {first.cause}".strip(),
+        data={**first.data, "hosts": list(findings)},
+        notable=first.notable and 2 * len(findings) > total,
     )
 
 

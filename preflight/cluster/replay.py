@@ -25,7 +25,7 @@ from preflight.job.command import FRAMEWORK_COMMANDS
 from preflight.plugins import NotApplicable, Unavailable
 from preflight.report import Report
 
-PYTHON_FACTS = (PythonEnv, Torch, TorchKernels, NcclSearch, Requirements)
+PYTHON_FACTS: tuple[type, ...] = (PythonEnv, Torch, TorchKernels, NcclSearch, Requirements)
 # The modules whose distributions have the same name.
 NAMED_ALIKE = ("accelerate", "bitsandbytes", "datasets", "deepspeed", "flash_attn", "peft", "transformers", "trl")
 ABOUT_FILES = ("launch", "deepspeed-config")
@@ -61,42 +61,43 @@ def prepare_replay(
     snapshot: Snapshot, words: Sequence[str], options: Options, given: Mapping[type, object] | None = None
 ) -> Replay:
     # Exported variables go along to a job, but this machine's choice of GPUs means nothing there.
-    env = {
-        **snapshot.stored.variables,
-        **{name: text for name, text in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"},
-    }
+    exported = {name: text for name, text in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    env = {**snapshot.stored.variables, **exported}
     inspection = prepare(words, options, env=env, given=given, machine=snapshot.facts)
-    has_job = bool(words or options.job)
+    engine, has_job = inspection.engine, bool(words or options.job)
     if options.python:
-        here = prepare((), options).engine
-        here.gather(*PYTHON_FACTS)
-        for fact in PYTHON_FACTS:
-            try:
-                inspection.engine.give(fact, here.get(fact))
-            except Unavailable as gap:
-                inspection.engine.give(fact, gap)
+        _take_python_from_here(engine, options)
     elif has_job and (reason := _other_python(snapshot, inspection.command)):
         for fact in PYTHON_FACTS:
-            inspection.engine.give(fact, Unavailable(reason, "pass --python"))
-    for fact in _needless_for_job(inspection) if has_job else _needless_without_job(inspection):
-        inspection.engine.give(fact, NotApplicable("it doesn't apply here"))
+            engine.give(fact, Unavailable(reason, "pass --python"))
+    for fact in _needless_for_job(engine) if has_job else _needless_without_job(inspection):
+        engine.give(fact, NotApplicable("it doesn't apply here"))
     if not options.python:
-        _trust_only_listed_packages(inspection.engine)
+        _trust_only_listed_packages(engine)
     return Replay(**vars(inspection), taken=snapshot.stored.taken)
+
+
+def _take_python_from_here(engine: Engine, options: Options) -> None:
+    here = prepare((), options).engine
+    here.gather(*PYTHON_FACTS)
+    for fact in PYTHON_FACTS:
+        try:
+            engine.give(fact, here.get(fact))
+        except Unavailable as gap:
+            engine.give(fact, Unavailable(gap.reason) if fact is Torch else gap)  # a job does need torch
 
 
 def _trust_only_listed_packages(engine: Engine) -> None:
     """Imports are looked for among the node's files, which aren't here. The snapshot lists only distributions."""
     if script := engine.known(Script):
-        engine.give(
-            Script, replace(script, missing=tuple(each for each in script.missing if each.module in NAMED_ALIKE))
-        )
+        missing = tuple(each for each in script.missing if each.module in NAMED_ALIKE)
+        engine.give(Script, replace(script, missing=missing))
 
 
-def _needless_for_job(inspection: Inspection) -> Iterator[type]:
+def _needless_for_job(engine: Engine) -> Iterator[type]:
     """What no snapshot holds would be unknown, even where this job has no use for it."""
-    inspection.engine.gather(Job, Training)
-    job, training = inspection.engine.known(Job), inspection.engine.known(Training)
+    engine.gather(Job, Training)
+    job, training = engine.known(Job), engine.known(Training)
     yield Login
     if training and not training.deepspeed:
         yield OpBuild
@@ -107,9 +108,8 @@ def _needless_for_job(inspection: Inspection) -> Iterator[type]:
 def _needless_without_job(inspection: Inspection) -> Iterator[type]:
     yield from (Login, Executable)
     for fact, probe in inspection.catalog.probes.items():
-        if not probe.portable and any(
-            need.fact in (Job, Training, ModelFiles) and not need.optional for need in probe.needs
-        ):
+        required = {need.fact for need in probe.needs if not need.optional}
+        if not probe.portable and required & {Job, Training, ModelFiles}:
             yield fact
 
 
