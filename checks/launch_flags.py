@@ -36,7 +36,7 @@ def takes_local_rank(job: Job, script: Script) -> Iterator[Finding]:
 @check("launch")
 def takes_its_flags(launch: Launch, arguments: Arguments, script: Script) -> Iterator[Finding]:
     parser = script.parser
-    if not parser or parser.partial or not parser.certain:
+    if not parser or parser.partial or not parser.certain or (launch.job and "--" in launch.job.program.arguments):
         return
     misplaced = {problem.flag for problem in launch.problems}  # a launcher's flag, which is reported as such
     typed = [each.source.where for each in arguments.flags.values()]
@@ -44,8 +44,9 @@ def takes_its_flags(launch: Launch, arguments: Arguments, script: Script) -> Ite
     if not refused:
         return
     yield failed(
-        f"the script has no flag {shorten(listing(refused, 3), 50)}",
-        cause=f"The parser at {parser.where} doesn't declare {listing(refused)}. {EXITS}",
+        f"the script has no flag {listing((shorten(flag, 40) for flag in refused), 1)}",
+        cause=f"The parser at {parser.where} doesn't declare {listing(refused)}. {EXITS}"
+        + " The Trainer's flags differ between versions of transformers." * parser.generated,
         fix=_instead(refused[0], parser.flags),
         data={"flags": refused, "parser": parser.where},
     )

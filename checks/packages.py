@@ -68,7 +68,7 @@ def flags_have_packages(
     if python.may_change or not (job.program.script or job.framework):
         return
     reported = {DISTRIBUTIONS.get(each.module) for each in script.missing} if script else set()
-    for need in _needs(job, training, python):
+    for need in _needs(job, training, python, script):
         if not set(need.providers) & (requirements.present | reported):
             yield flagged(
                 f"{need.reason} needs {need.providers[0]}, which is missing",
@@ -90,25 +90,29 @@ def flags_have_packages(
         )
 
 
-def _needs(job: Job, training: Training, python: PythonEnv) -> Iterator[Need]:
+def _needs(job: Job, training: Training, python: PythonEnv, script: Script | None) -> Iterator[Need]:
     """Frameworks that are not built on the Trainer bring their own adapters, quantisation and kernels."""
+
+    def seen(field: str) -> bool:  # our own options describe the job's size, not its libraries
+        return training.certain(field) and training.sources[field].kind != "option"
+
     if training.deepspeed:
-        yield Need("the DeepSpeed config", ("deepspeed",), training.certain("deepspeed"))
+        yield Need("DeepSpeed's config", ("deepspeed",), seen("deepspeed"))
     if job.framework and not training.uses_trainer:
         return
     if training.attention == "flash" and not job.framework:
-        yield Need("flash attention", FLASH, training.certain("attention"))
-    if training.tuning == "qlora" and training.certain("tuning"):
+        yield Need("flash attention", FLASH, seen("attention"))
+    if training.tuning == "qlora" and seen("tuning"):
         yield Need("QLoRA", ("bitsandbytes",), not job.framework)
     if not training.uses_trainer:
         return
-    if training.tuning != "full" and training.certain("tuning"):
+    if training.tuning != "full" and seen("tuning") and (job.framework or (script and "trl" in script.imports)):
         yield Need("LoRA", ("peft",), True)
     if (python.version("transformers") or ()) >= NEEDS_ACCELERATE:
         yield Need("the Trainer", ("accelerate",), training.certain("uses_trainer"))
     optimizer = training.optimizer or ""
     if any(word in optimizer for word in ("8bit", "paged", "bnb")) and "torch" not in optimizer:
-        yield Need(optimizer, ("bitsandbytes",), training.certain("optimizer"))
+        yield Need(optimizer, ("bitsandbytes",), seen("optimizer"))
     if (liger := training.argument("use_liger_kernel")) and liger.value is True:
         yield Need("use_liger_kernel", ("liger-kernel", "liger-kernel-nightly"), liger.certain)
     for name in TRACKERS.keys() & set(training.report_to or ()):

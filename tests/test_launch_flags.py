@@ -28,7 +28,8 @@ def judge(project):
         "p.add_argument_group('g').add_argument('--local-rank', '--local_rank')\np.parse_args(sys.argv[1:])",
         "p.parse_known_args()",
         "p.parse_args([])",
-        "for name in ('local-rank', 'local_rank', 'learning_rate'):\n p.add_argument('--' + name)\np.parse_args(['--learn=1'][:0] or sys.argv[:0])",  # noqa: E501
+        "class Lax(argparse.ArgumentParser):\n def error(self, message): pass\nLax().parse_args()",
+        "for n in ('local-rank', 'local_rank', 'learning_rate', 'learn'): p.add_argument('--' + n)\np.parse_args()",
         "del sys.argv[1]\np.parse_args()",
         "sys.argv = sys.argv[:1]\np.parse_args()",
         "argparse.ArgumentParser(parents=[p], add_help=False, allow_abbrev=False).parse_args()",

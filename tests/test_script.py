@@ -89,6 +89,11 @@ def test_the_trained_model_is_told_from_a_teacher(project):
     assert project.read(HEAD, teacher, LOAD, TRAIN).seen("model") == ("org/default", True)
 
 
+@pytest.mark.parametrize("before", ["torch.hub.download('x', 'org/default')\n", "os.chdir('..')\n"])
+def test_a_path_that_the_script_may_make_or_move_is_a_guess(project, before):
+    assert project.read(HEAD, before, LOAD, TRAIN).seen("model") == ("org/default", False)
+
+
 def test_arguments_set_in_code_beat_flags_and_give_their_spelling(project):
     project.read(
         """

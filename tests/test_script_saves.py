@@ -65,6 +65,8 @@ def test_a_lone_gather_fails(project, ending):
         FIRST + SAVE + "else:\n " + SAVE,
         "if training.should_save and not training.fsdp:\n " + SAVE,
         "if training.fsdp:\n trainer.save_model()\nelif training.should_save:\n " + SAVE,
+        "if torch.distributed.get_rank(torch.replicas()) == 0:\n " + SAVE,
+        "import house\nif house.settings().local_rank in (-1, 0):\n " + SAVE,
         "if training.local_rank != -1:\n " + SAVE,
         "def log():\n if training.process_index:\n  return\nlog()\n" + SAVE,
         "for x in os.listdir():\n if training.process_index:\n  continue\n" + SAVE,

@@ -1,6 +1,6 @@
 """Runs the script reader and its checks over real training scripts, to find false alarms and what it fails to see.
 
-    python tools/read_scripts.py [--verbose] FOLDER...
+    python tools/read_scripts.py [--verbose] [--site FOLDER] FOLDER...
 
 Each folder is the root of a project. Every script that trains is judged under FSDP 1, FSDP 2 and ZeRO-3, with no flags
 and with each command line that the project's own documents and shell scripts give for it. Every alarm is printed, for a
@@ -68,8 +68,7 @@ def judge(root, path, line, python):
     return script, training, [each for each in findings if each.status in (Status.WARN, Status.FAIL)], seconds
 
 
-def survey(root, verbose):
-    site = Path(sysconfig.get_path("purelib"))
+def survey(root, site, verbose):
     versions = {"transformers": Package("4.57.1"), "trl": Package("1.9.0")}
     paths = (root, Path(sysconfig.get_path("stdlib")), site)
     python = PythonEnv(
@@ -114,6 +113,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--verbose", action="store_true", help="print what was read; a guess ends in ?")
+    site = sysconfig.get_path("purelib")
+    parser.add_argument(
+        "--site", type=Path, default=site, help="a folder with the transformers that they were written for"
+    )
     options = parser.parse_args()
     for folder in options.folders:
-        survey(folder.resolve(), options.verbose)
+        survey(folder.resolve(), options.site.resolve(), options.verbose)

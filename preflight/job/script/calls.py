@@ -61,7 +61,7 @@ class Calls(Expressions):
 
     def _call_any(self, target: Either, args: list[Any], keywords: dict[Any, Any], where: str) -> Any:
         if all(isinstance(option, int) for option in target.options):
-            return target  # a rank, which is the same whether it is an attribute or a method's result
+            return UNKNOWN if args or keywords else target  # get_rank(); within a group it is another number
         results: list[Any] = []
         for option in target.options:
             self.maybe(lambda chosen=option: results.append(self.call(chosen, args, keywords, where)))  # type: ignore[misc]

@@ -177,8 +177,10 @@ class Expressions(Flow):
             right = self._logic(conjunction, parts[1:], scope)
 
         def combine(one: Any, other: Any) -> Any:
-            if truth(one) is None:  # `anything and False` is false
-                return (not conjunction) if truth(other) is (not conjunction) and conjunction else either(one, other)
+            if truth(one) is None:  # `anything and False` is one of the false values
+                return (
+                    either(other, False, 0, None, "") if conjunction and truth(other) is False else either(one, other)
+                )
             return other if truth(one) is conjunction else one
 
         return each(combine, left, right)

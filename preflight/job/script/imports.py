@@ -80,7 +80,7 @@ class Imports(Statements):
         lacking = where and self.reach.certain and self.modules.lacks(top) and not self.modules.find(top)
         if where and lacking and top not in self.missing:
             extended = self.path_extended or "path" in self.library("sys").attrs or self.modules.has_hooks()
-            self.missing[top] = Import(top, where, certain=not extended)
+            self.missing[top] = Import(top, where, certain=not (extended or self.unread))
 
     def _read(self, dotted: str) -> Scope | None:
         if dotted in self._own:

@@ -1,5 +1,6 @@
 """Which model the script loads, in which form, and what part of it is trained."""
 
+import itertools
 from typing import Any
 
 from preflight.facts.script import Pretrained
@@ -12,7 +13,10 @@ from preflight.job.script.values import MORE, Either, Thing, each, options, trut
 NOT_MODELS = ("Tokenizer", "Processor", "Config", "Extractor", "Scheduler")
 GENERATIVE = ("CausalLM", "LMHead", "ConditionalGeneration", "ImageTextToText", "Seq2Seq", "Vision2Seq", "Language")
 ADAPTERS = ("get_peft_model", "inject_adapter_in_model", "add_adapter", "load_adapter")
-PATCHES = {"attention": ("sdpa", "flash_attn", "xformers"), "fused_loss": (True, "liger_kernel", "cut_cross_entropy")}
+PATCHES = {
+    "attention": ("sdpa", "flash_attn", "xformers", "unsloth"),
+    "fused_loss": (True, "liger_kernel", "cut_cross_entropy", "unsloth"),
+}
 DTYPE_KEYWORD_SINCE = (4, 56)  # before this transformers it is torch_dtype
 
 
@@ -22,7 +26,8 @@ def read_loading(evidence: Evidence) -> None:
         return
     take, sure = evidence.take, alone and load.library in ("transformers", "trl", "peft", "liger_kernel")
     name = load.get("pretrained_model_name_or_path model_name", 0)
-    take("model", load, name, vocabulary.text, alone and not {"subfolder", "gguf_file"} & load.keywords.keys())
+    as_named = not {"subfolder", "gguf_file"} & load.keywords.keys() and not _may_write(evidence, load, name)
+    take("model", load, name, vocabulary.text, alone and as_named)
     for field, key in (("model_revision", "revision"), ("model_cache_dir", "cache_dir")):
         if key in load.keywords:
             take(field, load, load.keywords[key], vocabulary.text, alone)
@@ -64,6 +69,15 @@ def _trained_load(evidence: Evidence) -> tuple[Call | None, bool]:
         return None, False
     load = (chosen or loads)[0]
     return load, load.reach.certain and (any(load.result is model for model in trained) or not (trained or loads[1:]))
+
+
+def _may_write(evidence: Evidence, load: Call, name: Any) -> bool:
+    """Whether the script may first make the folder that it then loads."""
+    for call in itertools.takewhile(lambda call: call is not load, evidence.calls):
+        writes = any(word in call.name for word in ("save", "download", "makedirs", "copytree", "extract"))
+        if call.target.name.startswith(("os.system", "subprocess.")) or (writes and name in call.handed()):
+            return True
+    return False
 
 
 def _is_load(call: Call) -> bool:

@@ -19,6 +19,7 @@ COUNT_LIMIT = 200
 
 # Known by their public names, so never read, even where they are installed as editable.
 MODELLED = frozenset(("torch", "transformers", "trl", "peft", "accelerate", "deepspeed"))
+LARGE = ("apex", "diffusers", "flash_attn", "liger_kernel", "lightning", "megatron", "ray", "timm", "unsloth", "vllm")
 # These change neither a model nor the settings that they are handed.
 HARMLESS = (
     "bitsandbytes clearml comet_ml datasets dotenv evaluate fire huggingface_hub loguru mlflow neptune numpy packaging "
@@ -56,7 +57,7 @@ class Modules:
         return namespace
 
     def is_own(self, name: str, found: list[Path]) -> bool:
-        if not found or name in MODELLED or name in sys.builtin_module_names:
+        if not found or name in MODELLED or name in LARGE or name in sys.builtin_module_names:
             return False
         if name in FAMILIAR and (found[0].parent != self.search[0] or found[0].suffix != ".py"):
             return name not in sys.stdlib_module_names and found[0] == self.search[0] / name / "__init__.py"

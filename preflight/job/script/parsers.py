@@ -50,11 +50,12 @@ class Parsers:
                 made.options += known.options if known else []
                 made.open |= not known or known.open
             made.open |= bool({MORE, "prefix_chars", "fromfile_prefix_chars", "argument_default"} & set(call.keywords))
+            made.open |= call.result.cls is not None
             return call.result
         if isinstance(owner := call.target.owner, Thing) and owner in self._parsers:
             return self._method(self._parsers[owner], call)
         if call.library != "builtins":  # a library may add options of its own
-            for argument in (*call.args, *call.keywords.values()):
+            for argument in call.handed():
                 if isinstance(argument, Thing) and argument in self._parsers:
                     self._parsers[argument].open = True
                     return argument
@@ -68,6 +69,7 @@ class Parsers:
         named = bool(call.args) and all(isinstance(flag, str) for flag in call.args)
         if call.name == "add_argument" and named:
             parser.options.append(call)
+            parser.open |= not values.scalar(call.get("nargs")) or call.get("nargs") == "..."  # REMAINDER
         elif call.name == "set_defaults":
             parser.defaults |= call.keywords
         else:
@@ -111,6 +113,8 @@ class Parsers:
         if lenient or call.name not in ("parse_args", "parse_args_into_dataclasses", "parse_args_and_config"):
             return
         libraries = [base for cls in parser.types if (base := cls.base if isinstance(cls, Class) else cls) is not None]
+        if any(isinstance(cls, Class) and len(cls.foreign) > 1 for cls in parser.types):
+            return
         if not all(isinstance(base, Thing) and base.library in ("transformers", "trl") for base in libraries):
             return
         modules = self.reader.modules
@@ -124,6 +128,7 @@ class Parsers:
         flags |= {"--no-" + flag[2:] for option in negatable for flag in option.args}
         exact = parser.made.get("allow_abbrev") is False
         partial = not all(fields) or call.name == "parse_args_and_config"
+        partial |= bool(parser.types) and any(b"aliases" in source for source in modules.sources)
         self.strict.append(
             Parser(frozenset(flags), call.where, call.reach.certain, not exact, partial, bool(parser.types))
         )
@@ -188,7 +193,7 @@ class Parsers:
 
     def _field(self, cls: Class, name: str, given: dict[str, Setting], where: str) -> Any:
         if name == "local_rank" and (self.local_rank is not None or cls.base):
-            return self.reader.library_attribute(UNKNOWN, name)
+            return self.reader.library_attribute(UNKNOWN, "LOCAL_RANK")
         if name not in given:
             default = False if f"no_{name}" in given else cls.member(name)
             return UNKNOWN if default is ABSENT else self._kept(name, default, f"--{name}", where)

@@ -12,7 +12,7 @@ from preflight.job.script import values
 from preflight.job.script.expressions import lookup, spread
 from preflight.job.script.flow import Call, joined
 from preflight.job.script.imports import Imports
-from preflight.job.script.modules import FAMILIAR, Modules
+from preflight.job.script.modules import FAMILIAR, MODELLED, Modules
 from preflight.job.script.parsers import Parsers, is_arguments
 from preflight.job.script.values import ABSENT, MORE, UNKNOWN, Function, Method, Thing, each, either, fold, ranked
 
@@ -35,7 +35,7 @@ FIRST = ("is_main_process", "is_world_process_zero", "is_global_zero")
 LOCALLY_FIRST = ("is_local_main_process", "is_local_process_zero", "should_save")
 SET_BY_LAUNCHERS = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "OMP_NUM_THREADS")
 EXTENDS_PATH = ("sys.path.", "site.", "os.system", "subprocess.", "pip.", "runpy.", "builtins.exec")
-CHANGES_PATH = ("rootutils", "pyrootutils", "autoroot")
+CHANGES_PATH = ("rootutils", "pyrootutils")
 
 
 class Reader(Imports):
@@ -57,7 +57,8 @@ class Reader(Imports):
         self.library("typing").attrs["TYPE_CHECKING"] = False
 
     def library_attribute(self, thing: Thing, name: str) -> Any:
-        if name in RANKS or name in LOCAL_RANKS:
+        stranger = name == "local_rank" and thing.library not in MODELLED  # a flag of that name may stay -1 everywhere
+        if (name in RANKS or name in LOCAL_RANKS) and not stranger:
             return self.rank if name in RANKS else self.local_rank
         if name in FIRST or name in LOCALLY_FIRST:
             return fold(lambda rank: rank == 0, self.rank if name in FIRST else self.local_rank)

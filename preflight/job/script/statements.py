@@ -1,7 +1,7 @@
 """Walks the script's statements in the order in which they would run."""
 
 import ast
-from typing import Any
+from typing import Any, cast
 
 from preflight.job.script import values
 from preflight.job.script.calls import Calls
@@ -58,8 +58,6 @@ class Statements(Calls):
                 self._loop(node, scope)
             case ast.With() | ast.AsyncWith():
                 return self._with(node, scope)
-            case ast.Try():
-                return self._try(node, scope)
             case ast.Match(subject, cases):
                 self.value(subject, scope)
                 for case in cases:
@@ -69,6 +67,8 @@ class Statements(Calls):
             case ast.Delete(targets):
                 for target in targets:
                     self.assign(target, UNKNOWN, scope)
+            case _ if hasattr(node, "handlers"):  # also `except*`, which Python 3.10 has no class for
+                return self._try(cast(ast.Try, node), scope)
         return None
 
     def bind(self, name: str, value: Any, scope: Scope) -> None:

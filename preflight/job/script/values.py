@@ -99,9 +99,11 @@ class Class:
         own = [base for base in bases if isinstance(base, Class)]
         self.line: list[Class] = list(dict.fromkeys([self, *(each for base in own for each in base.line)]))
         self.fields: dict[str, ast.expr] = {k: v for base in own[::-1] for k, v in base.fields.items()} | annotations
-        foreign = [base.base if isinstance(base, Class) else base for base in bases]
-        things = [base if isinstance(base, Thing) else UNKNOWN for base in foreign if base is not None]
-        self.base: Thing | None = next((b for b in things if b.library not in ("builtins", "abc", "typing")), None)
+        others = [base if isinstance(base, Thing) else UNKNOWN for base in bases if not isinstance(base, Class)]
+        self.foreign: list[Thing] = [each for base in own for each in base.foreign]  # its bases from libraries
+        self.foreign += [base for base in others if base.library not in ("builtins", "abc", "typing")]
+        del self.foreign[MOST_OPTIONS:]
+        self.base = self.foreign[0] if self.foreign else None
 
     def member(self, name: str, after: "Class | None" = None) -> Any:
         line = self.line[self.line.index(after) + 1 :] if after and after in self.line else self.line

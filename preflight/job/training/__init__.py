@@ -65,7 +65,8 @@ def _honoured(arguments: Arguments, script: Script | None) -> dict[str, Setting]
     declared = script.declared - SHOWN_BY_USE - {"bf16", "fp16"} if script else frozenset()
     if script and script.trainer:
         declared -= {"batch_size", *vocabulary.TRAINER_DEFAULTS}
-    typed = {**file_settings(arguments), **arguments.flags}
+    opened = bool(script and script.opens_config)
+    typed = {name: each.guessed(not opened) for name, each in file_settings(arguments).items()} | dict(arguments.flags)
     given = {name: each.guessed(name not in declared) for name, each in typed.items()}
     given |= {name[3:]: each._replace(value=False) for name, each in given.items() if name.startswith("no_")}
     if script and script.arguments_complete:  # then a flag that the Trainer doesn't get has no effect on it
@@ -84,7 +85,9 @@ def _from_recipe(recipe: Recipe, values: Mapping[str, Any]) -> dict[str, Setting
 def _config_problems(arguments: Arguments, script: Script | None) -> list[Problem]:
     """A script that we can't follow may look for the file elsewhere, or read it with a parser of its own."""
     opened = bool(script and script.opens_config)
-    if not arguments.refusal or not (opened or arguments.refusal == "does not exist"):
+    named = any(arguments.file in words for words in arguments.words.values())  # else a .json may be its output
+    absent = arguments.refusal == "does not exist" and (named or not str(arguments.file).endswith(".json"))
+    if not arguments.refusal or not (opened or absent):
         return []
     return [
         Problem(

@@ -58,7 +58,9 @@ def _find(draft: Draft) -> tuple[Setting | None, Reader | None]:
     for name in ("deepspeed", "deepspeed_config", "ds_config"):
         given = draft.given.get(name)
         if given and given.value and isinstance(given.value, str | Mapping):
-            trainer = name == "deepspeed" and given.certain and not by_hand
+            trainer = (
+                name == "deepspeed" and given.certain and (draft.recipe or (draft.script and draft.script.trainer))
+            )
             return given.guessed(not trainer), "trainer" if trainer else None
     if (launcher := _accelerate_settings(draft)) is not None and not by_hand:
         file = launcher.get("deepspeed_config_file")
