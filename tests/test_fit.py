@@ -9,11 +9,10 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from typer.testing import CliRunner
 
-from preflight.cli.fit import app
 from preflight.memory.hardware import parse_gpus, parse_size
 from preflight.text import GiB, MiB
+from tests.running import preflight
 from tests.workloads import CONFIGS, rows
 
 TOO_LARGE = ["--gpus", "2x24GiB", "--ram", "256GiB", "--tuning", "full", "--precision", "bf16", "--seq-len", "2048"]
@@ -21,22 +20,17 @@ TOO_LARGE = ["--gpus", "2x24GiB", "--ram", "256GiB", "--tuning", "full", "--prec
 
 @pytest.fixture
 def fit(tmp_path, monkeypatch):
-    """Its JSON, from this process, for a Python that has neither torch nor transformers."""
+    """Its JSON, for a Python that has neither torch nor transformers."""
     monkeypatch.chdir(tmp_path)
     for name, config in CONFIGS.items():
         Path(f"{name}.json").write_text(json.dumps(config))
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "bare"], check=True)
 
     def run(model, *words):
-        options = ["--format", "json", "--output", "answer", "--python", "bare/bin/python", "--model", f"{model}.json"]
-        CliRunner().invoke(app, [*options, *words], catch_exceptions=False)
-        return json.loads(Path("answer").read_text())
+        options = "--format=json", "--timeout=60", "--python=bare/bin/python", f"--model={model}.json"
+        return json.loads(preflight("fit", *options, *words).stdout)
 
     return run
-
-
-def program(*words):
-    return subprocess.run([Path(sys.executable).with_name("preflight"), "fit", *words], capture_output=True, text=True)
 
 
 def test_published_runs(fit):
@@ -67,7 +61,7 @@ def test_named_gpus_are_another_machines(fit, monkeypatch):
 
 
 def test_the_table_fits_a_terminal():
-    done = program("--model", "7B", *TOO_LARGE, "--verbose")
+    done = preflight("fit", "--timeout=60", "--model", "7B", *TOO_LARGE, "--verbose")
     lines = done.stdout.splitlines()
     assert done.returncode == 1 and lines[-1].startswith("Not ready") and max(map(len, lines)) <= 80
     assert any(line.startswith("  optimizer") and line.endswith("#>") for line in lines)
@@ -78,7 +72,7 @@ def test_the_table_fits_a_terminal():
     [([], "--model"), (["--model", "7B", "--gpus", "8xZ9"], "8xZ9"), (["--model", "7B", "--ram", "9"], "--ram")],
 )
 def test_misuse_is_named(words, named):
-    done = program(*words)
+    done = preflight("fit", *words)
     assert done.returncode == 2 and named in done.stderr and "Traceback" not in done.stderr
 
 

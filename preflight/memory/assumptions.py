@@ -33,7 +33,7 @@ def assumptions(workload: Workload) -> Iterator[str]:
     if training.seq_len and not training.packed:
         yield f"Every sequence is taken to reach the limit of {training.seq_len} tokens."
     if absent := [name for name in ("transformers", "torch") if getattr(workload, name) is None]:
-        yield f"Not installed here, so taken to be current: {listing(absent)}."
+        yield f"No version was seen, so taken to be current: {listing(absent)}."
     if not shape.modelled:
         kind = (
             "Only the model's size is known" if workload.model.origin == "size" else "The architecture is not modelled"
@@ -49,4 +49,4 @@ def assumptions(workload: Workload) -> Iterator[str]:
     if not setup.optimizer.known:
         yield f"The optimizer {name_of(workload)} is taken to keep as much as Adam."
     if setup.zero:
-        yield "ZeRO's buffers are counted from DeepSpeed's source, and have not been measured."
+        yield "ZeRO's buffers are counted from DeepSpeed's source, and were not measured on a GPU."

@@ -65,7 +65,7 @@ def is_rough(workload: Workload) -> bool:
 def _least(workload: Workload) -> float:
     """What is surely allocated."""
     setup = setup_of(favourable(workload))
-    if setup.zero:  # its buckets and temporaries have not been measured
+    if setup.zero:  # its buckets and temporaries have not been measured on a GPU
         states = states_of(setup)
         return states.weights + states.optimizer + states.held_gradients + setup.trainable * states.gradient
     # A loop of the user's own may give DDP no buckets apart from the gradients.

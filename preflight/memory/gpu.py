@@ -86,7 +86,7 @@ def _through_the_layers(setup: Setup, states: States, base: Parts, layer: list[S
     gradients = _trained(setup, layer) * states.gradient
     # FSDP 1's hook on a frozen layer holds the input of a reentrant checkpoint, and its gradient, until the pass ends.
     hooked = training.strategy == "fsdp" and training.fsdp.version == 1 and not setup.full
-    retained = 2 * hidden * (hooked and recomputed and setup.reentrant)
+    retained = 2 * hidden * (hooked and recomputed and setup.reenters_fsdp)
     # The gradient from above, and the checkpoint unless that is itself what the first norm saves.
     passed_in = hidden * (1 + (recomputed and setup.stream < 4 and shape.norm != "layer"))
     for done in (0, shape.layers - 1):

@@ -33,7 +33,7 @@ class Setup(NamedTuple):
     sequences: int
     length: int
     attention: str
-    reentrant: bool
+    reenters_fsdp: bool  # checkpoints are reentrant, and outside the units of FSDP
     second_model: bool  # a frozen one: a reference or a teacher
 
     @property
@@ -136,15 +136,15 @@ def setup_of(workload: Workload) -> Setup:
         sequences=training.micro_batch * (2 if training.objective in PAIRED else 1),
         length=training.seq_len or min(shape.context or ASSUMED_TOKENS, ASSUMED_TOKENS),
         attention=training.attention or ("sdpa" if since(workload, "attention is SDPA") else "eager"),
-        reentrant=_reentrant(workload),
+        reenters_fsdp=_reenters_fsdp(workload),
         second_model=training.objective in ("ppo", "distill")
         or (full and training.objective in ("dpo", "kto", "grpo")),
     )
 
 
-def _reentrant(workload: Workload) -> bool:
-    """torch's own default is reentrant; the Trainer's depends on its version."""
+def _reenters_fsdp(workload: Workload) -> bool:
+    """Without the Trainer, whose version would tell, the costlier way is assumed. It is torch's own default."""
     options = workload.training.arguments.get("gradient_checkpointing_kwargs")
-    if isinstance(options, dict) and "use_reentrant" in options:
-        return bool(options["use_reentrant"])
-    return not (workload.training.uses_trainer and since(workload, "checkpointing is not reentrant"))
+    if isinstance(options, dict) and not options.get("use_reentrant", True):
+        return False
+    return not (workload.training.uses_trainer and since(workload, "layers checkpoint themselves"))

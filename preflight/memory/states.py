@@ -101,30 +101,48 @@ def _fsdp(setup: Setup) -> States:
 
 
 def _zero(setup: Setup) -> States:
-    shape, training, parts = setup.shape, setup.training, shards(setup)
-    width, share, three = setup.weight, setup.trainable / parts, training.strategy == "zero3"
-    group = min(share, _count(setup, "sub_group_size", 1e9)) if three else share  # what one step works on
-    optimizer, step = _optimizer(setup, share, 4, group)
-    bucket = _count(setup, "reduce_bucket_size", 5e8, shape.hidden**2) * width * (training.strategy != "ddp")
+    """Stage 0 counts as stage 1 on one rank."""
+    strategy, parts, width = setup.training.strategy, shards(setup), setup.weight
+    share = setup.trainable / parts
+    gradient = width / (parts if strategy == "zero2" else 1)
+    bucket = _count(setup, "reduce_bucket_size", 5e8, setup.shape.hidden**2) * width * (strategy != "ddp")
+    # A step frees the others' gradients, flattens the rank's own and casts them to fp32 [zero/stage_1_and_2.py].
+    in_step = share * max(2 * width + 4, 4 + _scratch(setup))
     states = States(
-        weights=_weights(setup, width, parts if three else 1),
-        optimizer=share * 4 + optimizer,  # with the fp32 master copy
-        gradient=0 if three else width / (parts if training.strategy == "zero2" else 1),
-        step=group * 4 + min(step, group * 4 * max(setup.optimizer.scratch, setup.optimizer.scratch_each)),
-        held_gradients=share * width * three,
-        buckets=bucket * (2 if setup.zero_setting("overlap_comm") is True and not three else 1),
+        weights=_weights(setup, width),
+        optimizer=share * 4 + _optimizer(setup, share, 4, 0)[0],  # with the fp32 master copy
+        gradient=gradient,
+        step=max(in_step - setup.trainable * gradient, 0),
+        buckets=bucket * (2 if setup.zero_setting("overlap_comm") is True and strategy != "zero3" else 1),
     )
-    if three:  # what will be used again soon stays gathered
-        live = min(
-            _count(setup, "stage3_max_live_parameters", 1e9), _count(setup, "stage3_max_reuse_distance", 1e9) / 2
-        )
-        ahead = _count(setup, "stage3_prefetch_bucket_size", 5e7, 0.9 * shape.hidden**2)
-        gathered = min(live + ahead + setup.largest_tensor, shape.parameters) * width
-        states = states._replace(gathered=gathered, gathered_in_layer=gathered)
-    if training.offload != "none":
-        gradient = states.gradient * (training.strategy == "zero1")
-        states = states._replace(optimizer=0, step=0, held_gradients=0, gradient=gradient)
-    return states._replace(weights=0) if three and training.offload == "all" else states
+    if strategy == "zero3":
+        states = _partitioned(setup, states)
+    if setup.training.offload != "none":
+        states = states._replace(optimizer=0, step=0, held_gradients=0, gradient=gradient * (strategy == "zero1"))
+    return states._replace(weights=0) if strategy == "zero3" and setup.training.offload == "all" else states
+
+
+def _partitioned(setup: Setup, states: States) -> States:
+    """ZeRO-3 steps one group at a time, and what it will soon use again stays gathered [zero/stage3.py]."""
+    shape, parts, width = setup.shape, shards(setup), setup.weight
+    share = setup.trainable / parts
+    reused = _count(setup, "stage3_max_reuse_distance", 1e9) / 2  # the distance there and back
+    kept = min(_count(setup, "stage3_max_live_parameters", 1e9), reused)
+    ahead = _count(setup, "stage3_prefetch_bucket_size", 5e7, 0.9 * shape.hidden**2)
+    gathered = min(kept + ahead + setup.largest_tensor, shape.parameters) * width
+    return states._replace(
+        weights=_weights(setup, width, parts),
+        gradient=0,
+        held_gradients=share * width,
+        step=min(share, _count(setup, "sub_group_size", 1e9)) * (4 + _scratch(setup)),
+        gathered=gathered,
+        gathered_in_layer=gathered,
+    )
+
+
+def _scratch(setup: Setup) -> int:
+    """The optimizer's bytes for each parameter during a step: to it, a whole group is one fp32 tensor."""
+    return 4 * (setup.optimizer.scratch + setup.optimizer.scratch_each)
 
 
 def _count(setup: Setup, key: str, default: float, auto: float | None = None) -> float:

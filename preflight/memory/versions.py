@@ -14,9 +14,9 @@ CHANGES: dict[str, tuple[Literal["transformers", "torch", "accelerate"], tuple[i
     "16-bit logits outlive their copy": ("transformers", (4, 46)),  # loss/loss_utils.py, ForCausalLMLoss
     "labels are shifted, not logits": ("transformers", (4, 49)),  # the same
     "loading is always lean": ("transformers", (4, 51)),  # modeling_utils.py, from_pretrained
+    "layers checkpoint themselves": ("transformers", (4, 52)),  # modeling_layers.py, GradientCheckpointingLayer
     "Trainer fuses AdamW": ("transformers", (4, 55)),  # training_args.py, default_optim
     "dtype is auto": ("transformers", (5, 0)),  # modeling_utils.py, from_pretrained
-    "checkpointing is not reentrant": ("transformers", (5, 0)),  # modeling_utils.py, gradient_checkpointing_enable
     "every FSDP rank reads the weights": ("transformers", (5, 0)),  # core_model_loading.py
     "experts are stacked": ("transformers", (5, 0)),  # models/mixtral, MixtralExperts
     "saved shards are 50 GB": ("transformers", (5, 0)),  # modeling_utils.py, save_pretrained

@@ -17,7 +17,7 @@ from preflight.text import size
 BAR = 50
 SHOWN = 5  # suggestions, without --verbose
 HOST_PHASES = {"load": "loading", "train": "training", "save": "saving"}
-VERDICTS = {Status.FAIL: "Not ready: it does not fit", Status.WARN: "No blockers, but it may not fit"}
+VERDICTS = {Status.FAIL: "Not ready: the job would fail", Status.WARN: "No blockers, but it may not fit"}
 
 
 def as_json(report: Report, fit: Breakdown | None) -> str:
