@@ -40,7 +40,6 @@ def app(call: Call) -> int:
     if not call.words and "model" not in call.options.job and "model" not in call.options.job_defaults:
         raise Misuse("fit needs a launch command after --, or --model.")
     gpus, ram = call.values.get("gpus"), call.values.get("ram")
-    gpus, ram = call.values.get("gpus"), call.values.get("ram")
     call = replace(call, options=replace(call.options, only=CHECKS))
     inspection = call.prepare(_named_hardware(gpus, ram))
     engine = inspection.engine

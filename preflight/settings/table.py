@@ -73,7 +73,6 @@ class Setting(NamedTuple):
 REPORT, VERDICT, CHECKS, READING, LIVE, WAIT, MACHINE, HARDWARE, RUN, JOB = (
     "report", "verdict", "checks", "reading", "live", "wait", "machine", "hardware", "run", "job",
 )  # fmt: skip
-HARDWARE = "hardware"
 _DTYPES = ("fp32", "fp16", "bf16")
 SETTINGS = {
     setting.name: setting
@@ -101,8 +100,6 @@ SETTINGS = {
         Setting("wait", WAIT, duration, "Retry this long while the obstacles may pass, such as a busy GPU.", "TIME"),
         Setting("machine", MACHINE, text, "Judge against a snapshot, not this machine.", "FILE"),
         Setting("gpus", HARDWARE, text, "Each node's GPUs: 8x80GiB or 8xH100.", "NxCARD"),
-        Setting("ram", HARDWARE, text, "Each node's RAM, such as 512GiB.", "SIZE"),
-        Setting("gpus", HARDWARE, text, "Each node's GPUs, such as 8x80GiB or 8xH100.", "NxCARD"),
         Setting("ram", HARDWARE, text, "Each node's RAM, such as 512GiB.", "SIZE"),
         Setting("watch", RUN, switch, "Stay beside the job, and explain it if it dies."),
         Setting("fix", RUN, switch, "Move to a free port and set the right interface, where needed."),
