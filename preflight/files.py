@@ -3,6 +3,7 @@
 import json
 import os
 import stat
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ CONFIG_LIMIT = 4 * MiB
 YAML_LIMIT = MiB
 DEPTH_LIMIT = 100
 VALUE_LIMIT = 100_000  # in one YAML file, with its aliases expanded
+NUMBER_LIMIT = 4000  # characters; a longer one takes quadratic time to convert
 
 
 class BadFile(Exception):
@@ -35,6 +37,8 @@ def read_bytes(path: Path, limit: int = CONFIG_LIMIT) -> bytes:
         raise BadFile("can't be read: permission denied") from None
     except OSError as error:
         raise Unavailable(f"{path} can't be read: {error.strerror}") from None
+    except ValueError:
+        raise BadFile("has a character that no file's name can hold") from None
     if data is None or len(data) > limit:
         raise Unavailable(f"{path} is over the limit of {size(limit)}, so it is left unread")
     return data
@@ -67,25 +71,34 @@ def read_yaml(path: Path) -> Any:
 
     text = read_text(path, YAML_LIMIT)
     try:
-        _refuse_oversized(path, text)
+        try:
+            _refuse_oversized(path, yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+        except yaml.YAMLError:  # the fast parser refuses a little that safe_load takes
+            _refuse_oversized(path, yaml.parse(text, yaml.SafeLoader))
         return yaml.safe_load(text)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise BadFile(f"is not valid YAML: {error.problem}{line}") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except yaml.YAMLError as error:
         raise BadFile(f"is not valid YAML: {str(error).splitlines()[0]}") from None
+    except (ValueError, LookupError, AttributeError, OverflowError):  # their text may hold the value, and that a token
+        raise BadFile("is not valid YAML: a number, a date or a value with a !!tag is malformed") from None
 
 
-def _refuse_oversized(path: Path, text: str) -> None:
+def _refuse_oversized(path: Path, events: Iterable[Any]) -> None:
     """Count the values that aliases stand for, without building them."""
     import yaml
 
     total = 0
     opened: list[tuple[str | None, int]] = []
     sizes: dict[str | None, int] = {}
-    for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+    for event in events:
         total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if isinstance(event, yaml.CollectionStartEvent):
+        if isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = 1 + len(event.value) // 100
+            if not event.style and len(event.value) > NUMBER_LIMIT and not event.value.strip("0123456789:._+-"):
+                raise Unavailable(f"{path} holds too long a number, so it is left unread")
+        elif isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, total))
             sizes[event.anchor] = VALUE_LIMIT  # an alias inside its own anchor is endless
         elif isinstance(event, yaml.CollectionEndEvent):
@@ -100,7 +113,7 @@ def read_kernel(path: Path | str, limit: int = -1) -> str | None:
     try:
         with open(path, errors="replace") as file:
             return file.read(limit).strip()
-    except OSError:
+    except (OSError, ValueError):
         return None
 
 

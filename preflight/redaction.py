@@ -1,6 +1,7 @@
 """Keeps tokens and passwords out of everything that we print or store."""
 
 import itertools
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -9,13 +10,20 @@ HIDDEN = "***"
 SHORTEST = 6  # a shorter value would blank out ordinary words and numbers
 
 _WORD = r"(?:token|secret|passw(?:or)?d|passphrase|credentials?|(?:api|access|secret|private|auth|wandb)[-_]?key|auth)"
-_SECRET_NAME = re.compile(rf"(?i)(?<!eos_)(?<!bos_)(?<!pad_)(?<!unk_){_WORD}$|(?-i:_KEY)$")
+_NOT_SPECIAL = "(?<!eos_)(?<!bos_)(?<!pad_)(?<!unk_)"
+_SECRET_NAME = re.compile(rf"(?i){_NOT_SPECIAL}{_WORD}$|(?-i:_KEY)$")
+# What a text must hold to be worth compiling the pattern for; and the pattern, whose first group is kept.
 _SHAPES = (
-    (re.compile(r"(://)[^/\s]{1,512}@"), rf"\1{HIDDEN}@"),
-    (re.compile(r"\b(?:hf_|ghp_|gho_|github_pat_|glpat-|sk-|wandb_v1_)[A-Za-z0-9][\w-]{23,}"), HIDDEN),
-    (re.compile(rf"(?i)({_WORD}=)(?:'[^']*'|\"[^\"]*\"|[^\s&'\"`]+)"), rf"\1{HIDDEN}"),
-    (re.compile(rf"(?i)(--[\w.-]{{0,40}}?{_WORD} +)(?:'[^']*'|\"[^\"]*\"|[^\s`-][^\s`]*)"), rf"\1{HIDDEN}"),
-    (re.compile(r"(?i)\b(bearer +)[\w.~+/=-]{16,}"), rf"\1{HIDDEN}"),
+    ("://", r"(://)[^/\s]{1,512}(?=@)"),
+    ("://", r"(://[^/\s:]{1,512}:)(?!\d*\.\.\.)[^/\s@]{1,512}\.\.\."),  # cut short before its @
+    ("?", r"(?i)([?&](?:[\w-]{0,20}signature|sig|key)=)[^\s&'\"`]+"),
+    ("", r"\b()(?:hf_|ghp_|gho_|github_pat_|glpat-|sk-|wandb_v1_)[A-Za-z0-9][\w-]{23,}"),
+    ("=", rf"(?i)((?:{_WORD}|(?-i:_KEY))=)(?:'[^']*'|\"[^\"]*\"|[^\s&'\"`]+)"),
+    ("--", rf"(?i)(--[\w.-]{{0,40}}?{_WORD} +)(?:'[^']*'|\"[^\"]*\"|[^\s`-][^\s`]*)"),
+    ("{", rf"(?i)({_NOT_SPECIAL}{_WORD}['\"\\]{{1,6}} *: *['\"\\]{{1,6}})[^'\"\s]+"),  # in JSON, perhaps quoted
+    ("bearer ", r"(?i)\b(bearer +)[\w.~+/=-]{16,}"),
+    ("authorization:", r"(?i)(authorization: *(?:basic|token) +)[^\s'\"]+"),
+    ("-key:", r"(?i)(api-key: *)[^\s'\"]+"),
 )
 
 
@@ -35,15 +43,19 @@ def redact(text: str, secrets: Iterable[str] = ()) -> str:
     """Hide the given values, and whatever has the shape of a secret."""
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
-    for shape, replacement in _SHAPES:
-        text = shape.sub(replacement, text)
+        for end in range(min(len(secret), 200), 3, -1) if "..." in text else ():  # a text that was cut short
+            text = text.replace(f"{secret[:end]}...", f"{HIDDEN}...")
+    lowered = text.lower()
+    for sign, shape in _SHAPES:
+        if sign in lowered:
+            text = re.sub(shape, rf"\1{HIDDEN}", text)
     return text
 
 
 def redact_all(value: Any, secrets: Iterable[str] = ()) -> Any:
     """`redact` every string in JSON-like data."""
-    if isinstance(value, str):
-        return redact(value, secrets)
+    if isinstance(value, str | os.PathLike):
+        return redact(str(value), secrets)
     if isinstance(value, Mapping):
         return {key: redact_all(item, secrets) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -3,9 +3,10 @@
 import contextlib
 import os
 import stat
+import sys
 
 from preflight.cli.supervision import TERMINALS, write
-from preflight.redaction import redact
+from preflight.redaction import redact, secrets_in
 from preflight.report.layout import coloured, wrap
 from preflight.settings import Misuse
 
@@ -18,7 +19,7 @@ def _write(descriptor: int, text: str) -> None:
 
 def complain(message: str) -> None:
     """One message of our own, on standard error."""
-    _write(2, "\n".join(wrap(redact(message), "preflight: ", "  ")) + "\n")
+    _write(2, "\n".join(wrap(redact(message, secrets_in(os.environ, sys.argv)), "preflight: ", "  ")) + "\n")
 
 
 def emit(text: str, output: str | None = None, *, error: bool = False, colour: bool = False) -> None:

@@ -51,6 +51,8 @@ def app(
 def _expand(names: Sequence[Path]) -> list[Path]:
     paths = []
     for name in dict.fromkeys(names):
+        if (name.is_char_device() or name.is_block_device()) and name.name not in ("stdin", "null"):
+            raise Misuse(f"{name} is a device, not a log.")
         if not (found := logs_in(name) if name != STANDARD_INPUT and name.is_dir() else [name]):
             raise Misuse(
                 f"{name} holds no logs. torchrun writes them to its --log-dir only with --tee 3 or --redirects 3."

@@ -58,7 +58,7 @@ def seclude() -> None:
     """
     if _channel is None:
         return
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
+    for descriptor in map(int, os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ()):
         with contextlib.suppress(OSError):
             if descriptor not in (1, 2) and os.get_inheritable(descriptor):
                 name = os.open(f"/proc/self/fd/{descriptor}", os.O_PATH)

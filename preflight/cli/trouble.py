@@ -83,10 +83,11 @@ def after_a_bug(message: str, name: str, arguments: Sequence[str], to_file: bool
 def _report_unknown(message: str, format: str, output: str) -> None:
     from preflight.cli.console import complain, emit
     from preflight.findings import unknown
-    from preflight.redaction import redact
+    from preflight.redaction import redact, secrets_in
     from preflight.report import Report
 
-    report = Report(findings=(unknown(redact(message), check="preflight"),), host=os.uname().nodename)
+    message = redact(message, secrets_in(os.environ, sys.argv))
+    report = Report(findings=(unknown(message, check="preflight"),), host=os.uname().nodename)
     try:
         emit(report.render(format), output)
     except Exception:  # of the format or the file

@@ -74,7 +74,7 @@ class DeepSpeed:
     def strategy(self) -> Strategy:
         stage = 1 if self.get("zero_optimization") is True else self.get("zero_optimization.stage")
         stages: dict[str, Strategy] = {"1": "zero1", "2": "zero2", "3": "zero3"}
-        return stages.get(str(stage), "ddp")
+        return stages.get(str(stage).removesuffix(".0"), "ddp")
 
 
 @dataclass(frozen=True, kw_only=True)

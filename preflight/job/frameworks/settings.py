@@ -75,7 +75,8 @@ class Settings:
         for _ in range(4):
             for key, value in self.values.items():
                 if isinstance(value, str) and "${" in value and len(value) <= LONGEST_VALUE:
-                    self.values[key] = scalar(re.sub(REFERENCE, self._referent, value))
+                    expanded = re.sub(REFERENCE, self._referent, value)
+                    self.values[key] = scalar(expanded) if len(expanded) <= LONGEST_VALUE else value
 
     def _referent(self, reference: re.Match[str]) -> str:
         name = reference[1].strip()

@@ -66,6 +66,8 @@ def read_config(path: Path, name: str, certain: bool) -> Mapping[str, Any]:
             raise BadFile("holds no settings")
         if config.get("compute_environment") == "AMAZON_SAGEMAKER":
             return config
+        if config.get("distributed_type", "") is None:  # left empty, it is none of the distributed kinds
+            config["distributed_type"] = "NO"
         _validate(config)
     except BadFile as error:
         raise Refused(f"{name} {error}", cause="accelerate exits at once.", fix=rewrite) from None

@@ -11,6 +11,7 @@ from preflight.facts.job import Job, Launch, Launcher
 from preflight.files import BadFile, read_text
 from preflight.job.context import Context, Refused
 from preflight.job.launchers.flags import Grammar, flags
+from preflight.plugins import Unavailable
 from preflight.text import listing, quote, shorten
 
 GRAMMAR = Grammar(
@@ -34,7 +35,7 @@ GRAMMAR = Grammar(
 RARELY_A_SCRIPTS = ("master_port", "master_addr", "num_gpus", "hostfile")
 DEFAULT_HOSTFILE = "/job/hostfile"
 SLOTS_UNCHECKED = ((0, 15, 2), (0, 19, 5))  # in these, --include takes any slot, and a bare host selects nothing
-MOST_SLOTS = 4096
+MOST_SLOTS, MOST_RANKS = 4096, 1_000_000  # of one host, and of all
 Pool = dict[str, list[int]]
 
 
@@ -103,6 +104,7 @@ def _hostfile(values: Mapping[str, Any], context: Context, problems: list[Proble
     except BadFile as error:
         raise Refused(f"{name} {error}", fix=f"Save it as plain UTF-8. {form}") from None
     pool: Pool = {}
+    total = 0
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         if not line or line.startswith("#"):
             continue
@@ -111,6 +113,8 @@ def _hostfile(values: Mapping[str, Any], context: Context, problems: list[Proble
         if found[1] in pool:
             raise Refused(f"{name}, line {number}: {found[1]} is listed twice", fix=form)
         pool[found[1]] = list(range(min(int(found[2]), MOST_SLOTS)))
+        if (total := total + len(pool[found[1]])) > MOST_RANKS:
+            raise Unavailable(f"{name} is over the limit of {MOST_RANKS:,} slots, so it is left unread")
     if not pool:
         raise Refused(f"{name} lists no host", fix=form)
     return pool

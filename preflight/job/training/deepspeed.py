@@ -168,7 +168,7 @@ def _lenient(draft: Draft, name: str) -> Any:
     import hjson
 
     try:
-        return hjson.loads(read_text(draft.environ.path(name), HJSON_LIMIT))
+        return hjson.loads(read_text(draft.environ.path(name), HJSON_LIMIT)) or None
     except (BadFile, Unavailable, ValueError, IndexError, RecursionError):
         return None
 
