@@ -158,14 +158,14 @@ def one_nccl_wheel(python: PythonEnv, job: Job | None) -> Iterator[Finding]:
     wheels = sorted(name for name in python.packages if name.startswith("nvidia-nccl-cu"))
     sites = {metadata.parent for name in wheels if (metadata := python.packages[name].metadata)}
     if len(wheels) > max(len(sites), 1) and (job is None or (job.distributed and not job.on_cpu)):
-        pip = f"  {quote(python.executable)} -m pip"
         torch = python.packages["torch"].version.partition("+")[0] if "torch" in python.packages else None
         yield warned(
             f"{listing(wheels)} overwrite each other",
             cause="Both install nvidia/nccl/lib/libnccl.so.2 and the last one wins, so torch may load an NCCL built "
             "for another CUDA.",
             fix="Remove both, then let torch ask for its own:\n"
-            f"{pip} uninstall -y {' '.join(wheels)}\n{pip} install {quote(f'torch=={torch}' if torch else 'torch')}",
+            f"  {python.pip('uninstall')} {' '.join(wheels)}\n"
+            f"  {python.pip()} {quote(f'torch=={torch}' if torch else 'torch')}",
             fault="environment",
             data={"wheels": {name: python.packages[name].version for name in wheels}},
         )
@@ -206,4 +206,4 @@ def _other_environment(python: PythonEnv) -> str:
 def _install(python: PythonEnv, *names: str) -> str:
     builds = " --no-build-isolation" * any(name.startswith("flash-attn") for name in names)
     words = " ".join(map(quote, names)) + builds
-    return f"Install into the job's Python:\n  {quote(python.executable)} -m pip install {words}"
+    return f"Install into the job's Python:\n  {python.pip()} {words}"

@@ -11,7 +11,8 @@ from preflight.facts.training import Training
 from preflight.findings import Finding, flagged, passed, unknown, warned
 from preflight.plugins import check
 from preflight.text import dotted
-from preflight_checks._gpus import judged_gpus, uses_gpus
+
+from ._gpus import judged_gpus, uses_gpus
 
 AMPERE = (8, 0)  # the first with bf16, tf32 and FlashAttention 2
 EMULATES_BF16 = (2, 3)  # from this torch on, is_bf16_supported() counts emulation [torch/cuda/__init__.py]

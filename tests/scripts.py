@@ -58,14 +58,13 @@ class Project:
         self.python = PythonEnv(
             executable=self.folder / "venv/bin/python",
             prefix=self.folder / "venv",
-            python=sys.version_info[:2],
             paths=(self.site,),
             site_packages=(self.site,),
             packages={
                 name.replace("_", "-"): Package(version, self.site / f"{name}-{version}.dist-info")
                 for name, version in self.stack.items()
             },
-            **(python or {}),
+            **{"python": sys.version_info[:2], **(python or {})},
         )
         self.arguments = read_arguments(program.arguments, self.environ)
         try:

@@ -142,3 +142,32 @@ def test_a_launcher_from_another_environment(tmp_path):
     assert not judge(project, "/opt/bin/torchrun")
     [finding] = judge(project.read("import absent", python={"active_prefix": Path("/envs/mine")}))
     assert "/envs/mine/bin/python" in finding.fix
+
+
+@pytest.mark.parametrize(
+    ("module", "has", "lacks"),
+    [("tomllib", (3, 11), (3, 10)), ("zoneinfo", (3, 9), (3, 8)), ("imp", (3, 11), (3, 12)), ("spwd", (3, 8), (3, 13))],
+)
+def test_the_standard_library_is_that_of_the_jobs_python(tmp_path, module, has, lacks):
+    assert summaries(Project(tmp_path).read(f"import {module}", python={"python": has})) == []
+    project = Project(tmp_path).read(f"import {module}", python={"python": lacks})
+    assert summaries(project) == [(Status.FAIL, f"the job's Python lacks {module}")]
+
+
+def test_setuptools_supplies_distutils(tmp_path):
+    assert summaries(Project(tmp_path, setuptools="80").read("import distutils", python={"python": (3, 12)})) == []
+    assert summaries(Project(tmp_path / "bare").read("import distutils", python={"python": (3, 12)}))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("__editable___tools_1_finder.py", "MAPPING: dict[str, str] = {'acme.tools': '/src/acme/tools'}\n"),
+        ("sitecustomize.py", "import sys\nsys.path.append('/src')\n"),
+    ],
+)
+def test_what_start_up_code_may_supply_is_not_missing(tmp_path, name, text):
+    project = Project(tmp_path)
+    assert summaries(project.read("import acme.tools"))
+    project.write(project.site / name, text)
+    assert summaries(project.read()) == []

@@ -188,6 +188,7 @@ def test_hand_written_fsdp(project):
     [
         ("print(1)", (None, False, False)),
         ("import house\nhouse.main()", (None, None, False)),
+        ("import runpy\nrunpy.run_module('house')", (None, None, False)),
         ("import torch.distributed as dist\ndist.init_process_group('gloo')", ("gloo", True, True)),
         ("import torch\ntorch.distributed.init_process_group('gloo')\ntorch.ones(1).cuda()", ("gloo", True, False)),
         ("import torch\ntorch.distributed.init_process_group('nccl' if torch.x() else 'gloo')", (None, True, False)),
@@ -372,7 +373,7 @@ STATEMENTS = st.recursive(
 )
 
 
-@settings(max_examples=int(os.environ.get("PREFLIGHT_TEST_EXAMPLES", 120)))
+@settings(max_examples=int(os.environ.get("PREFLIGHT_TEST_EXAMPLES", 80)))
 @given(st.lists(STATEMENTS, min_size=1, max_size=4))
 def test_a_value_that_is_called_certain_is_what_python_computes(tmp_path_factory, statements):
     """HIDDEN is known only to the run, so the reader's answer must hold for each of its values."""

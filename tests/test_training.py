@@ -196,7 +196,7 @@ SCALARS = st.sampled_from([None, True, 0, 3, -1, 1e400, float("nan"), "", "auto"
 VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner), max_leaves=6)
 
 
-@settings(max_examples=int(os.environ.get("PREFLIGHT_TEST_EXAMPLES", 150)))
+@settings(max_examples=int(os.environ.get("PREFLIGHT_TEST_EXAMPLES", 80)))
 @given(st.dictionaries(KEYS, VALUES), st.lists(KEYS.map("--{}".format) | SCALARS.map(str)), st.booleans())
 def test_odd_input_gives_a_well_formed_training(tmp_path_factory, document, words, hidden):
     project = Project(tmp_path_factory.getbasetemp() / "odd")

@@ -92,6 +92,12 @@ class Script:
     deepspeed: Setting | None = None  # the config that it hands to deepspeed.initialize
     backend: str | None = None  # "gloo" or "nccl", where every process group is seen to use that one
     distributed: bool | None = None  # False where it is seen never to make a process group
+    gloo_group: bool = False  # it may make a gloo group, perhaps beside NCCL's
+    global_device: str | None = None  # where it takes the rank among all nodes for the number of a GPU
+    own_optimizer: str | None = None  # where it hands deepspeed.initialize an optimizer that is not DeepSpeed's
+    stock_model: bool = False  # one of transformers' Auto classes builds the model, and none is registered
+    early_load: bool = False  # the model loads before TrainingArguments or an Accelerator is made
+    tunes_ddp: bool = False  # its code speaks of reentrant checkpointing, unused parameters or a static graph
     cpu_only: bool = False  # it is seen to use no GPU
     environment: Mapping[str, str | None] = field(default_factory=dict)  # what it may set; None for a computed value
     changes_folder: bool = False  # it may call os.chdir, so a relative path may mean another file

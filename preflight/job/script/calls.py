@@ -25,6 +25,9 @@ class Calls(Expressions):
     def call_library(self, target: Thing, args: list[Any], keywords: dict[Any, Any], where: str) -> Any:
         raise NotImplementedError
 
+    def flags_for(self, command: Function) -> dict[str, Any]:
+        raise NotImplementedError
+
     def call(self, target: Any, args: list[Any], keywords: dict[Any, Any], where: str) -> Any:
         if isinstance(target, Either):
             return self._call_any(target, args, keywords, where)
@@ -74,7 +77,7 @@ class Calls(Expressions):
         if len(self._stack) >= DEPTH_LIMIT:
             return self.call_library(UNKNOWN, args, keywords, where)
         if any(mark.startswith(ENTRY_DECORATORS) for mark in function.marks):
-            keywords = {**keywords, MORE: UNKNOWN}
+            keywords = {**self.flags_for(function), **keywords, MORE: UNKNOWN}
         scope = _bind(function, args, keywords)
         guarded = any(mark.endswith(RANK_ZERO_DECORATORS) for mark in function.marks)
         guard = self.reach.guard or (Guard(scope.where(node), first=True) if guarded else None)

@@ -16,7 +16,7 @@ TRACKERS = {
     "neptune.init_run": "neptune",
     "clearml.Task.init": "clearml",
 }
-MAKE_GROUPS = {"transformers", "trl", "accelerate", "deepspeed"}
+MAY_MAKE_GROUPS = {"transformers", "trl", "accelerate", "deepspeed", "importlib"}
 
 
 def backend(evidence: Evidence) -> str | None:
@@ -47,7 +47,7 @@ def cpu_only(evidence: Evidence) -> bool:
 def _never(evidence: Evidence, *words: bytes) -> bool:
     """Whether all the code that matters was read, and none of it, reached or not, holds one of these words."""
     reader = evidence.reader
-    closed = not reader.unread and reader.libraries.keys() <= FAMILIAR - MAKE_GROUPS
+    closed = not (reader.unread or reader.path_extended) and reader.libraries.keys() <= FAMILIAR - MAY_MAKE_GROUPS
     return closed and not any(word in source for word in words for source in reader.modules.sources)
 
 

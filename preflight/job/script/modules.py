@@ -27,6 +27,15 @@ HARMLESS = (
 )
 FAMILIAR = MODELLED | sys.stdlib_module_names | {*HARMLESS.split(), "object"}
 PLAIN_HOOKS = ("distutils-precedence", "_virtualenv", "__editable__", "coloredlogs", "easy-install", "a1_coverage")
+# The job's Python may be older or newer than ours. From each version's sys.stdlib_module_names, or its files.
+ADDED = {(3, 9): "graphlib zoneinfo", (3, 11): "tomllib"}
+REMOVED = {
+    (3, 10): "formatter parser symbol",
+    (3, 11): "binhex",
+    (3, 12): "asynchat asyncore distutils imp smtpd",
+    (3, 13): "aifc audioop cgi cgitb chunk crypt imghdr lib2to3 mailcap nis nntplib ossaudiodev pipes sndhdr spwd "
+    "sunau telnetlib uu xdrlib",
+}
 
 
 class Modules:
@@ -68,7 +77,11 @@ class Modules:
 
     def lacks(self, name: str) -> bool:
         """For a name that was not found: whether nothing else in the job's Python may supply it."""
-        if not self.python or name in sys.stdlib_module_names or name in ("distutils", "__main__"):
+        if not self.python or name == "__main__" or _is_standard(name, self.python.python):
+            return False
+        if name == "distutils":
+            return "setuptools" not in self.python.packages
+        if any(mapped.startswith(f"{name}.") for mapped in self._editables()):  # a namespace package
             return False
         return name.lower().replace("_", "-") not in self.python.packages
 
@@ -87,7 +100,10 @@ class Modules:
         entries = [(site, entry) for site in sites for group in self._listing(site).values() for entry in group]
         hooks = [site / name for site, name in entries if name.endswith(".pth") and not name.startswith(PLAIN_HOOKS)]
         archives = any(os.path.isfile(path) for path in self.search)
-        return archives or any(b"import " in _content(hook) and "nspkg" not in hook.name for hook in hooks)
+        starts = [*self.find("sitecustomize"), *self.find("usercustomize")]
+        if archives or any(re.search(rb"\b(sys|site)\b", _content(path)) for path in starts):
+            return True
+        return any(b"import " in _content(hook) and "nspkg" not in hook.name for hook in hooks)
 
     def parse(self, path: Path) -> ast.Module:
         """Raises `Unavailable`."""
@@ -130,6 +146,12 @@ class Modules:
                         mapping = re.search(r"^MAPPING\b.*", text, re.MULTILINE)
                         self._editable |= dict(re.findall(r"'([\w.]+)': '([^']+)'", mapping[0] if mapping else ""))
         return self._editable
+
+
+def _is_standard(name: str, python: tuple[int, int]) -> bool:
+    verdicts = [python >= since for since, names in ADDED.items() if name in names.split()]
+    verdicts += [python < since for since, names in REMOVED.items() if name in names.split()]
+    return verdicts[0] if verdicts else name in sys.stdlib_module_names
 
 
 def _content(path: Path) -> bytes:

@@ -42,7 +42,9 @@ class Reader(Imports):
     def __init__(self, job: Job, arguments: Arguments, modules: Modules, cwd: Path, until: float) -> None:
         super().__init__(modules, cwd, until)
         self.arguments = arguments
-        self.rank = ranked(0, 1) if job.distributed else UNKNOWN
+        # On several nodes the other rank is one of the second node, where it differs from its local rank.
+        self.far_rank = job.nproc_per_node + (job.nproc_per_node > 1) if job.min_nodes > 1 and job.nproc_per_node else None
+        self.rank = ranked(0, self.far_rank or 1) if job.distributed else UNKNOWN
         self.local_rank = ranked(0, 1) if job.distributed and job.nproc_per_node != 1 else UNKNOWN
         injected = self.local_rank if job.program.injected else None
         self.parsers = Parsers(self, arguments, injected)
@@ -75,6 +77,14 @@ class Reader(Imports):
         if thing.name == "sys" and name in ("path", "meta_path", "modules"):
             self.path_extended = True
         return Thing(f"{thing.name[:200]}.{name}", {}, thing)
+
+    def flags_for(self, command: Function) -> dict[str, Any]:
+        """click and typer pass a flag to the parameter of its name, but a callback may change it on the way."""
+        if not any(mark.startswith(("click.", "typer.")) for mark in command.marks):
+            return {}
+        names = {arg.arg for arg in command.node.args.args} & self.arguments.flags.keys()
+        flags = {name: self.arguments.flags[name] for name in names}
+        return {name: either(values.tagged(flag.value, flag), UNKNOWN) for name, flag in flags.items()}
 
     def call_library(self, target: Thing, args: list[Any], keywords: dict[Any, Any], where: str) -> Any:
         if target.library == "builtins" or target.name in PURE:
