@@ -9,6 +9,7 @@ import pytest
 
 from tests.daemons import SLURM, SSH, start_slurm, start_sshd
 from tests.hosts import cluster
+from tests.manual import assert_as_shown
 
 BIN = Path(sys.executable).parent
 PREFLIGHT = BIN / "preflight"
@@ -56,6 +57,8 @@ def test_among_32_hosts_it_finds_the_small_shm_and_the_one_that_is_down(tmp_path
         hosts[6].sh("mount -o remount,size=64m /dev/shm")
         hosts[18].power_off()
         code, findings = fleet(hosts[0], env, "--nodes", "gpu[01-32]", "--fanout", "8", "--skip", "cpu", *PATIENT)
+        table = hosts[0].run(PREFLIGHT, "fleet", "--nodes", "gpu[05-08,19]", "--only", "shm", *PATIENT, env=env).stdout
+    assert_as_shown("preflight fleet --nodes 'gpu[05-08,19]' --only shm", table)
     problems = {(each["check"], *each["data"].get("hosts", ())): each for each in having(findings, "warn", "fail")}
     assert problems.keys() == {("shm", "gpu07"), ("fleet", "gpu19"), ("fleet",)}
     assert "64 MiB" in problems["shm", "gpu07"]["summary"]
