@@ -137,6 +137,6 @@ def _reinstall(python: PythonEnv, gpus: Sequence[Gpu], served: tuple[int, int] |
     else:
         flavour = "cu128" if max(capabilities) >= (10, 0) else "cu126"
     return (
-        f"Install a build that fits:\n  {quote(python.executable)} -m pip install --force-reinstall torch \\\n"
+        f"Install a build that fits:\n  {python.pip()} --force-reinstall torch \\\n"
         f"    --index-url https://download.pytorch.org/whl/{flavour}"
     )

@@ -94,7 +94,7 @@ def _tools(build: OpBuild, python: PythonEnv, sure: bool) -> Iterator[Finding]:
         elif "ninja" in python.packages:
             fix = f"Its environment is not active:\n  export PATH={quote(python.prefix / 'bin')}:$PATH"
         else:
-            fix = f"  {quote(python.executable)} -m pip install ninja"
+            fix = f"  {python.pip()} ninja"
         cause = f"DeepSpeed would fail to compile {listing(build.ops)} after the model has loaded."
         yield flagged(f"{tool} is not on PATH", certain=sure, cause=cause, fix=fix, fault="environment")
 

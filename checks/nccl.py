@@ -195,4 +195,4 @@ def settings_take_effect(settings: NcclSettings, job: Job | None, script: Script
 
 
 def _install(python: PythonEnv, requirement: str) -> str:
-    return f"  {quote(python.executable)} -m pip install --force-reinstall --no-deps \\\n    {quote(requirement)}"
+    return f"  {python.pip()} --force-reinstall --no-deps \\\n    {quote(requirement)}"

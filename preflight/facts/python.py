@@ -5,7 +5,7 @@ from dataclasses import field
 from pathlib import Path
 
 from preflight.records import dataclass
-from preflight.text import version_of
+from preflight.text import quote, version_of
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,13 @@ class PythonEnv:
     packages: Mapping[str, Package] = field(default_factory=dict, repr=False)  # by name-like-this
     active_prefix: Path | None = None  # the activated environment, where that is another one
     may_change: bool = False  # a wrapper such as `uv run` may install packages before the job starts
+    uses_uv: bool = False  # uv made it, without pip
+
+    def pip(self, verb: str = "install") -> str:
+        """The start of a command that installs into it, or uninstalls."""
+        if self.uses_uv:
+            return f"uv pip {verb} --python {quote(self.executable)}"
+        return f"{quote(self.executable)} -m pip {verb}" + " -y" * (verb == "uninstall")
 
     def version(self, name: str) -> tuple[int, ...] | None:
         """An installed distribution's version, as in (4, 46, 3)."""

@@ -129,7 +129,12 @@ def _poetry(runner: Runner, environ: Environ) -> Candidates:
     cache = env.get("POETRY_CACHE_DIR") or Path(env.get("XDG_CACHE_HOME") or environ.home / ".cache", "pypoetry")
     folder = env.get("POETRY_VIRTUALENVS_PATH") or f"{cache}/virtualenvs"
     cached = sorted(glob.glob(f"{glob.escape(folder)}/*-{mark}-py*"), key=os.path.getmtime, reverse=True)
-    return [env.get("VIRTUAL_ENV"), project / ".venv", *cached]
+    # `poetry env use` notes its choice there, and that beats an active environment.
+    chosen = re.search(rf'-{mark}"?\]\s+minor = "([\d.]+)"', read_kernel(Path(folder, "envs.toml")) or "")
+    cached = [path for path in cached if not chosen or path.endswith(f"-py{chosen[1]}")]
+    idle = chosen or env.get("CONDA_DEFAULT_ENV") == "base"
+    active = None if idle else env.get("VIRTUAL_ENV", env.get("CONDA_PREFIX"))
+    return [active, project / ".venv", *([] if env.get("POETRY_VIRTUALENVS_CREATE") in ("false", "0") else cached)]
 
 
 _CANDIDATES = {"uv": _uv, "pixi": _pixi, "poetry": _poetry}

@@ -2,26 +2,32 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import takewhile
 from pathlib import Path
 
-from preflight.facts.command import Command
+from preflight.facts.command import Command, Runner
 from preflight.facts.python import Package, PythonEnv, Torch
 from preflight.facts.request import Deadline, Environ, Options
 from preflight.files import read_kernel
+from preflight.job.command import PYTHON
 from preflight.plugins import NotApplicable, Unavailable, probe
 from preflight.probes._interpreter import FIX, find_interpreter
 from preflight.text import version_of
+
+IGNORED_BY_E = ("PYTHONPATH", "PYTHONHOME", "PYTHONNOUSERSITE")
 
 
 @probe
 def python_env(command: Command, environ: Environ, options: Options, deadline: Deadline) -> PythonEnv:
     executable = find_interpreter(command, environ, options, deadline.remaining() / 2)
-    env, real = environ.variables, Path(os.path.realpath(executable))
+    env, real = _as_python_sees(environ, command), Path(os.path.realpath(executable))
     venv = _venv_settings(executable.parent.parent)
     base = real.parent.parent
     if venv and base == Path(os.path.realpath(executable.parent.parent)) and "home" in venv:
         base = Path(venv["home"]).parent  # the interpreter was copied, not linked
+    if env.get("PYTHONHOME"):
+        base = environ.path(env["PYTHONHOME"].partition(":")[0])
     prefix = executable.parent.parent if venv else base
     folder = _library_folder(real, prefix)
     sites = [*_site_folders(prefix, folder, system=not venv)] if venv else []
@@ -48,12 +54,29 @@ def python_env(command: Command, environ: Environ, options: Options, deadline: D
         active_prefix=Path(active)
         if active and not runner and os.path.realpath(active) != os.path.realpath(prefix)
         else None,
-        may_change=bool(
-            runner
-            and runner.tool in ("uv", "pixi")
-            and ("--no-sync" not in runner.options or "--with" in runner.options)
-        ),
+        may_change=bool(runner and _may_change(runner, prefix)),
+        uses_uv="uv" in venv and not any(os.path.isdir(site / "pip") for site in sites),
     )
+
+
+def _as_python_sees(environ: Environ, command: Command) -> Mapping[str, str]:
+    """The variables, after `python -E`, `-I` or `-s`. A launcher under `-m` doesn't hand those flags to its ranks."""
+    words = command.inner[1:] if command.inner and PYTHON.match(os.path.basename(command.inner[0])) else ()
+    flags = set("".join(takewhile(lambda word: re.fullmatch(r"-[BEIOPmsu]+", word), words)))
+    env = dict(environ.variables)
+    if "m" not in flags and flags & {"E", "I"}:
+        env = {name: value for name, value in env.items() if name not in IGNORED_BY_E}
+    if "m" not in flags and flags & {"s", "I"}:
+        env["PYTHONNOUSERSITE"] = "1"
+    return env
+
+
+def _may_change(runner: Runner, prefix: Path) -> bool:
+    if runner.tool in ("uv", "pixi"):
+        return "--no-sync" not in runner.options or "--with" in runner.options
+    scripts = prefix / "etc/conda/activate.d"  # `conda run` activates the environment
+    settings = (prefix / "conda-meta/state", *(scripts / name for name in _listing(scripts)))
+    return any("PYTHONPATH" in (read_kernel(path) or "") for path in settings if os.path.isfile(path))
 
 
 def _venv_settings(prefix: Path) -> dict[str, str]:
@@ -96,20 +119,22 @@ def _path_files(site: Path) -> Iterator[Path]:
                 if (
                     line.strip()
                     and not line.startswith(("#", "import ", "import\t"))
-                    and os.path.isdir(site / line.rstrip())
+                    and os.path.exists(site / line.rstrip())
                 ):
                     yield Path(os.path.normpath(site / line.rstrip()))
 
 
 def _packages(folder: Path) -> Iterator[tuple[str, Package]]:
-    for entry in _listing(folder):
-        if entry.endswith((".dist-info", ".egg-info")) and not entry.startswith("~"):
+    egg = folder.suffix == ".egg"  # as `setup.py install` leaves it: its own name gives the version
+    for entry in [folder.name] if egg else _listing(folder):
+        if egg or (entry.endswith((".dist-info", ".egg-info")) and not entry.startswith("~")):
             name, _, rest = entry.rpartition(".")[0].partition("-")
             version = rest.partition("-")[0]
             if not version:  # a development install
                 found = re.search(r"(?m)^Version: *(\S+)", read_kernel(folder / entry / "PKG-INFO", 4096) or "")
                 version = found[1] if found else ""
-            yield name.lower().replace("_", "-").replace(".", "-"), Package(version, folder / entry)
+            package = Package(version, folder / ("EGG-INFO" if egg else entry))
+            yield name.lower().replace("_", "-").replace(".", "-"), package
 
 
 @probe
