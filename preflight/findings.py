@@ -58,7 +58,7 @@ def flaw_of(finding: object) -> str | None:
     wrong += ["fault"] * (finding.fault not in (None, *get_args(Fault)))
     wrong += ["notes"] * (not wrong and not all(isinstance(note, str) for note in finding.notes))
     try:
-        json.dumps([{**finding.data}, [*finding.data.get("hosts", ())]], default=str, allow_nan=False)
+        json.dumps([{**finding.data}, [*finding.data.get("hosts", ())]], default=str)
     except (TypeError, ValueError, RecursionError):
         wrong.append("data")
     return f"a finding with a malformed {wrong[0]} field" if wrong else None

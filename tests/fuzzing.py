@@ -118,9 +118,13 @@ LINES = {
     "tune.yaml": "tune run --nproc_per_node 8 lora_finetune_distributed --config tune.yaml",
     "litgpt.yaml": "litgpt finetune_lora --config litgpt.yaml",
 }
-VARIABLES = ["CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME", "NCCL_BUFFSIZE", "NCCL_IB_HCA", "NCCL_P2P_LEVEL", "NCCL_MAX_NCHANNELS", "OMP_NUM_THREADS", "MASTER_PORT", "MASTER_ADDR", "WORLD_SIZE", "NPROC_PER_NODE", "NNODES", "NODE_RANK", "PET_NNODES", "HF_HOME", "SLURM_NTASKS", "SLURM_JOB_NODELIST", "PYTHONPATH", "CUDA_HOME", "HF_ENDPOINT", "HTTPS_PROXY"]  # fmt: skip
+VARIABLES = ["CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME", "NCCL_BUFFSIZE", "NCCL_IB_HCA", "NCCL_P2P_LEVEL", "NNODES",
+             "NCCL_MAX_NCHANNELS", "OMP_NUM_THREADS", "MASTER_PORT", "MASTER_ADDR", "WORLD_SIZE", "NPROC_PER_NODE",
+             "NODE_RANK", "PET_NNODES", "HF_HOME", "SLURM_NTASKS", "SLURM_JOB_NODELIST", "PYTHONPATH", "CUDA_HOME",
+             "HF_ENDPOINT", "HTTPS_PROXY"]  # fmt: skip
 ODD = [None, True, False, 0, -1, 3, 1.5, 10**30, 10**400, 1e999, float("nan"), "", "auto", "8", "1e9", "-", "²", "a\0b",
-       "\ud800", "\n", "x" * 5000, "${a}", "{", "~x", "//[", [], [None], [[1]], [{}], {}, {"a": {}}, {1: 2}]  # fmt: skip
+       "\ud800", "\n", "x" * 5000, "${a}", "{", "~x", "//[",
+       [], [None], [[1]], [{}], {}, {"a": {}}, {1: 2}]  # fmt: skip
 JUNK = [b"", b"\0", b"\xff", b"\xef\xbb\xbf", b"\r", b"\t", b"\n", b'"', b"'''", b"/*", b"{", b"[", b": ", b"- ", b"? ",
         b"!!int ", b"!!timestamp ", b"!!set ", b"!!bool ", b"!!binary ", b"&a ", b"*", b"<<: ", b"9" * 5000, b"-", b"=",
         b"None", b"[1]"]  # fmt: skip
@@ -147,7 +151,7 @@ def _with_odd_value(value, chance):
 def _damaged(name, data, chance):
     if name.endswith((".json", ".yaml")) and chance.random() < 0.8:
         document = json.loads(data) if name.endswith(".json") else yaml.safe_load(data)
-        for _ in range(chance.randint(1, 3)):
+        for _ in range(chance.choice((1, 2, 3, 6))):
             document = _with_odd_value(document, chance)
         return _dump(name, document).encode()
     at = chance.choice([at for at, byte in enumerate(data[:2000]) if byte in b" =\n:("]) + 1

@@ -20,7 +20,7 @@ def finding_record(finding: Finding) -> dict[str, Any]:
         "fix": finding.fix or None,
         "transient": finding.transient,
         "notes": list(finding.notes),
-        "data": dict(finding.data),
+        "data": json.loads(json.dumps(dict(finding.data), default=str), parse_constant=lambda nan: None),
     }
 
 

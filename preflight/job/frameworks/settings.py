@@ -110,7 +110,7 @@ def _refuse_duplicates(text: str) -> None:
     import yaml
 
     seen = set()
-    document: Any = yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    document: Any = yaml.compose(text, yaml.SafeLoader)
     for key, _ in document.value:
         if key.value in seen and key.value != "<<":
             raise BadFile(f"sets {key.value} a second time on line {key.start_mark.line + 1}, which OmegaConf refuses")

@@ -69,7 +69,7 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
     made.leave_out({"vLLM": settings.on("use_vllm"), "activation offloading": settings.on("activation_offloading")})
     if version is None:  # these defaults depend on it
         for name in ("bf16", "gradient_checkpointing", "weights_dtype", "fused_loss"):
-            if made.sources[name].kind == "default":
+            if name in made.sources and made.sources[name].kind == "default":
                 made.sources[name] = made.guess()
     return made.recipe()
 
