@@ -13,7 +13,8 @@ from preflight.text import count, listing, quote
 STALLED = 3.0  # seconds without progress; below this the ranks merely ran out of time
 HUNG = {"nccl": 20.0, "gloo": 10.0}  # from here on it is no slow start
 HUNG_PER_RANK = 0.1  # a larger group takes longer to set up
-SLOW_TIMES, SLOW_SECONDS = 2.0, 0.02  # a slow rank is over its like's median by both
+SLOW_TIMES = 2.0  # a slow rank takes this many times its like's median
+SLOW_SECONDS = {"nccl": 0.02, "gloo": 0.25}  # and this much more: a busy CPU delays a healthy rank too
 ECHOES = ("by peer", "remote process", "Broken pipe")  # errors that follow from another rank's
 
 
@@ -39,7 +40,7 @@ def collective(rehearsal: Rehearsal, peers: Peers | None, job: Job | None) -> It
         notes=tuple(notes),
         data=_data(rehearsal) | {"bus_bandwidth": round(first.bus_bandwidth)},
     )
-    if slow := _slow(first.ranks):
+    if slow := _slow(first.ranks, SLOW_SECONDS[rehearsal.backend]):
         yield warned(
             f"{_who([rank for rank, _ in slow], rehearsal)}: {max(times for _, times in slow):.1f} times slower",
             cause="The same matrix products took that much longer than on the median rank, and every step waits for "
@@ -112,12 +113,12 @@ def _culprits(ranks: Sequence[Rank]) -> list[Rank]:
     return [rank for rank in ranks if order(rank) == least]
 
 
-def _slow(ranks: Sequence[Rank]) -> list[tuple[Rank, float]]:
+def _slow(ranks: Sequence[Rank], margin: float) -> list[tuple[Rank, float]]:
     slow = []
     for device in dict.fromkeys(rank.device for rank in ranks):
         alike = [(rank, rank.work_seconds) for rank in ranks if rank.device == device and rank.work_seconds]
         usual = sorted(seconds for _, seconds in alike)[(len(alike) - 1) // 2] if alike else 0
-        slow += [(rank, took / usual) for rank, took in alike if took > max(usual * SLOW_TIMES, usual + SLOW_SECONDS)]
+        slow += [(rank, took / usual) for rank, took in alike if took > max(usual * SLOW_TIMES, usual + margin)]
     return slow
 
 

@@ -70,7 +70,7 @@ def test_a_spot_check_rehearses_on_two_ranks(tmp_path):
 
 
 def test_a_slow_rank_is_named(tmp_path):
-    delay = "torch.Tensor.__matmul__ = lambda a, b: (time.sleep(0.05 * (os.environ['RANK'] == '2')), a)[1]"
+    delay = "torch.Tensor.__matmul__ = lambda a, b: (time.sleep(0.07 * (os.environ['RANK'] == '2')), a)[1]"
     passed, slow = rehearse(tmp_path, delay)
     assert passed.status is Status.PASS
     assert slow.status is Status.WARN and slow.data["slow_ranks"] == [2]
@@ -171,9 +171,11 @@ def test_the_rank_program_runs_under_python_3_8():
         assert not any(isinstance(node, ast.ImportFrom) and "preflight" in node.module for node in ast.walk(tree))
 
 
-def judged(*ranks, job=JOB, **fields):
+def judged(*ranks, job=JOB, backend="nccl", **fields):
     attempt = Attempt(ranks=tuple(Rank(rank=n, host="a", **rank) for n, rank in enumerate(ranks)), seconds=30)
-    rehearsal = Rehearsal(backend="nccl", world_size=len(ranks), nodes=1, whole_job=True, attempts=(attempt,), **fields)
+    rehearsal = Rehearsal(
+        backend=backend, world_size=len(ranks), nodes=1, whole_job=True, attempts=(attempt,), **fields
+    )
     return collective(rehearsal, None, job)
 
 
@@ -202,3 +204,9 @@ def test_a_busy_gpu_stops_a_job_for_now_but_fails_no_spot_check():
     full = {"stage": "device", "error": "CUDA error: out of memory"}
     assert judged(full)[0].status is Status.FAIL and judged(full)[0].transient
     assert judged(full, job=None)[0].status is Status.UNKNOWN
+
+
+def test_a_delay_that_a_busy_cpu_explains_counts_only_on_a_gpu():
+    ranks = [{"stage": "done", "work_seconds": seconds} for seconds in (0.004, 0.05)]
+    assert [finding.status for finding in judged(*ranks, backend="gloo")] == [Status.PASS]
+    assert [finding.status for finding in judged(*ranks)] == [Status.PASS, Status.WARN]
