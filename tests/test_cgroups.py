@@ -39,5 +39,23 @@ def test_version_1_in_docker_sees_a_hidden_ancestor(tmp_path, own, wanted):
     assert found == [(wanted, wanted - 1, 99)]
 
 
+def test_memory_high_binds_but_never_kills(tmp_path):
+    write(tmp_path, max="max", high=GiB // 8, current=0, stat="")
+    memory = host_memory(read_cgroups("0::/", f"30 25 0:26 / {tmp_path} rw - cgroup2 cgroup2 rw"))
+    assert memory.headroom == GiB // 8 < memory.headroom_with_swap
+
+
+def test_version_1_gives_back_its_kernel_caches(tmp_path):
+    write(tmp_path, limit_in_bytes=8 * GiB, usage_in_bytes=7 * GiB, kmem__usage_in_bytes=6 * GiB, stat="")
+    assert limits("4:memory:/", "/", tmp_path, "cgroup cgroup rw,memory") == [(8, 7, 99)]
+
+
+@pytest.mark.parametrize(("hierarchy", "found"), [(1, [(2, 2, 99)]), (0, [])])
+def test_version_1_limits_children_only_with_use_hierarchy(tmp_path, hierarchy, found):
+    write(tmp_path / "a", limit_in_bytes=2 * GiB, usage_in_bytes=0, use_hierarchy=hierarchy)
+    write(tmp_path / "a/b", usage_in_bytes=0)
+    assert limits("4:memory:/a/b", "/", tmp_path, "cgroup cgroup rw,memory") == found
+
+
 def test_no_cgroups():
     assert host_memory(read_cgroups("", "")).limits == ()

@@ -32,6 +32,7 @@ class MemoryLimit:
     limit: int
     used: int  # without the page cache, which gives way
     swap: int = 0  # how much more it may swap out
+    throttles: bool = False  # memory.high: past it the job is slowed to a crawl, but never killed
 
     @property
     def headroom(self) -> int:
@@ -58,7 +59,9 @@ class HostMemory:
 
     @property
     def headroom_with_swap(self) -> int:
-        within_limits = (limit.headroom + min(limit.swap, self.swap_free) for limit in self.limits)
+        within_limits = (
+            limit.headroom + min(limit.swap, self.swap_free) for limit in self.limits if not limit.throttles
+        )
         return min([self.available + self.swap_free, *within_limits])
 
 

@@ -64,7 +64,9 @@ def describe(handle: object) -> "dict[str, Any]":
     parts = [part for slot in slots if (part := ask("MigDeviceHandleByIndex", handle, slot))]
     used = parts[0] if parts else handle
     total, free = (None, None) if mig and not parts else memory_of(used)
-    users = [[user.pid, user.usedGpuMemory] for user in ask("ComputeRunningProcesses", used) or ()]
+    running = ask("ComputeRunningProcesses", used)  # the binding calls version 3, which older drivers lack
+    running = ask("ComputeRunningProcesses_v2", used) if running is None else running
+    users = [[user.pid, user.usedGpuMemory] for user in running or ()]
     pci = ask("PciInfo", handle)
     return {
         "name": ask("Name", handle) or "",

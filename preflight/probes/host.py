@@ -96,10 +96,14 @@ def _number(folder: Path, name: str) -> int | None:
 def _limits(folders: tuple[Path, ...]) -> Iterator[MemoryLimit]:
     for folder in folders:
         stat = counters(folder / "memory.stat")
+        if folder != folders[0] and _number(folder, "memory.use_hierarchy") == 0:
+            continue  # in version 1, such a group's limit doesn't reach its children
         if (usage := _number(folder, "memory.current")) is not None:
             limit, swap = _number(folder, "memory.max"), _number(folder, "memory.swap.max")
             swap = swap and swap - (_number(folder, "memory.swap.current") or 0)
             cache = sum(stat.get(name, 0) for name in ("active_file", "inactive_file", "slab_reclaimable"))
+            if (high := _number(folder, "memory.high")) is not None and (limit is None or high < limit):
+                yield MemoryLimit(path=str(folder), limit=high, used=max(usage - cache, 0), throttles=True)
         else:
             usage, limit = _number(folder, "memory.usage_in_bytes") or 0, _number(folder, "memory.limit_in_bytes")
             both = _number(folder, "memory.memsw.limit_in_bytes")
@@ -109,6 +113,7 @@ def _limits(folders: tuple[Path, ...]) -> Iterator[MemoryLimit]:
                 limit = hidden  # set above what this container may see
             swap = both and limit and both - limit
             cache = stat.get("total_active_file", 0) + stat.get("total_inactive_file", 0)
+            cache += _number(folder, "memory.kmem.usage_in_bytes") or 0  # where large, it is dentries and inodes
         if limit is not None:
             yield MemoryLimit(
                 path=str(folder),
