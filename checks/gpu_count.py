@@ -8,7 +8,7 @@ from preflight.facts.python import Torch
 from preflight.facts.request import Options
 from preflight.facts.script import Script
 from preflight.facts.training import Training
-from preflight.findings import Finding, failed, flagged, passed, skipped, unknown
+from preflight.findings import Finding, failed, flagged, passed, skipped, unknown, warned
 from preflight.plugins import check
 from preflight.text import count, quote
 
@@ -41,6 +41,17 @@ def enough_gpus(
         yield unknown("the number of ranks was not seen", fix="pass --nproc-per-node")
     else:
         yield _compare(job, job.nproc_per_node, gpus, training, script)
+
+
+@check("gpu-count")
+def devices_count_per_node(job: Job | None, gpus: Gpus | None, script: Script | None) -> Iterator[Finding]:
+    if job and gpus and script and script.global_device and (job.world_size or 0) > len(gpus.visible_to(job)) > 0:
+        yield warned(
+            f"{script.global_device} takes the global rank for a GPU's number",
+            cause=f"Ranks count up to {(job.world_size or 1) - 1} across the nodes, but each node numbers its GPUs "
+            'from 0. Ranks on the later nodes would die of "invalid device ordinal".',
+            fix='Use the rank within the node:\n  torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))',
+        )
 
 
 def _compare(job: Job, ranks: int, gpus: Gpus, training: Training | None, script: Script | None) -> Finding:

@@ -10,7 +10,7 @@ from preflight.facts.script import Script
 from preflight.facts.training import Training
 from preflight.findings import Finding, failed, flagged, passed, unknown, warned
 from preflight.plugins import check
-from preflight.text import quote
+from preflight.text import listing, quote
 
 PACKAGES = {"torchrun": "torch", "llamafactory-cli": "llamafactory", "tune": "torchtune", "swift": "ms-swift"}
 
@@ -68,6 +68,15 @@ def launcher_exists(executable: Executable, command: Command, python: PythonEnv 
             cause='The shell would answer "command not found".',
             fix=f"Check its spelling, and activate the job's environment{install}",
             fault="environment",
+        )
+    elif executable.lacks:
+        yield failed(
+            f"deepspeed needs {listing(executable.lacks)} for its hostfile",
+            cause="It reaches the hosts through that, finds none on PATH, and exits before any rank starts.",
+            fix="Install it, or start the job on each node yourself (from DeepSpeed 0.14.5):\n"
+            "  deepspeed --no_ssh --node_rank N --master_addr FIRST_NODE ...",
+            fault="environment",
+            data={"missing": list(executable.lacks)},
         )
 
 

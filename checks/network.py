@@ -5,8 +5,9 @@ from typing import Any
 
 from preflight.facts.job import Job
 from preflight.facts.nccl import NcclLibrary, NcclSettings
-from preflight.facts.network import Interface, Interfaces, Master, OwnName
+from preflight.facts.network import Interface, Interfaces, Master, OwnName, uses_gloo
 from preflight.facts.rehearsal import Rehearsal
+from preflight.facts.script import Script
 from preflight.findings import Finding, flagged, passed, skipped, unknown
 from preflight.plugins import check
 from preflight.text import listing, quote
@@ -110,15 +111,17 @@ def _use(variable: str, best: Interface | None) -> dict[str, Any]:
 
 
 @check("network")
-def gloo_interface(job: Job, interfaces: Interfaces, name: OwnName | None, master: Master | None) -> Iterator[Finding]:
-    if not job.on_cpu and not any(word.endswith("gloo") for word in job.program.arguments):
+def gloo_interface(
+    job: Job, interfaces: Interfaces, name: OwnName | None, master: Master | None, script: Script | None
+) -> Iterator[Finding]:
+    if not uses_gloo(job, script) or (script and GLOO in script.environment):
         return
     best, wanted = _best(interfaces, master), job.env.get(GLOO, "")
     usable = [each.name for each in interfaces.all if each.addresses]
     if len(wanted) > 1 and (absent := [each for each in wanted.split(",") if each and each not in usable]):
         yield flagged(
             f"{GLOO} names {listing(absent)}, which has no address here",
-            certain=job.distributed,
+            certain=job.distributed and uses_gloo(job, None),  # the script's own group may not be reached
             cause=f'gloo takes exact names, and would stop with "Unable to find address". Here: {listing(usable)}.',
             **_use(GLOO, best),
         )

@@ -56,6 +56,8 @@ def test_the_port(line, versions, port, if_taken):
         ("torchrun --master_port 0 --nproc_per_node 2 a.py", {}, "port 0"),
         ("torchrun --logs_specs x a.py", {"torch": "2.2.0"}, "has no --logs_specs"),
         ("torchrun a.py --log x", {"torch": "2.5.0"}, "--log is ambiguous"),
+        ("torchrun --log_line_prefix_template x a.py", {"torch": "2.13.0"}, "has no --log_line"),
+        ("deepspeed --no_ssh --node_rank 0 a.py", {"deepspeed": "0.14.4"}, "has no --node_rank"),
         ("deepspeed --num-gpus 2 a.py", {"deepspeed": "0.15.4"}, "no flag --num-gpus"),
         ("deepspeed --include localhost a.py", {"deepspeed": "0.15.4"}, "leaves no device"),
         ("accelerate launch --main_process_port 0 a.py", {"accelerate": "1.6.0"}, "port 0"),
@@ -67,6 +69,60 @@ def test_refusals(line, versions, says):
         read(line, **versions)
     assert refusal.value.problem.certain
     assert refusal.value.problem.fix
+
+
+@pytest.mark.parametrize(
+    ("line", "versions"),
+    [
+        ("torchrun --log-line-prefix-template x a.py", {"torch": "2.14.1"}),
+        ("deepspeed --ssh_port 2 --bind_cores a.py", {"deepspeed": "0.10.2"}),
+        ("accelerate launch --use_tp a.py", {"accelerate": "1.5.0"}),
+        ("accelerate launch --config_file tp.yaml a.py", {"accelerate": "1.5.0"}),
+    ],
+)
+def test_flags_and_keys_of_other_releases(tmp_path, line, versions):
+    (tmp_path / "tp.yaml").write_text("distributed_type: MULTI_GPU\nnum_processes: 2\ntp_config: {}\n")
+    assert read(line, tmp_path, **versions).job.program.script == "a.py"
+
+
+@pytest.mark.parametrize(
+    ("line", "programs"),
+    [
+        ("deepspeed a.py", ()),
+        ("deepspeed -H two a.py", ("ssh", "pdsh")),
+        ("deepspeed -H two --num_nodes 1 a.py", ("ssh",)),
+        ("deepspeed -H two --launcher OpenMPI --no_ssh_check --master_addr a a.py", ("ompi_info",)),
+        ("deepspeed -H two --no_ssh --node_rank 0 --master_addr a a.py", ()),
+        ("accelerate launch --use_deepspeed --num_machines 2 --deepspeed_hostfile two a.py", ("ssh", "pdsh")),
+    ],
+)
+def test_what_deepspeed_reaches_the_hosts_with(tmp_path, line, programs):
+    (tmp_path / "two").write_text("node1 slots=8\nnode2 slots=8\n")
+    assert read(line, tmp_path).job.programs == programs
+
+
+@pytest.mark.parametrize(
+    ("devices", "version", "warns"),
+    [("2", "0.10.2", True), ("1,0", "0.14.4", False), ("4,5", "0.15.2", False), ("8,9", "0.14.4", False)],
+)
+def test_old_deepspeed_counts_slots_under_the_variable(devices, version, warns):
+    assert bool(read(f"CUDA_VISIBLE_DEVICES={devices} deepspeed a.py", deepspeed=version).problems) == warns
+
+
+@pytest.mark.parametrize(
+    ("stored", "flags", "warns"),
+    [
+        ("deepspeed_config: {deepspeed_config_file: a.json, zero_stage: 2}", "", True),
+        ("deepspeed_config: {zero_stage: 2}", "--deepspeed_config_file a.json", True),
+        ("deepspeed_config: {deepspeed_config_file: a.json}\nmixed_precision: 'no'", "", True),
+        ("deepspeed_config: {deepspeed_config_file: a.json}\nmixed_precision: 'no'", "--mixed_precision bf16", False),
+        ("deepspeed_config: {deepspeed_config_file: a.json, zero3_init_flag: true}", "--zero_stage 3", False),
+        ("deepspeed_config: {zero_stage: 2}\nmixed_precision: bf16", "", False),
+    ],
+)
+def test_accelerates_file_may_not_repeat_the_json(tmp_path, stored, flags, warns):
+    (tmp_path / "a.yaml").write_text(f"distributed_type: DEEPSPEED\nnum_processes: 2\n{stored}\n")
+    assert bool(read(f"accelerate launch --config_file a.yaml {flags} a.py", tmp_path).problems) == warns
 
 
 def test_a_newer_launcher_may_have_newer_flags():

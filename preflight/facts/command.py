@@ -48,3 +48,4 @@ class Executable:
     name: str  # as typed
     path: str | None  # None where it can't be run
     exists: bool
+    lacks: tuple[str, ...] = ()  # of `Job.programs`, those that aren't on PATH

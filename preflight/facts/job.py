@@ -62,6 +62,7 @@ class Job:
     node_rank: int | None = 0  # None where the rendezvous assigns it
     hosts: tuple[str, ...] = ()  # from a hostfile
     fans_out: bool = False  # this node's launcher starts the other nodes' too, so they run no wrapper
+    programs: tuple[str, ...] = ()  # what the launcher runs to reach the other nodes, such as ssh and pdsh
     master_addr: str | None = None
     master_port: int | None = None  # None where the launcher picks a free one, or has none
     rendezvous: Literal["static", "c10d", "none", "unknown"] = "static"

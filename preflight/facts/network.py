@@ -3,12 +3,19 @@
 from ipaddress import ip_address, ip_interface
 from typing import Literal
 
+from preflight.facts.job import Job
 from preflight.facts.namelist import NameList
 from preflight.facts.nccl import NcclSettings
 from preflight.facts.processes import Process
+from preflight.facts.script import Script
 from preflight.records import dataclass
 
 SKIPS_DOWN_LINKS = (2, 28, 3)  # from here NCCL wants IFF_RUNNING, and takes virbr* last
+
+
+def uses_gloo(job: Job, script: Script | None) -> bool:
+    asked = any(word.endswith("gloo") for word in job.program.arguments)
+    return job.on_cpu or asked or bool(script and script.gloo_group)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -51,6 +51,7 @@ class Fsdp:
     version: int = 1
     sharding: Literal["full", "grad_op", "hybrid", "hybrid_grad_op", "none"] = "full"
     wrapped: bool = True  # a unit per layer; else the whole model is one unit
+    layers: tuple[str, ...] = ()  # the classes that are named for wrapping
     state_dict_type: Literal["full", "sharded"] = "full"
     cpu_ram_efficient_loading: bool = False
 

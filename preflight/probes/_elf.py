@@ -57,6 +57,13 @@ def symbols(library: Path, prefix: str, *, defined: bool) -> set[str]:
     return {os.fsdecode(names[at : names.find(b"\0", at)]) for at in starts if names.startswith(wanted, at)}
 
 
+def unnamed(library: Path, names: set[str]) -> set[str]:
+    """Those of these symbols that the library's table lacks. Far quicker than listing all that it has."""
+    with _open(library) as file:
+        table = _table(file, *_sections(file).get(b".dynstr", (0, 0)), 1)
+    return {name for name in names if os.fsencode(name) + b"\0" not in table}
+
+
 def locate(name: str, environ: Environ, entries: Mapping[int, list[str]] | None = None) -> Iterator[Path]:
     """The files that could serve a NEEDED entry, in the loader's order [ld.so(8)]."""
     entries = entries or {RPATH: [], RUNPATH: []}

@@ -97,14 +97,19 @@ def job(launch: Launch) -> Job:
 
 
 @probe
-def executable(command: Command, environ: Environ, python: PythonEnv | None) -> Executable:
+def executable(command: Command, environ: Environ, python: PythonEnv | None, job: Job | None) -> Executable:
     if not command.inner:
         raise NotApplicable("no command was given")
     name, path = command.inner[0], environ.variables.get("PATH", os.defpath)
     if command.runner and python:
         path = f"{python.prefix}/bin:{path}"
     found = shutil.which(str(environ.path(name)) if "/" in name else name, path=path)
-    return Executable(name=name, path=found, exists=bool(found) or ("/" in name and os.path.exists(environ.path(name))))
+    return Executable(
+        name=name,
+        path=found,
+        exists=bool(found) or ("/" in name and os.path.exists(environ.path(name))),
+        lacks=tuple(each for each in (job.programs if job else ()) if not shutil.which(each, path=path)),
+    )
 
 
 @probe(portable=True)

@@ -9,8 +9,9 @@ from ipaddress import ip_address
 
 from preflight.facts.host import Host
 from preflight.facts.job import Job
-from preflight.facts.network import Interface, Interfaces, Lookup, Master, OwnName
+from preflight.facts.network import Interface, Interfaces, Lookup, Master, OwnName, uses_gloo
 from preflight.facts.request import Deadline, Options
+from preflight.facts.script import Script
 from preflight.files import read_kernel
 from preflight.plugins import NotApplicable, probe
 
@@ -62,8 +63,8 @@ def resolve(name: str, options: Options, deadline: Deadline) -> Lookup:
 
 
 @probe
-def own_name(job: Job | None, host: Host, options: Options, deadline: Deadline) -> OwnName:
-    if job and job.rendezvous != "c10d" and not (job.on_cpu and job.nnodes > 1):
+def own_name(job: Job | None, script: Script | None, host: Host, options: Options, deadline: Deadline) -> OwnName:
+    if job and job.rendezvous != "c10d" and not (job.nnodes > 1 and uses_gloo(job, script)):
         raise NotApplicable("this job doesn't use the machine's name")
     return OwnName(lookup=resolve(host.name, options, deadline))
 

@@ -1,4 +1,4 @@
-"""accelerate launch [accelerate commands/launch.py and utils/launch.py, 0.18 to 1.16]."""
+"""accelerate launch [accelerate commands/launch.py and utils/launch.py, 0.16 to 1.16]."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +12,7 @@ from preflight.job.launchers.deepspeed import read_deepspeed
 from preflight.job.launchers.flags import Grammar, flags
 from preflight.job.launchers.torchrun import with_rendezvous
 from preflight.plugins import Unavailable
-from preflight.text import listing, version_of
+from preflight.text import listing, quote, version_of
 
 
 def _prefixed(prefix: str, names: str) -> str:
@@ -45,14 +45,14 @@ GRAMMAR = Grammar(
         *flags(None, "cpu multi_gpu tpu use_deepspeed use_fsdp use_megatron_lm use_parallelism_config same_network"),
         *flags(None, "module/-m no_python debug quiet/-q enable_cpu_affinity downcast_bf16 ipex use_xpu"),
         *flags(None, "dynamo_use_fullgraph dynamo_use_dynamic dynamo_use_regional_compilation fp16 use_mps_device"),
-        *flags(None, "tpu_cluster no_tpu_cluster tpu_use_sudo fp8_use_autocast_during_eval"),
+        *flags(None, "tpu_cluster no_tpu_cluster tpu_use_sudo fp8_use_autocast_during_eval use_tp mps ipex_enabled"),
         *flags(
             int, "num_processes num_machines num_cpu_threads_per_process machine_rank main_process_port max_restarts"
         ),
         *flags(float, "monitor_interval"),
         *flags(("no", "fp16", "bf16", "fp8"), "mixed_precision"),
         *flags(str, "config_file gpu_ids main_process_ip tee/-t log_dir role rdzv_backend rdzv_conf vm env"),
-        *flags(str, "main_training_function use_tp tp_size"),
+        *flags(str, "main_training_function tp_size"),
         *flags(str, _prefixed("fsdp_", _FSDP)),
         *flags(str, _prefixed("parallelism_config_", _PARALLELISM)),
         *DEEPSPEED_FLAGS,
@@ -61,6 +61,10 @@ GRAMMAR = Grammar(
 MODES = {"cpu": "MULTI_CPU", "tpu": "XLA", "use_deepspeed": "DEEPSPEED", "use_fsdp": "FSDP", "multi_gpu": "MULTI_GPU"}
 FROM_FILE = ("num_processes", "num_machines", "machine_rank", "gpu_ids", "main_process_ip", "main_process_port",
              "mixed_precision")  # fmt: skip
+# With a deepspeed_config_file these may be flags, but not keys of accelerate's file [DeepSpeedPlugin].
+IN_THE_JSON = ("gradient_accumulation_steps", "gradient_clipping", "zero_stage", "zero3_save_16bit_model",
+               "offload_optimizer_device", "offload_optimizer_nvme_path", "offload_param_device",
+               "offload_param_nvme_path")  # fmt: skip
 RARELY_A_SCRIPTS = ("main_process_port", "main_process_ip", "multi_gpu", "num_machines", "machine_rank")
 
 FLAGS_BEAT_SECTIONS = (1, 5)
@@ -121,6 +125,8 @@ def read_accelerate(words: Sequence[str], context: Context) -> Launch:
         deepspeed=_section(config, "deepspeed_config", "", given, version),
         parallelism=_section(config, "parallelism_config", "parallelism_config_", given, version),
     )
+    if mode == "DEEPSPEED" and (settings.deepspeed.get("deepspeed_config_file") or "none") != "none":
+        problems += _said_twice(config, given, name)
     job = Job(
         launcher=LAUNCHER,
         program=parsed.program(given),
@@ -143,6 +149,23 @@ def read_accelerate(words: Sequence[str], context: Context) -> Launch:
         job = replace(job, nnodes=nodes, min_nodes=nodes, nproc_per_node=total and total // nodes, rendezvous="static")
         job = _with_master(job, values, name, context)
     return Launch(job=job, problems=tuple(problems))
+
+
+def _said_twice(config: Mapping[str, Any], given: Mapping[str, Any], name: str) -> list[Problem]:
+    keys = [key for key in config.get("deepspeed_config") or {} if key in IN_THE_JSON]
+    stored = config.get("mixed_precision", config.get("fp16") or None)
+    keys += ["mixed_precision"] * (stored is not None and "mixed_precision" not in given)
+    if not keys:
+        return []
+    return [
+        Problem(
+            summary=f"accelerate's config sets {listing(keys, 2)} beside a DeepSpeed JSON",
+            cause='Each rank would stop with "the following accelerate config variables will be ignored".',
+            fix=f"Set them in the JSON, and remove them from accelerate's file:\n"
+            f"  sed -i -E {quote('/^ *(' + '|'.join(keys) + '):/d')} {quote(name)}",
+            certain=False,  # a script that makes no Accelerator, or its own plugin from flags, gets past it
+        )
+    ]
 
 
 def _mode(given: Mapping[str, Any], config: Mapping[str, Any], visible: int | None) -> str:
@@ -221,6 +244,13 @@ def _with_master(job: Job, values: Mapping[str, Any], name: str, context: Contex
         )
     if port == 0 and job.nnodes == 1 and (not version or version >= PORT_ZERO_PICKS):
         return replace(job, master_addr="127.0.0.1")
+    if port == 0 and values.get("rdzv_backend", "static") == "static":
+        raise Refused(
+            "port 0 doesn't work " + ("on several machines" if job.nnodes > 1 else "before accelerate 1.7"),
+            cause="The ranks would not learn which port was picked, and they would hang.",
+            fix=f"Name a free one:\n  {LAUNCHER.with_port(29501)}",
+            certain=job.distributed,
+        )
     settings = {key: values[key] for key in ("rdzv_backend", "rdzv_conf") if key in values}
     settings |= {"rdzv_endpoint": f"{address}:{port}", "node_rank": rank} if job.nnodes > 1 else {"master_port": port}
     job = replace(with_rendezvous(job, settings, context.version("torch")), launcher=LAUNCHER, sources=job.sources)
@@ -234,7 +264,8 @@ def _through_deepspeed(
     """On several machines accelerate runs the deepspeed command."""
     words = ["--hostfile", str(settings.get("deepspeed_hostfile")), "--master_port", str(port)]
     words += ["--master_addr", str(address)] if address else []
-    words += ["--no_ssh", "--node_rank", str(rank)] if settings.get("deepspeed_multinode_launcher") == "nossh" else []
+    through = str(settings.get("deepspeed_multinode_launcher") or "pdsh")
+    words += ["--no_ssh", "--node_rank", str(rank)] if through == "nossh" else ["--launcher", through]
     chosen = {
         "--exclude": settings.get("deepspeed_exclusion_filter"),
         "--include": settings.get("deepspeed_inclusion_filter"),

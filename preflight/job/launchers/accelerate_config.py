@@ -1,4 +1,4 @@
-"""accelerate's config file [accelerate commands/config/config_args.py, 1.16]."""
+"""accelerate's config file [accelerate commands/config/config_args.py, 0.16 to 1.16]."""
 
 import os
 from collections.abc import Mapping
@@ -42,6 +42,7 @@ KEYS = (
         "fp16",
         "dynamo_backend",
         "ipex_config",
+        "tp_config",
     ],
 )
 TYPES = ("NO", "DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA", "TPU", "TP")  # and MULTI_*

@@ -23,11 +23,14 @@ GRAMMAR = Grammar(
         *flags(int, "num_nodes num_gpus/--num_accelerators master_port"),
         *flags(("tune", "run"), "autotuning"),
         *flags(None, "module no_python no_local_rank no_ssh_check force_multi save_pid"),
-        *flags(int, "node_rank ssh_port", (0, 14, 5)),
-        *flags(None, "no_ssh bind_cores_to_rank", (0, 14, 5)),
-        *flags(str, "bind_core_list", (0, 14, 5)),
-        *flags(str, "venv_script log_level", (0, 19)),
-        *flags(None, "quiet/-q", (0, 19)),
+        *flags(None, "bind_cores_to_rank", (0, 9), absent_before=True),
+        *flags(str, "bind_core_list", (0, 9), absent_before=True),
+        *flags(int, "ssh_port", (0, 10, 2), absent_before=True),
+        *flags(int, "node_rank", (0, 14, 5), absent_before=True),
+        *flags(None, "no_ssh", (0, 14, 5)),  # before, it is short for --no_ssh_check
+        *flags(str, "venv_script", (0, 17, 1), absent_before=True),
+        *flags(str, "log_level", (0, 17, 6), absent_before=True),
+        *flags(None, "quiet/-q", (0, 17, 6), absent_before=True),
         *flags(int, "min_elastic_nodes max_elastic_nodes", (99,)),  # gone from 0.20, so never counted on
         *flags(None, "elastic_training", (99,)),
     ],
@@ -36,6 +39,9 @@ RARELY_A_SCRIPTS = ("master_port", "master_addr", "num_gpus", "hostfile")
 DEFAULT_HOSTFILE = "/job/hostfile"
 SLOTS_UNCHECKED = ((0, 15, 2), (0, 19, 5))  # in these, --include takes any slot, and a bare host selects nothing
 MOST_SLOTS, MOST_RANKS = 4096, 1_000_000  # of one host, and of all
+COUNTS_TOO_EARLY = (0, 10, 0)  # from here, `import deepspeed` may have torch count the GPUs, and keep that count
+# What each --launcher looks for [launcher/multinode_runner.py backend_exists].
+BACKENDS = {"pdsh": "pdsh", "openmpi": "ompi_info", "mpich": "mpirun", "impi": "mpirun", "slurm": "sinfo"}
 Pool = dict[str, list[int]]
 
 
@@ -52,6 +58,7 @@ def read_deepspeed(words: Sequence[str], context: Context) -> Launch:
     hosts = list(pool)
     here = _this_host(hosts, values, context) if listed else 0
     slots = pool[hosts[here or 0]]
+    problems += _miscounted(slots, context) if not listed and include else []
     if slots:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, slots))
     if len(hosts) > 1 and not values.get("no_ssh"):
@@ -70,6 +77,7 @@ def read_deepspeed(words: Sequence[str], context: Context) -> Launch:
         node_rank=here,
         hosts=tuple(hosts) if listed else (),
         fans_out=len(hosts) > 1 and not values.get("no_ssh"),
+        programs=_programs(values, len(hosts)) if listed else (),
         master_addr=(values.get("master_addr") or hosts[0]) if listed else "127.0.0.1",
         master_port=port,
         rendezvous_timeout=1800,
@@ -80,6 +88,31 @@ def read_deepspeed(words: Sequence[str], context: Context) -> Launch:
     if here is None:
         job = replace(job, doubt="this machine's name is not in the hostfile")
     return Launch(job=job, problems=tuple(problems))
+
+
+def _programs(values: Mapping[str, Any], hosts: int) -> tuple[str, ...]:
+    asks = not values.get("master_addr") or not (values.get("no_ssh") or values.get("no_ssh_check"))
+    fans_out = (hosts > 1 or values.get("force_multi")) and not values.get("no_ssh")
+    backend = BACKENDS.get(values.get("launcher", "pdsh").lower()) if fans_out else None
+    return tuple(filter(None, ("ssh" if asks else None, backend)))
+
+
+def _miscounted(slots: list[int], context: Context) -> list[Problem]:
+    version, visible = context.version("deepspeed"), context.visible_gpus()
+    if not version or not COUNTS_TOO_EARLY <= version < SLOTS_UNCHECKED[0] or not context.gpus or not visible:
+        return []
+    if not visible <= max(slots, default=0) < len(context.gpus.devices):
+        return []
+    return [
+        Problem(
+            summary=f"deepspeed may count {visible} of the GPUs, and miss number {max(slots)}",
+            cause="Before 0.15.2 it often counts them under CUDA_VISIBLE_DEVICES, numbers them from 0, and exits with "
+            f"\"No slot '{max(slots)}' specified on host\".",
+            fix="Name them to deepspeed alone:\n  env -u CUDA_VISIBLE_DEVICES deepspeed --include localhost:"
+            f"{','.join(map(str, slots))} ...",
+            certain=False,
+        )
+    ]
 
 
 def _hostfile(values: Mapping[str, Any], context: Context, problems: list[Problem]) -> Pool:

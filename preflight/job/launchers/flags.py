@@ -70,7 +70,7 @@ class Grammar:
         rest = list(words)
         word = ""
         while rest and _is_option(rest[0], known) and (word := rest.pop(0)) != "--":
-            if word in ("-h", "--help"):
+            if word.split("=")[0] in ("-h", "--help", "--print-completion", "--print_completion"):
                 raise Unavailable(f"{self.tool} would only print its help")
             flag, value = self._find(word, known, version)
             if flag.kind is None and value is not None and word[1] != "-" and "=" not in word:

@@ -1,4 +1,4 @@
-"""torchrun, and the older torch.distributed.launch [torch distributed/run.py and launch.py, 2.0 to 2.13]."""
+"""torchrun, and the older torch.distributed.launch [torch distributed/run.py and launch.py, 2.0 to 2.14]."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from preflight.text import quote
 
 GRAMMAR = Grammar(
     tool="torchrun",
-    newest=(2, 13),
+    newest=(2, 14),
     flags=[
         *flags(str, "nnodes nproc_per_node rdzv_backend rdzv_endpoint rdzv_id rdzv_conf role log_dir"),
         *flags(str, "redirects/-r tee/-t master_addr local_addr"),
@@ -24,13 +24,15 @@ GRAMMAR = Grammar(
         *flags(None, "standalone module/-m no_python run_path"),
         *flags(str, "local_ranks_filter logs_specs", (2, 3), absent_before=True),
         *flags(str, "event_log_handler", (2, 8)),
-        *flags(str, "numa_binding signals_to_handle duplicate_stdout_filters duplicate_stderr_filters", (2, 10)),
+        *flags(str, "numa_binding", (2, 9)),
+        *flags(str, "signals_to_handle duplicate_stdout_filters duplicate_stderr_filters", (2, 10)),
         *flags(None, "virtual_local_rank", (2, 10)),
         *flags(int, "shutdown_timeout", (2, 12), absent_before=True),
+        *flags(str, "log_line_prefix_template print_completion", (2, 14), absent_before=True),
     ],
 )
 LEGACY_GRAMMAR = replace(GRAMMAR, tool="torch.distributed.launch", flags=[*GRAMMAR.flags, *flags(None, "use_env")])
-NO_VARIABLE = ("logs_specs", "numa_binding", "use_env")
+NO_VARIABLE = ("logs_specs", "numa_binding", "print_completion", "use_env")
 RARELY_A_SCRIPTS = (
     "nproc_per_node",
     "nnodes",

@@ -6,7 +6,7 @@ and keeps a list of the calls made to libraries. It is built up in layers:
 
     flow > expressions > calls > statements > imports > reader (with parsers)
 
-The modules loading, training, saves and effects then draw the evidence from that list.
+The modules loading, training, saves, effects and pitfalls then draw the evidence from that list.
 """
 
 import os
@@ -17,7 +17,7 @@ from preflight.facts.python import PythonEnv
 from preflight.facts.request import Environ
 from preflight.facts.script import Keyword, Script
 from preflight.facts.training import Arguments
-from preflight.job.script import effects, values
+from preflight.job.script import effects, pitfalls, values
 from preflight.job.script.evidence import Evidence
 from preflight.job.script.flow import Exhausted
 from preflight.job.script.loading import find_pretrained, read_loading
@@ -81,12 +81,12 @@ def _describe(path: Path, reader: Reader) -> Script:
         deepspeed=effects.deepspeed_config(evidence),
         backend=effects.backend(evidence),
         distributed=effects.distributed(evidence),
-        gloo_group=effects.gloo_group(evidence),
-        global_device=effects.global_device(evidence),
-        own_optimizer=effects.own_optimizer(evidence),
-        stock_model=effects.stock_model(evidence),
-        early_load=effects.early_load(evidence),
-        tunes_ddp=effects.mentions(evidence, b"use_reentrant", b"find_unused_parameters", b"static_graph"),
+        gloo_group=pitfalls.gloo_group(evidence),
+        global_device=pitfalls.global_device(evidence),
+        own_optimizer=pitfalls.own_optimizer(evidence),
+        stock_model=pitfalls.stock_model(evidence),
+        early_load=pitfalls.early_load(evidence),
+        tunes_ddp=pitfalls.tunes_ddp(evidence),
         cpu_only=effects.cpu_only(evidence),
         environment={k: str(v) if isinstance(v, str) else None for k, v in changed.items() if isinstance(k, str)},
         changes_folder=moves,

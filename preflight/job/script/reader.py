@@ -43,7 +43,9 @@ class Reader(Imports):
         super().__init__(modules, cwd, until)
         self.arguments = arguments
         # On several nodes the other rank is one of the second node, where it differs from its local rank.
-        self.far_rank = job.nproc_per_node + (job.nproc_per_node > 1) if job.min_nodes > 1 and job.nproc_per_node else None
+        self.far_rank = (
+            job.nproc_per_node + (job.nproc_per_node > 1) if job.min_nodes > 1 and job.nproc_per_node else None
+        )
         self.rank = ranked(0, self.far_rank or 1) if job.distributed else UNKNOWN
         self.local_rank = ranked(0, 1) if job.distributed and job.nproc_per_node != 1 else UNKNOWN
         injected = self.local_rank if job.program.injected else None

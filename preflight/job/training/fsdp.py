@@ -44,6 +44,7 @@ def read(draft: Draft) -> None:
         version=version,
         sharding=sharding,
         wrapped=str(config.get("auto_wrap_policy", "")).upper() != "NO_WRAP",
+        layers=vocabulary.names(config.get("transformer_layer_cls_to_wrap")) or (),
         state_dict_type="full" if state_dict.startswith("FULL") else "sharded",
         cpu_ram_efficient_loading=bool(truth(config.get("cpu_ram_efficient_loading"))),
     )
@@ -83,6 +84,8 @@ def _from_trainer(draft: Draft, flag: Setting, launched: bool) -> dict[str, Any]
         config["auto_wrap_policy"] = "TRANSFORMER_BASED_WRAP"
     elif not launched:
         config["auto_wrap_policy"] = "NO_WRAP"
+    if layers := draft.given.get("fsdp_transformer_layer_cls_to_wrap"):
+        config["transformer_layer_cls_to_wrap"] = layers.value
     return config | _read_config(draft)
 
 

@@ -1,0 +1,66 @@
+"""Reads in the installed transformers and flash-attn what no version number tells."""
+
+import re
+from pathlib import Path
+
+from preflight.facts.libraries import FlashAttentionBuild, TransformersCode
+from preflight.facts.model import Model
+from preflight.facts.python import PythonEnv, Torch
+from preflight.facts.script import Script
+from preflight.facts.training import Training
+from preflight.files import BadFile, read_bytes
+from preflight.plugins import NotApplicable, probe
+from preflight.probes import _elf
+
+TYPE_TABLES = ("models/auto/auto_mappings.py", "models/auto/configuration_auto.py")
+C10 = ("_ZN3c10", "_ZNK3c10")
+TORCH_LIBRARIES = ("c10", "c10_cuda", "torch_python", "torch_cpu", "torch_cuda")  # the smallest first
+
+
+@probe
+def transformers_code(python: PythonEnv, training: Training, model: Model | None) -> TransformersCode:
+    package = python.packages.get("transformers")
+    if not package or not package.metadata or python.may_change:
+        raise NotApplicable("transformers' files were not seen")
+    folder = package.metadata.parent / "transformers"
+    config = model.config if model and "auto_map" not in model.config else {}  # with it, the model brings its code
+    kind = config.get("model_type")
+    kind = kind if isinstance(kind, str) and re.fullmatch(r"[\w-]+", kind) else None
+    tables = "".join(_source(folder / name) for name in TYPE_TABLES) if kind else ""
+    composite = any(isinstance(value, dict) and "model_type" in value for value in config.values())
+    named = [name for name in training.fsdp.layers if name.endswith(("Layer", "Block"))]
+    module = (kind or "").replace("-", "_")
+    code = _source(folder / f"models/{module}/modeling_{module}.py") if kind and named and not composite else ""
+    adapted = training.tuning != "full" and training.gradient_checkpointing and training.strategy == "ddp"
+    base = _source(folder / "modeling_utils.py") if adapted else ""
+    return TransformersCode(
+        unknown_type=kind if '"gpt2"' in tables and f'"{kind}"' not in tables else None,
+        absent_layers=tuple(name for name in named if code and not re.search(rf"\b{re.escape(name)}\b", code)),
+        layers=tuple(re.findall(r"(?m)^class (\w+(?:Layer|Block))\(", code)),
+        reentrant="def gradient_checkpointing_enable" in base and '"use_reentrant": False' not in base,
+    )
+
+
+def _source(path: Path) -> str:
+    try:
+        return read_bytes(path).decode(errors="replace")
+    except BadFile:
+        return ""
+
+
+@probe
+def flash_attention_build(
+    python: PythonEnv, torch: Torch, training: Training, script: Script | None
+) -> FlashAttentionBuild:
+    package = python.packages.get("flash-attn")
+    used = training.attention == "flash" or (script and "flash_attn" in script.imports)
+    if not used or not package or not package.metadata or python.may_change:
+        raise NotApplicable("the job loads no flash-attn")
+    built = next(package.metadata.parent.glob("flash_attn_2_cuda.*so"), None)
+    libraries = [path for name in TORCH_LIBRARIES if (path := torch.folder / f"lib/lib{name}.so").is_file()]
+    if not built or torch.folder / "lib/libc10.so" not in libraries:
+        raise NotApplicable("the compiled libraries were not seen")
+    needed = {name for name in _elf.symbols(built, "_ZN", defined=False) if name.startswith(C10)}
+    for library in libraries:
+        needed = needed and _elf.unnamed(library, needed)
+    return FlashAttentionBuild(unresolved=tuple(sorted(needed)))
