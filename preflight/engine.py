@@ -169,10 +169,15 @@ class Engine:
         except Unavailable as reason:
             result = reason
         except BaseException as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            where = f"{Path(place.filename).name}:{place.lineno}"
-            result = Unavailable(f"{_name(task)} crashed at {where}: {type(error).__name__}: {error}")
+            result = Unavailable(_mishap(task, error))
         self._done.put((task, result))
+
+
+def _mishap(task: Task, error: BaseException) -> str:
+    if isinstance(error, FileNotFoundError | PermissionError) and str(error.filename).startswith(("/proc", "/sys")):
+        return f"{error.filename} can't be read: {error.strerror}"  # as in a sandbox
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{_name(task)} crashed at {Path(place.filename).name}:{place.lineno}: {type(error).__name__}: {error}"
 
 
 def _without_needless_skips(findings: list[Finding]) -> list[Finding]:

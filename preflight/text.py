@@ -51,7 +51,7 @@ def quote(word: object) -> str:
         return text
     if text.isprintable():
         return "'" + text.replace("'", "'\"'\"'") + "'"
-    data = text.encode(errors="surrogateescape")
+    data = re.sub("[\ud800-\udc7f\udd00-\udfff]", "?", text).encode(errors="surrogateescape")  # JSON allows those
     return (
         "$'"
         + "".join(chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\x{byte:02x}" for byte in data)

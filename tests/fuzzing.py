@@ -122,8 +122,8 @@ VARIABLES = ["CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME", "NCCL_BUFFSIZE", "NCC
              "NCCL_MAX_NCHANNELS", "OMP_NUM_THREADS", "MASTER_PORT", "MASTER_ADDR", "WORLD_SIZE", "NPROC_PER_NODE",
              "NODE_RANK", "PET_NNODES", "HF_HOME", "SLURM_NTASKS", "SLURM_JOB_NODELIST", "PYTHONPATH", "CUDA_HOME",
              "HF_ENDPOINT", "HTTPS_PROXY"]  # fmt: skip
-ODD = [None, True, False, 0, -1, 3, 1.5, 10**30, 10**400, 1e999, float("nan"), "", "auto", "8", "1e9", "-", "²", "a\0b",
-       "\ud800", "\n", "x" * 5000, "${a}", "{", "~x", "//[",
+ODD = [None, True, False, 0, -1, 3, 1.5, 10**30, 10**400, 1e999, float("nan"), "", "auto", "8", "1e9", "-",
+       "²", "a\0b", "\ud800", "\n", "x" * 5000, "${a}", "{", "~x", "//[",
        [], [None], [[1]], [{}], {}, {"a": {}}, {1: 2}]  # fmt: skip
 JUNK = [b"", b"\0", b"\xff", b"\xef\xbb\xbf", b"\r", b"\t", b"\n", b'"', b"'''", b"/*", b"{", b"[", b": ", b"- ", b"? ",
         b"!!int ", b"!!timestamp ", b"!!set ", b"!!bool ", b"!!binary ", b"&a ", b"*", b"<<: ", b"9" * 5000, b"-", b"=",
@@ -184,7 +184,7 @@ def crashes(folder, seed):
         (folder / name).write_bytes(sound)
     for format in FORMATS:
         report.render(format, verbose=True)
-    signs = ("crashed at", "malformed", "did not load")
+    signs = ("crashed at", "gave a finding", "did not load")
     return {f"{name}: {each.summary[:200]}" for each in report.findings if any(sign in each.summary for sign in signs)}
 
 

@@ -37,7 +37,7 @@ def refuse_unless_runnable(words: Sequence[str], env: Mapping[str, str]) -> None
     """Exit as env(1) would."""
     name = words[0]
     paths = [name] if "/" in name else [os.path.join(folder, name) for folder in os.get_exec_path(dict(env))]
-    if any(os.access(path, os.X_OK) and not os.path.isdir(path) for path in paths):
+    if any(os.access(path, os.X_OK, effective_ids=True) and not os.path.isdir(path) for path in paths):
         return
     if name and any(map(os.path.exists, paths)):
         complain(f"{name}: permission denied. Name its interpreter first, or make it executable.")

@@ -9,7 +9,7 @@ from typing import Any
 from preflight.facts.gpus import Gpus
 from preflight.facts.processes import GpuHolders, Leftover, Processes
 from preflight.facts.request import Environ, Options
-from preflight.plugins import probe
+from preflight.plugins import Unavailable, probe
 from preflight.probes import _proc
 from preflight.probes._proc import Stat
 
@@ -36,7 +36,9 @@ NOTEBOOKS = ("ipykernel", "jupyter")
 @probe
 def processes(environ: Environ, options: Options) -> Processes:
     marked, closed = {}, []
-    for pid in _proc.pids():
+    if not (pids := _proc.pids()):
+        raise Unavailable("/proc is not mounted")
+    for pid in pids:
         if (block := _proc.read(pid, "environ")) is None:
             closed.append(pid)
         elif b"LOCAL_RANK=" in block and any(all(mark in b"\0" + block for mark in row) for row in MARKS):
