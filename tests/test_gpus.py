@@ -62,11 +62,18 @@ def test_a_lost_gpu_may_be_the_uuid_that_is_asked_for():
 
 
 def test_native_code_agrees_with_torch(cuda):
+    if not hasattr(cuda, "DEVICE_REQUIREMENT"):
+        pytest.skip("this torch has no table of compatible devices yet")
     codes = set(cuda.DEVICE_REQUIREMENT) - {101}  # renamed 110 in CUDA 13
     for code in codes:
         for device in codes:
             ours = TorchKernels((f"sm_{code}",)).native(divmod(device, 10))
-            assert ours == cuda._code_compatible_with_device(device, code), (code, device)
+            assert ours == (device in cuda.DEVICE_REQUIREMENT[code]), (code, device)
+
+
+def test_a_jetson_runs_server_code_from_cuda_13_2():
+    kernels = TorchKernels(("sm_80",))
+    assert (kernels.native((8, 7), (13, 0)), kernels.native((8, 7), (13, 2))) == (False, True)
 
 
 def test_code_for_one_architecture_only():

@@ -6,6 +6,7 @@ from preflight.records import dataclass
 
 Capability = tuple[int, int]
 JETSONS = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)}  # they run only their own code [torch.cuda.DEVICE_REQUIREMENT]
+JETSONS_UNIFIED = (13, 2)  # from this CUDA on they run a server's code too [the same, in torch 2.14]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,9 +25,10 @@ class TorchKernels:
 
     architectures: tuple[str, ...]  # as in "sm_90", "sm_90a" and "compute_120"
 
-    def native(self, gpu: Capability) -> bool:
+    def native(self, gpu: Capability, cuda: tuple[int, int] | None = None) -> bool:
+        apart = JETSONS - {gpu} if cuda and cuda >= JETSONS_UNIFIED else JETSONS
         return any(
-            code == gpu or (code[0] == gpu[0] and code < gpu and not exact and not JETSONS & {code, gpu})
+            code == gpu or (code[0] == gpu[0] and code < gpu and not exact and not apart & {code, gpu})
             for code, exact in self._codes("sm_")
         )
 
