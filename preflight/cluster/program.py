@@ -25,7 +25,7 @@ class Program:
     def __init__(self, name: str, python: Path, env: Mapping[str, str], cwd: Path) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._unread = b""
-        words = [python, "-B", Path(__file__).parent / "programs" / f"{name}.py"]
+        words: list[str | Path] = [python, "-B", Path(__file__).parent / "programs" / f"{name}.py"]
         try:
             self._child = subprocess.Popen(
                 words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=env, cwd=cwd,
