@@ -106,7 +106,7 @@ def test_few_rights_and_odd_surroundings(project):
         "deleted": f"set -- {run}; cd $(mktemp -d -p .); rmdir $PWD; $@",
         "C locale": f"LC_ALL=C PYTHONUTF8=0 PYTHONCOERCECLOCALE=0 {run} --model_name_or_path $'\\xff\\xc3\\xa9'",
         "not UTF-8": f"LC_ALL=C.UTF-8 X=$'\\xff' {run} --output_dir $'\\xff' --model_name_or_path $'a/\\xfe'",
-        "few files": f"(ulimit -n 8; {run} 2>&1 | tail -1)",
+        "few files": f"(ulimit -n 11; {run} 2>&1 | tail -1)",
         "one process": f"{NOBODY} {REACH} prlimit --nproc=1 {run}",
         "small files": f"(ulimit -f 0; {run} 2>&1) | cat",
         "churn": f"(while :; do {rank} setsid -f true; done) & {run}; kill $!",

@@ -1,6 +1,7 @@
 """Reads /proc. A process may vanish or be closed to us at any moment, so each reader may give nothing."""
 
 import contextlib
+import itertools
 import os
 import pwd
 import re
@@ -13,6 +14,7 @@ from preflight.redaction import redact, secrets_in
 from preflight.text import printable
 
 LISTEN = "0A"
+UNORDERED_ROWS = 1000  # are read in any case, since a sandbox's kernel may keep another order
 _LAUNCHER = re.compile(
     r"(?:^|[ /])(?:torchrun|deepspeed|ds|accelerate launch|accelerate-launch|tune run|ft_launcher|pt_elastic)(?: |$)"
     r"|torch[./]distributed[./](?:run|launch)|deepspeed[./]launcher|accelerate[./]commands"
@@ -83,18 +85,25 @@ def variables(pid: int) -> dict[str, str]:
 def descriptors(pid: int) -> Iterator[str]:
     """What the process has open."""
     with contextlib.suppress(OSError):
-        for name in os.listdir(f"/proc/{pid}/fd"):
-            with contextlib.suppress(OSError):
-                yield os.readlink(f"/proc/{pid}/fd/{name}")
+        folder = os.open(f"/proc/{pid}/fd", os.O_RDONLY)
+        try:
+            for name in os.listdir(folder):
+                with contextlib.suppress(OSError):
+                    yield os.readlink(name, dir_fd=folder)
+        finally:
+            os.close(folder)
 
 
-def sockets(port: int | None = None) -> Iterator[Socket]:
-    """The TCP sockets on one local port, or else all that listen."""
-    wanted = (f"{port:04X}", r"\w\w") if port else (r"\w{4}", LISTEN)
-    row = re.compile(rf": \w+:({wanted[0]}) \w+:\w{{4}} ({wanted[1]}) \S+ \S+ \S+ +(\d+) +\d+ (\d+)")
-    for table in ("net/tcp", "net/tcp6"):
-        for number, state, uid, inode in row.findall((read("self", table) or b"").decode()):
-            yield Socket(int(number, 16), state, int(uid), f"socket:[{inode}]")
+def sockets(connected: bool = False) -> Iterator[Socket]:
+    """The TCP sockets that listen, which Linux lists first; with `connected`, the many others too."""
+    for table in ("tcp", "tcp6"):
+        with contextlib.suppress(OSError), open(f"/proc/self/net/{table}") as rows:
+            for number, row in enumerate(itertools.islice(rows, 1, None)):
+                _, local, _, state, _, _, _, uid, _, inode, *_ = row.split()
+                if state == LISTEN or connected:
+                    yield Socket(int(local[-4:], 16), state, int(uid), f"socket:[{inode}]")
+                elif number > UNORDERED_ROWS:
+                    break
 
 
 def user_name(uid: int) -> str:

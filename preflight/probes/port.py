@@ -41,13 +41,17 @@ def port(job: Job | None, environ: Environ) -> Port:
     spare = first_free(SPARE_PORTS)
     if error != errno.EADDRINUSE:
         return Port(number=number, state="forbidden", spare=spare)
-    sockets = list(_proc.sockets(number))
+    sockets = _sockets(number, connected=False) or _sockets(number, connected=True)
     owned = [each for each in sockets if each.state == _proc.LISTEN] or [s for s in sockets if s.inode != "socket:[0]"]
     if not owned:
         return Port(number=number, state="closing" if sockets else "bound", spare=spare)
     state: Any = "listening" if owned[0].state == _proc.LISTEN else "bound"
     holder = _holder({each.inode for each in owned}, environ.variables)
     return Port(number=number, state=state, holder=holder, user=_proc.user_name(owned[0].uid), spare=spare)
+
+
+def _sockets(number: int, connected: bool) -> list[_proc.Socket]:
+    return [each for each in _proc.sockets(connected) if each.port == number]
 
 
 def _holder(inodes: set[str], ours: Mapping[str, str]) -> Process | None:
