@@ -3,9 +3,9 @@ import subprocess
 
 import pytest
 
-from preflight.cluster.comparison import compare
-from preflight.cluster.makeup import makeup_of
-from preflight.cluster.snapshot import restore
+from preflight.admin.comparison import compare
+from preflight.admin.makeup import makeup_of
+from preflight.admin.snapshot import restore
 from preflight.findings import Status
 from preflight.text import GiB, MiB
 from tests.rig import PROGRAM

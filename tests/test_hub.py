@@ -11,7 +11,7 @@ import threading
 import pytest
 
 from preflight import web
-from preflight.cluster.codec import decode, encode
+from preflight.codec import decode, encode
 from preflight.facts.job import Program
 from preflight.facts.model import HubAnswer, Model
 from preflight.facts.request import Options

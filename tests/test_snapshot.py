@@ -8,9 +8,9 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from preflight.cluster.codec import encode
-from preflight.cluster.replay import prepare_replay
-from preflight.cluster.snapshot import FACTS, load, restore
+from preflight.admin.replay import prepare_replay
+from preflight.admin.snapshot import FACTS, load, restore
+from preflight.codec import encode
 from preflight.facts.gpus import Driver
 from preflight.facts.host import Host
 from preflight.facts.node import SharedMemory

@@ -9,10 +9,10 @@ from typing import Annotated
 
 import typer
 
+from preflight.admin.comparison import CHECK, compare
+from preflight.admin.makeup import makeup_of
+from preflight.admin.snapshot import load
 from preflight.cli.options import Call, command
-from preflight.cluster.comparison import CHECK, compare
-from preflight.cluster.makeup import makeup_of
-from preflight.cluster.snapshot import load
 from preflight.facts.host import Host
 from preflight.files import BadFile
 from preflight.findings import unknown

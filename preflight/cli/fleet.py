@@ -8,11 +8,11 @@ from typing import Annotated, Any
 
 import typer
 
+from preflight.admin.agent import Order, carry_out
 from preflight.cli.console import emit
 from preflight.cli.exits import Exit
 from preflight.cli.options import Call, command
-from preflight.cluster.agent import Order, carry_out
-from preflight.cluster.codec import decode, encode
+from preflight.codec import decode, encode
 from preflight.plugins import Unavailable
 from preflight.settings import Misuse
 from preflight.settings.table import CHECKS, JOB, READING, REPORT, VERDICT
@@ -51,7 +51,7 @@ def app(
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from preflight.cluster.fleet import check_fleet
+    from preflight.admin.fleet import check_fleet
 
     names = _names(nodes, hostfile)
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
@@ -70,7 +70,7 @@ def app(
 
 
 def _names(nodes: str | None, hostfile: Path | None) -> list[str]:
-    from preflight.cluster.nodes import BadNodes, expand, read_hostfile
+    from preflight.admin.nodes import BadNodes, expand, read_hostfile
 
     if nodes is not None and hostfile:
         raise Misuse("give --nodes or --hostfile, not both")

@@ -1,1 +1,1 @@
-"""Other nodes, and the live rehearsal."""
+"""The meeting of a job's nodes, and the live rehearsal."""

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from preflight.cluster.codec import decode, encode
 from preflight.cluster.meeting import Meeting
 from preflight.cluster.program import Program
 from preflight.cluster.progress import Progress
 from preflight.cluster.store import PREFIX
+from preflight.codec import decode, encode
 from preflight.facts.rehearsal import STAGES, Attempt, Backend, Rank, Rehearsal, Remedy
 from preflight.plugins import Unavailable
 from preflight.records import dataclass

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from preflight.cluster.codec import decode, encode
 from preflight.cluster.meeting import Meeting
 from preflight.cluster.store import Lost
+from preflight.codec import decode, encode
 from preflight.facts.peers import Objection, Roster, Vote
 from preflight.findings import Finding
 from preflight.plugins import Unavailable

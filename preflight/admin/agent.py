@@ -7,7 +7,7 @@ from dataclasses import field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from preflight.cluster.snapshot import take
+from preflight.admin.snapshot import take
 from preflight.engine import Engine
 from preflight.facts.host import Login
 from preflight.facts.job import Job

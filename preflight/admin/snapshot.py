@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, TypeVar
 
-from preflight.cluster.codec import OtherRelease, Undecodable, decode, encode
+from preflight.codec import OtherRelease, Undecodable, decode, encode
 from preflight.engine import Engine
 from preflight.facts.cuda import CudaDriver, TorchKernels
 from preflight.facts.gpus import Driver, Xids

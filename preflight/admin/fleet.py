@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from preflight.cluster.agent import PROTOCOL, Answer, Order
-from preflight.cluster.codec import Undecodable, decode, encode
-from preflight.cluster.comparison import compare
-from preflight.cluster.fanout import Reply, fan_out
-from preflight.cluster.folding import CHECK, fold_findings
-from preflight.cluster.makeup import SUBJECTS, Makeup, makeup_of
-from preflight.cluster.snapshot import STEERING, restore
+from preflight.admin.agent import PROTOCOL, Answer, Order
+from preflight.admin.comparison import compare
+from preflight.admin.fanout import Reply, fan_out
+from preflight.admin.folding import CHECK, fold_findings
+from preflight.admin.makeup import SUBJECTS, Makeup, makeup_of
+from preflight.admin.snapshot import STEERING, restore
+from preflight.codec import Undecodable, decode, encode
 from preflight.facts.command import Command
 from preflight.facts.job import Job
 from preflight.facts.model import HubAnswer, Model

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from preflight.cluster.snapshot import Snapshot
+from preflight.admin.snapshot import Snapshot
 from preflight.engine import Engine
 from preflight.facts.command import Command, Executable
 from preflight.facts.cuda import OpBuild, TorchKernels

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from preflight.cluster.snapshot import Snapshot
+from preflight.admin.snapshot import Snapshot
 from preflight.facts.gpus import Driver
 from preflight.facts.host import HostMemory
 from preflight.facts.nccl import NcclConf, NcclSearch
