@@ -88,6 +88,8 @@ def _more(need: Range, memory: HostMemory, machine: Host | None, by_others: bool
         return f"As it stands, the job needs a machine with about {size(need.high)} available."
     wanted = -(-(need.high + limit.used) // GiB)
     advice = f"The cgroup {limit.path} has a limit of {size(limit.limit)}. Ask for {wanted} GiB"
+    if limit.throttles:
+        return f"{advice}. That limit is memory.high, which stalls a job rather than kill it."
     if machine and machine.slurm_job:
         return f"{advice}:\n  #SBATCH --mem={wanted}G"
     if machine and machine.container == "kubernetes":

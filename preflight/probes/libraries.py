@@ -58,7 +58,7 @@ def flash_attention_build(
         raise NotApplicable("the job loads no flash-attn")
     built = next(package.metadata.parent.glob("flash_attn_2_cuda.*so"), None)
     libraries = [path for name in TORCH_LIBRARIES if (path := torch.folder / f"lib/lib{name}.so").is_file()]
-    if not built or torch.folder / "lib/libc10.so" not in libraries:
+    if not built or not {"libc10.so", "libtorch_cpu.so"} <= {path.name for path in libraries}:
         raise NotApplicable("the compiled libraries were not seen")
     needed = {name for name in _elf.symbols(built, "_ZN", defined=False) if name.startswith(C10)}
     for library in libraries:
