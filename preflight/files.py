@@ -14,7 +14,7 @@ CONFIG_LIMIT = 4 * MiB
 YAML_LIMIT = MiB
 DEPTH_LIMIT = 100
 VALUE_LIMIT = 100_000  # in one YAML file, with its aliases expanded
-NUMBER_LIMIT = 4000  # characters; a longer one takes quadratic time to convert
+NUMBER_LIMIT = 60  # characters, so that a product of a few still fits a float
 
 
 class BadFile(Exception):
@@ -58,11 +58,17 @@ def read_json(path: Path, limit: int = CONFIG_LIMIT) -> Any:
     if text.startswith("\ufeff"):
         raise BadFile("begins with a byte-order mark, which Python's json refuses; save it as UTF-8 without BOM")
     try:
-        return json.loads(text)
+        return json.loads(text, parse_int=_whole)
     except json.JSONDecodeError as error:
         raise BadFile(f"is not valid JSON: {error.msg}, line {error.lineno} column {error.colno}") from None
     except (RecursionError, ValueError):
         raise Unavailable(f"{path} is nested too deeply or holds too long a number, so it is left unread") from None
+
+
+def _whole(digits: str) -> int:
+    if len(digits) > NUMBER_LIMIT:
+        raise ValueError(digits)
+    return int(digits)
 
 
 def read_yaml(path: Path) -> Any:

@@ -4,9 +4,12 @@ import json
 import os
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from preflight.settings import Misuse
 from preflight.settings.files import from_files
+from preflight.settings.table import SETTINGS
 from tests.running import environment, preflight
 
 
@@ -75,3 +78,20 @@ def test_root_reads_nothing_that_others_can_write(tmp_path, loosen):
     notices = []
     assert layers(tmp_path, notices) == []
     assert "others can write" in notices[0]
+
+
+TOML_VALUES = ["true", "-1", "1e999", "nan", "9" * 5000, '""', '"²"', '"\\u0000"', "[]", "[1]", "{}", "2024-01-01"]
+
+
+@given(
+    st.sampled_from(["", "[job]", "[tool]", "[[job]]"]),
+    st.sampled_from([*SETTINGS, "job"]),
+    st.sampled_from(TOML_VALUES),
+)
+def test_any_value_is_read_or_refused_with_the_files_name(tmp_path_factory, table, key, value):
+    folder = tmp_path_factory.mktemp("settings")
+    (folder / "preflight.toml").write_text(f"{table}\n{key} = {value}\n")
+    try:
+        assert len(layers(folder)) == 1
+    except Misuse as refusal:
+        assert "preflight.toml" in str(refusal)

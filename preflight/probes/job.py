@@ -47,6 +47,8 @@ def launch(
         return Launch(job=None, problems=(refusal.problem,))
     if (job := read.job) is None:
         return read
+    if max(job.nproc_per_node or 0, job.nnodes) > 10**9:
+        raise Unavailable("the number of ranks is beyond any cluster", "mend the command")
     no_gpu = bool(command.words and gpus and not gpus.devices and (torch is None or torch.cpu_only))
     job = replace(job, on_cpu=job.on_cpu or no_gpu or _asks_for_cpu(job.program.arguments))
     return replace(read, job=_with_options(job, options))

@@ -16,8 +16,6 @@ def workload(
 ) -> Workload:
     if job.nproc_per_node is None:
         raise Unavailable("the number of ranks is not known", "pass --nproc-per-node")
-    if job.nproc_per_node * job.nnodes > 10**9:
-        raise Unavailable("the number of ranks is beyond any cluster")
     allocator = job.env.get("PYTORCH_CUDA_ALLOC_CONF", "") + job.env.get("PYTORCH_ALLOC_CONF", "")
     return Workload(
         model=model,
