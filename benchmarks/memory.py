@@ -18,8 +18,8 @@ from pathlib import Path
 from preflight.memory import host
 from preflight.memory.estimate import gpu_need
 from preflight.memory.setup import setup_of
-from preflight.text import GiB
-from tests.workloads import CONFIGS, loaded, rows, traced, traced_zero, workload
+from preflight.text import GiB, MiB
+from tests.workloads import CONFIGS, lightning, loaded, rows, traced, traced_zero, workload
 
 PREFLIGHT = str(Path(sys.executable).with_name("preflight"))
 
@@ -35,6 +35,10 @@ def ask(*words):
 
 def flag(row, name):
     return row["flags"][row["flags"].index(name) + 1]
+
+
+def by_preflight(folder, row):
+    return ask(PREFLIGHT, "fit", "--model", folder / f"{row['model']}.json", *row["flags"])["gpu"]["allocated"]
 
 
 def by_accelerate(row):
@@ -59,9 +63,7 @@ def by_peer(program, row):
 def published(folder, peer):
     runs = [row for row in rows("published") if row["allocated_gib"]]
     estimators = {
-        "preflight": lambda row: ask(PREFLIGHT, "fit", "--model", folder / row["model"], *row["flags"])["gpu"][
-            "allocated"
-        ],
+        "preflight": lambda row: by_preflight(folder, row),
         "accelerate": by_accelerate,
         **({"torch-preflight": lambda row: by_peer(peer, row)} if peer else {}),
     }
@@ -72,11 +74,13 @@ def published(folder, peer):
         say(f"published, {name}, full finetunes", full)
 
 
-def measured_here():
+def others():
     traces = [(row["seed"], gpu_need(traced(row)).allocated, row["peak"]) for row in rows("traces")]
     say("traces", [pair for _, *pair in traces])
     say("traces that were drawn after the estimate was done", [pair for seed, *pair in traces if seed >= 88])
     say("DeepSpeed on two CPU ranks", [(gpu_need(traced_zero(row)).allocated, row["peak"]) for row in rows("zero")])
+    for row in rows("lightning"):
+        say(f"GPT-2 XL, {row['strategy']}", [(gpu_need(lightning(row)).allocated, row["allocated_mib"] * MiB)])
     loads = [(host.one_load(setup_of(loaded(row))), row) for row in rows("loads")]
     say("loads that copy", [(estimate, row["peak"]) for estimate, row in loads if estimate])
     mapped = [row["peak"] / sum(row["shards"]) for estimate, row in loads if not estimate]
@@ -92,7 +96,7 @@ def cpu_seconds(*words):
 
 def cost(folder):
     """Of a job that is far too large, so that every suggestion is searched for."""
-    job = "--model", folder / "llama-2-70b", "--tuning", "full", "--micro-batch", "64", "--nproc-per-node", "8"
+    job = "--model", folder / "llama-2-70b.json", "--tuning", "full", "--micro-batch", "64", "--nproc-per-node", "8"
     commands = {"check": ("check", *job), "fit": ("fit", *job, "--gpus", "8xH100", "--ram", "512GiB")}
     rounds = [[cpu_seconds(PREFLIGHT, *words) for words in commands.values()] for _ in range(9)]
     check, fit = map(statistics.median, zip(*rounds, strict=True))
@@ -105,9 +109,9 @@ def main():
     peer = parser.parse_args().peer
     with tempfile.TemporaryDirectory() as scratch:
         for name, config in CONFIGS.items():
-            Path(scratch, name).write_text(json.dumps(config))
+            Path(scratch, f"{name}.json").write_text(json.dumps(config))
         published(Path(scratch), peer)
-        measured_here()
+        others()
         cost(Path(scratch))
 
 

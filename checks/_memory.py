@@ -3,9 +3,10 @@
 from preflight.facts.host import HostMemory
 from preflight.facts.job import Job
 from preflight.facts.workload import Workload
+from preflight.findings import Finding, unknown
 from preflight.memory.assumptions import guesses
 from preflight.memory.estimate import Range
-from preflight.memory.suggest import Room, suggestions
+from preflight.memory.suggest import Room, Suggestion, suggestions
 from preflight.text import listing, size
 
 
@@ -36,19 +37,37 @@ def settling(workload: Workload) -> str:
     return f"This assumes {listing(guessed.values())}; if not, say so with {listing(guessed)}.\n"
 
 
-def smallest_change(workload: Workload, job: Job, whole: Room, own: Room) -> str:
+def undecided(workload: Workload) -> Finding | None:
+    """What to say in place of a warning, where the job is not the one that was estimated."""
+    training = workload.training
+    if training.unmodelled:
+        return unknown(f"{listing(training.unmodelled)} is not modelled")
+    if training.deepspeed and not training.deepspeed.config and not training.certain("strategy"):
+        return unknown("DeepSpeed's config was not read", fix="pass --strategy")
+    return None
+
+
+def smallest_change(workload: Workload, job: Job, whole: Room, own: Room, gpus_here: int = 0) -> str:
     """A fix that makes the whole job fit or, failing that, mends the shortage in `own`. Empty if there is none."""
-    offers: list[str] = []
+    here = grown = None
     for room in (whole, own):
         for each in suggestions(workload, job, room):
-            need = size(each.host if own.gpu is None else each.gpu)
-            lead = "With no more GPUs, it" if offers else "It"
-            words = (
-                f"{lead} would take about {need} with {each.change}{', which changes the result' * each.changes_result}"
-            )
-            offers.append("\n  ".join((words + (":" if each.lines else "."), *each.lines)))
             if not each.more_gpus:
+                here = each
                 break
-        if offers:
+            grown = grown or each
+        if here:
             break
-    return "\n".join(offers)
+    if own.gpu is None:  # more ranks only take more of the host's RAM
+        return _offer("It", here, here.host) if here else ""
+    if grown and (not here or (workload.nodes == 1 and grown.ranks <= gpus_here)):
+        fewer = "\n" + _offer("With no more GPUs, it", here, here.gpu) if here else ""
+        return _offer("It", grown, grown.gpu) + fewer
+    larger = f"\nFor the same result, run it with {grown.change}." if grown else ""
+    return _offer("It", here, here.gpu) + larger if here else ""
+
+
+def _offer(subject: str, offer: Suggestion, need: int) -> str:
+    caveat = ", which changes the result" * offer.changes_result
+    words = f"{subject} would take about {size(need)} with {offer.change}{caveat}"
+    return "\n  ".join((words + (":" if offer.lines else "."), *offer.lines))

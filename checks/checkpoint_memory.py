@@ -1,13 +1,13 @@
 """Whether a save fits in memory, so that a run doesn't die at its very end."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from preflight.facts.gpus import Gpus
+from preflight.facts.gpus import Gpu, Gpus
 from preflight.facts.host import HostMemory
 from preflight.facts.job import Job
 from preflight.facts.script import Script
 from preflight.facts.workload import Workload
-from preflight.findings import Finding, Status, flagged, passed, unknown
+from preflight.findings import Finding, flagged, passed, unknown
 from preflight.memory import host
 from preflight.memory.estimate import bare_save_need, gpu_need, host_need
 from preflight.memory.plan import Plan
@@ -26,17 +26,22 @@ Gather on rank 0's host instead, or save sharded state dicts. Before training, o
 
 
 @check("checkpoint-save")
-def save_fits(
+def save_fits_on_gpus(
     job: Job, workload: Workload, memory: HostMemory | None, gpus: Gpus | None, script: Script | None
 ) -> Iterator[Finding]:
     """What a save gathers must fit in the host's RAM, or on every GPU."""
+    if gpus and (finding := _gathered_on_gpus(job, workload, memory, gpus, script)):
+        yield finding
+
+
+@check("checkpoint-save")
+def save_fits(
+    job: Job, workload: Workload, memory: HostMemory, gpus: Gpus | None, script: Script | None
+) -> Iterator[Finding]:
     training = workload.training
     if script and not (script.saves or script.unread or training.uses_trainer or training.strategy != "ddp"):
         return
-    if gpus and (on_gpus := _gathered_on_gpus(job, workload, memory, gpus, script)):
-        yield on_gpus
-        return
-    if memory is None:
+    if gpus and _gathered_on_gpus(job, workload, memory, gpus, script):
         return
     need, free = host_need(workload), memory.headroom
     if job.node_rank:
@@ -45,6 +50,8 @@ def save_fits(
         yield unknown("training itself doesn't fit in host RAM")
     elif need.save.expected <= free:
         yield passed(f"a save takes {share(need.save, free)} of host RAM", data=figures(need.save, free))
+    elif gpus and _cannot_train(workload, cards(job, workload, gpus, memory, None)):
+        yield unknown("training itself doesn't fit on the GPUs")
     else:
         weights, states = host.gathered(setup_of(workload))
         gathers = f"gathers {size(weights)} of weights" if weights else "copies a whole file of weights from its GPU"
@@ -52,7 +59,7 @@ def save_fits(
         yield flagged(
             f"a save {needs(need.save, free)}; {host_room(memory)}",
             certain=saves and need.save.low > memory.headroom_with_swap and not job.per_task,
-            cause=f"rank 0 {gathers}{f' and {size(states)} of optimizer states' * bool(states)}. "
+            cause=f"Rank 0 {gathers}{f' and {size(states)} of optimizer states' * bool(states)}. "
             "The kernel may kill it (exitcode -9) at the first save.",
             fix=_lighter_save(job, workload),
             data=figures(need.save, free),
@@ -70,11 +77,10 @@ def _gathered_on_gpus(
     used = cards(job, workload, gpus, memory, None)
     if not used or not (save or old_trainer):
         return None
-    # What others hold is gpu-memory's to judge, and so is a job that can't train.
     need, room = bare_save_need(workload), min(gpu.total or free_of(gpu) for gpu in used)
-    if need.expected <= room or gpu_need(workload).free.within(room) is Status.FAIL:
+    if need.expected <= room or _cannot_train(workload, used):
         return None
-    caller = f"{save.call}() at {save.where}" if save else "this version of the Trainer"
+    caller = f"The call of {save.call}() at {save.where}" if save else "This version of the Trainer"
     return flagged(
         f"a save {needs(need, room)} on each GPU of {size(room)}",
         certain=bool(save and save.certain) and need.low > room,
@@ -83,6 +89,11 @@ def _gathered_on_gpus(
         fix=GATHER_ON_THE_HOST if save else "Newer versions gather with offload_to_cpu:\n  pip install -U transformers",
         data=figures(need, room),
     )
+
+
+def _cannot_train(workload: Workload, used: Sequence[Gpu]) -> bool:
+    """That is gpu-memory's to report, as is what others hold, and its fix changes the save too."""
+    return any(gpu_need(workload).free.low > (gpu.total or free_of(gpu)) for gpu in used[:1])
 
 
 def _lighter_save(job: Job, workload: Workload) -> str:

@@ -17,7 +17,7 @@ from preflight.memory.suggest import Room
 from preflight.plugins import check
 from preflight.text import GiB, count, listing, size
 
-from ._memory import figures, needs, settling, share, smallest_change
+from ._memory import figures, needs, settling, share, smallest_change, undecided
 
 DRIVER_RESERVE = GiB  # an idle GPU shows up to this much in use
 MORE = "`preflight fit` shows the whole breakdown."
@@ -39,22 +39,23 @@ def ranks_fit(
         yield skipped("the job runs on the CPU")
         return
     if not (used := cards(job, workload, gpus, memory, holders)):
-        yield unknown("no GPU's free memory was seen", fix="try `preflight fit --gpus`")
+        hidden = gpus.devices and not gpus.visible_to(job)  # gpu-count says how to mend that
+        yield unknown("no GPU's free memory was seen", fix="" if hidden else "try `preflight fit --gpus`")
         return
     need, free = gpu_need(workload), free_of(used[0])
     status = need.free.within(free)
     when_idle = min(gpu.total or 0 if _held(gpu) else free_of(gpu) for gpu in used)
-    if workload.training.unmodelled and status is not Status.FAIL:
-        finding = unknown(f"{listing(workload.training.unmodelled)} is not modelled")
-    elif status is Status.PASS:
+    if status is Status.PASS and not workload.training.unmodelled:
         finding = _fitting(workload, need, free)
+    elif status is not Status.FAIL and (doubt := undecided(workload)):
+        finding = doubt
     elif need.free.high <= when_idle or free < need.free.expected <= when_idle:  # others are the only obstacle
         short = [gpu for gpu in used if _held(gpu) and free_of(gpu) < need.free.high]
         summary = f"GPU {used[0].index} has {size(free)} free; a rank {needs(need.free, free)}"
         finding = _occupied(summary, job, gpus, short, need.free.high, holders, processes)
         finding = replace(finding, status=Status.WARN if job.per_task else status)  # a sibling may be unseen
     else:
-        finding = _too_large(job, workload, need, used[0], memory, holders)
+        finding = _too_large(job, workload, need, used[0], memory, holders, sum(not _held(g) for g in gpus.devices))
     if finding.status is Status.FAIL and _might_get_others(job, gpus, len(used), need.free.low):
         finding = replace(finding, status=Status.WARN)
     data = {**figures(need.free, free), "allocated": need.allocated, "gpu": used[0].index}
@@ -98,15 +99,21 @@ def _fitting(workload: Workload, need: GpuNeed, free: int) -> Finding:
 
 
 def _too_large(
-    job: Job, workload: Workload, need: GpuNeed, gpu: Gpu, memory: HostMemory | None, holders: GpuHolders | None
+    job: Job,
+    workload: Workload,
+    need: GpuNeed,
+    gpu: Gpu,
+    memory: HostMemory | None,
+    holders: GpuHolders | None,
+    idle: int,
 ) -> Finding:
     free = free_of(gpu)
     certain = need.free.low > (gpu.total or free if job.per_task else free)
     largest = sorted(PARTS, key=need.parts.__getitem__, reverse=True)[:3]
     parts = listing(f"{name} {size(need.parts[name])}" for name in largest)
     outcome = "would" if certain else "will probably" if need.free.expected > free else "may"
-    cause = f'the job {outcome} end in "CUDA out of memory". Its peak is in the {need.phase}: {parts}.'
-    fix = smallest_change(workload, job, Room(free, memory.headroom if memory else None), Room(gpu=free))
+    cause = f'The job {outcome} end in "CUDA out of memory". Its peak is in the {need.phase}: {parts}.'
+    fix = smallest_change(workload, job, Room(free, memory.headroom if memory else None), Room(gpu=free), idle)
     where = "the GPUs have" if is_spread(workload) else f"GPU {gpu.index} has"
     return flagged(
         f"a rank {needs(need.free, free)}; {where} {size(free)} free",
@@ -139,13 +146,13 @@ def _occupied(
     if not only_leftovers and len(roomy) >= (ranks := job.nproc_per_node or 1) and "SLURM_JOB_ID" not in job.env:
         fixes.append(f"These GPUs are free:\n  {job.launcher.with_devices(','.join(roomy[:ranks]))}")
     elif not only_leftovers:
-        fixes.append("Wait for that work to end:\n  preflight run --wait 2h -- ...")
+        fixes.append("End that work if it is yours and idle, or wait for it:\n  preflight run --wait 2h -- ...")
     holding = [_holder(gpu, holders) for gpu in short[:2]] + [f"{count(len(short) - 2, 'more GPU')} too."] * (
         len(short) > 2
     )
     return warned(
         summary,
-        cause=f'with so little left, expect "CUDA out of memory". {" ".join(holding)}',
+        cause=f'With so little left, expect "CUDA out of memory". {" ".join(holding)}',
         fix="\n".join(filter(None, (job.devices_note, *fixes))),
         fault="node" if only_leftovers else "environment",
         transient=True,

@@ -7,7 +7,7 @@ from preflight.facts.gpus import Gpus
 from preflight.facts.host import Host, HostMemory
 from preflight.facts.job import Job
 from preflight.facts.workload import Workload
-from preflight.findings import Finding, Status, flagged, passed, unknown
+from preflight.findings import Finding, Status, flagged, passed
 from preflight.memory import host
 from preflight.memory.assumptions import assumptions
 from preflight.memory.estimate import Range, host_need
@@ -15,9 +15,9 @@ from preflight.memory.room import least_free
 from preflight.memory.setup import loaded_dtype, setup_of
 from preflight.memory.suggest import Room
 from preflight.plugins import check
-from preflight.text import GiB, count, listing, size
+from preflight.text import GiB, count, size
 
-from ._memory import figures, host_room, needs, settling, share, smallest_change
+from ._memory import figures, host_room, needs, settling, share, smallest_change, undecided
 
 
 @check("host-memory")
@@ -35,18 +35,19 @@ def node_fits(
     certain = peak.low > ceilings[phase] and not job.per_task  # a task may have a limit of its own, or share one
     if peak.within(free) is Status.PASS:
         finding = passed(share(peak, free), notable=True)
-    elif workload.training.unmodelled and not certain:
-        finding = unknown(f"{listing(workload.training.unmodelled)} is not modelled")
+    elif not certain and (doubt := undecided(workload)):
+        finding = doubt
     else:
         gpu = least_free(job, workload, gpus, memory)
         change = smallest_change(workload, job, Room(gpu, free), Room(host=free))
         ceiling = memory.binding.limit if memory.binding else memory.total
         by_others = peak.high <= ceiling and ceiling - free > peak.high / 4
-        outcome = "would" if certain else "may"
+        outcome = f"The kernel {'would' if certain else 'may'} kill a rank: exitcode -9 (SIGKILL), no traceback."
+        swap = " Swap may carry it through, slowly." * (ceilings[phase] >= max(peak.low, free + GiB))
         finding = flagged(
             f"{phase} {needs(peak, free)}; {host_room(memory)}",
             certain=certain,
-            cause=f"{_reason(workload, phase)} The kernel {outcome} kill a rank: exitcode -9 (SIGKILL), no traceback.",
+            cause=f"{_reason(workload, phase)} {outcome}{swap}",
             fix=settling(workload) * (not certain) + f"{change}\n{_more(peak, memory, machine, by_others)}".lstrip(),
             fault="environment" if by_others or (memory.binding and peak.high <= memory.available) else "job",
             transient=by_others,
@@ -68,9 +69,9 @@ def _reason(workload: Workload, phase: str) -> str:
     if phase == "training" and workload.on_cpu:
         return f"{ranks} would train in host RAM."
     if phase == "training" and (offloaded := sum(host.offloaded(setup))):
-        return f"offload keeps {size(offloaded)} in host RAM."
+        return f"Offload keeps {size(offloaded)} in host RAM."
     if phase == "loading" and host.preparing(setup) > host.loading(setup):
-        return "accelerate makes an fp32 copy of the weights on the host before FSDP shards them."
+        return "Before FSDP shards the weights, accelerate makes an fp32 copy of them on the host."
     if phase == "loading" and (loading := host.loading(setup)):
         loaders = host.loaders(setup)
         each = f"{size(loading / loaders)}{' each' * (loaders > 1)}"

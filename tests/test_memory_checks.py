@@ -11,7 +11,7 @@ from preflight.facts.script import Save, Script
 from preflight.facts.training import Fsdp
 from preflight.findings import Status
 from preflight.text import GiB
-from preflight_checks.checkpoint_memory import save_fits
+from preflight_checks.checkpoint_memory import save_fits, save_fits_on_gpus
 from preflight_checks.gpu_memory import free_memory, ranks_fit
 from preflight_checks.host_memory import node_fits
 from tests.workloads import workload, zero
@@ -160,7 +160,8 @@ def test_on_the_cpu_training_counts_against_the_host():
 
 
 def saving(work, memory, *saves):
-    [finding] = save_fits(job(work.ranks), work, memory, cards(*[80] * work.ranks), Script(path=Path(), saves=saves))
+    facts = job(work.ranks), work, memory, cards(*[80] * work.ranks), Script(path=Path(), saves=saves)
+    [finding] = (*save_fits_on_gpus(*facts), *save_fits(*facts))
     return finding
 
 

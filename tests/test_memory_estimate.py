@@ -15,8 +15,8 @@ from preflight.memory.estimate import CONTEXT, gpu_need, host_need
 from preflight.memory.favourable import LEAST
 from preflight.memory.setup import setup_of
 from preflight.memory.suggest import Room, fits, largest_micro_batch, suggestions
-from preflight.text import GiB
-from tests.workloads import loaded, model_of, rows, traced, traced_zero, workload, zero
+from preflight.text import GiB, MiB
+from tests.workloads import lightning, loaded, model_of, rows, traced, traced_zero, workload, zero
 
 LLAMA = 6_738_415_616
 
@@ -33,12 +33,20 @@ def test_agrees_with_the_traces():
     traces = rows("traces")
     found = errors((gpu_need(traced(row)).allocated, row["peak"]) for row in traces)
     assert len(traces) >= 60 and len({row["model"] for row in traces}) >= 6
-    assert statistics.median(found) <= 0.01 and max(found) <= 0.15
+    assert statistics.median(found) <= 0.01 and max(found) <= 0.1
 
 
 def test_agrees_with_deepspeed():
     found = errors((gpu_need(traced_zero(row)).allocated, row["peak"]) for row in rows("zero"))
     assert max(found) <= 0.03
+
+
+def test_published_ddp_and_zero_runs():
+    (ddp, ddp_peak), (sharded, peak) = (
+        (gpu_need(lightning(row)), row["allocated_mib"] * MiB) for row in rows("lightning")
+    )
+    assert ddp.allocated == pytest.approx(ddp_peak, rel=0.05)
+    assert sharded.free.low < peak < sharded.free.high
 
 
 def test_low_is_never_above_a_traced_peak():

@@ -49,6 +49,23 @@ def traced_zero(row):
     return workload(model_of("llama-2-7b", row["config"]), ranks=2, **zero(row["stage"], **row["sizes"]), **settings)
 
 
+def lightning(row):
+    """The workload of a row of lightning.jsonl: GPT-2 XL on 4 GPUs, with the libraries of August 2022."""
+    return workload(
+        model_of("gpt2", {"n_embd": 1600, "num_hidden_layers": 48, "n_head": 25}),
+        ranks=4,
+        transformers=(4, 21, 0),
+        torch=(1, 12, 0),
+        uses_trainer=False,
+        precision="fp16",
+        weights_dtype="fp32",
+        gradient_checkpointing=True,
+        packed=True,
+        micro_batch=row["micro_batch"],
+        **{**zero(3), "optimizer": "adam_fused"} if row["strategy"] == "zero3" else {},
+    )
+
+
 def loaded(row):
     """The workload of a row of loads.jsonl."""
     files = {"format": row["format"], "shards": tuple(row["shards"]), "stored_dtype": "fp16"}

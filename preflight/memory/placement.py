@@ -44,6 +44,8 @@ def full_sharding(plan: Plan) -> Plan | None:
         lines = [plan.accelerate(*reshard), plan.accelerate("fsdp_auto_wrap_policy", "TRANSFORMER_BASED_WRAP")]
     elif plan.job.accelerate and not lines[0]:
         lines = ["accelerate launch --use_fsdp --fsdp_auto_wrap_policy TRANSFORMER_BASED_WRAP ..."]
+    elif not lines[0]:
+        lines = [f"# shard the model with FSDP, in {plan.job.framework or 'the script'}'s own way"]
     fsdp = replace(fsdp, sharding="full", wrapped=True, version=1 if workload.described else fsdp.version)
     return plan.after("FSDP's full sharding", *lines, strategy="fsdp", fsdp=fsdp)
 
@@ -99,9 +101,12 @@ def lean_load(plan: Plan) -> Plan | None:
         return plan.after("loading straight to the GPU", line, device_map="device")
     if training.fsdp.cpu_ram_efficient_loading or not since(workload, "FSDP can load on one rank"):
         return None
-    line = plan.accelerate("fsdp_cpu_ram_efficient_loading", "true")
-    line = line or '"cpu_ram_efficient_loading": true, "sync_module_states": true  # in fsdp_config'
-    return plan.after("loading on one rank", line, fsdp=replace(training.fsdp, cpu_ram_efficient_loading=True))
+    settings = '"cpu_ram_efficient_loading": true, "sync_module_states": true'
+    lines = [plan.accelerate("fsdp_cpu_ram_efficient_loading", "true") or f"{settings}  # in fsdp_config"]
+    flag = plan.argument("fsdp_config", "fsdp.json")
+    if flag and not plan.job.accelerate and not training.arguments.get("fsdp_config"):
+        lines = [f"echo '{{{settings}}}' > fsdp.json", flag]
+    return plan.after("loading on one rank", *lines, fsdp=replace(training.fsdp, cpu_ram_efficient_loading=True))
 
 
 def partitioned_load(plan: Plan) -> Plan | None:

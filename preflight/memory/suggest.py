@@ -30,6 +30,7 @@ class Suggestion(NamedTuple):
     host: int
     changes_result: bool
     more_gpus: bool
+    ranks: int  # on all nodes together
 
 
 def fits(workload: Workload, room: Room) -> bool:
@@ -54,18 +55,21 @@ def largest_micro_batch(workload: Workload, room: Room) -> int:
 
 def suggestions(workload: Workload, job: Job, room: Room) -> Iterator[Suggestion]:
     """From the least invasive to the most. None repeats an earlier one with more added."""
-    offered: list[set[str]] = []
+    offered: list[tuple[set[str], int]] = []  # the changes of each but the micro batch, and that
     for ways in _ladder(workload, room):
         plan = next(filter(None, (_completed(Plan(workload, job), steps, room) for steps in ways)), None)
         if plan is None:
             continue
-        kinds = {words for words in plan.words if not words.startswith("a micro batch")} or {"a micro batch"}
-        if not any(earlier <= kinds for earlier in offered):
-            offered.append(kinds)
+        kinds = {words for words in plan.words if not words.startswith("a micro batch")}
+        batch = plan.workload.training.micro_batch
+        if not any(earlier <= kinds if earlier else batch <= fitted for earlier, fitted in offered):
+            offered.append((kinds, batch))
             host = max(need.expected for need in host_need(plan.workload)[:2])
             gpu = gpu_need(plan.workload, with_low=False).free.expected
-            grown = plan.workload.world > workload.world
-            yield Suggestion(listing(plan.words), plan.lines, gpu, host, plan.changes_result, grown)
+            ranks = plan.workload.world
+            yield Suggestion(
+                listing(plan.words), plan.lines, gpu, host, plan.changes_result, ranks > workload.world, ranks
+            )
 
 
 def _ladder(workload: Workload, room: Room) -> Iterator[list[tuple[Change, ...]]]:

@@ -105,6 +105,10 @@ def _verdict(report: Report, fit: Breakdown) -> str:
     verdict = VERDICTS.get(report.verdict, "Ready: it fits" if judged else "No blockers; not all was judged")
     if report.verdict is Status.WARN and fit.gpu and fit.gpu.free.expected > (fit.room.gpu or math.inf):
         verdict = "No blockers, but it will probably not fit"
+    if judged and fit.room.host is None:
+        verdict = "Ready: it fits the GPUs; the host's RAM was not judged"
+    if any(each.check == "host-memory" and each.status is Status.FAIL for each in report.findings):
+        return f"{verdict}."  # no micro batch would mend that
     if fit.largest_micro_batch:
         return f"{verdict}. The largest micro batch is {fit.largest_micro_batch}, at {fit.tokens} tokens."
     return (
