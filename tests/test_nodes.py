@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from preflight.admin.folding import fold_findings
-from preflight.admin.nodes import NAME, BadNodes, expand, fold, read_hostfile
+from preflight.cluster.nodes import NAME, BadNodes, expand, fold, read_hostfile
 from preflight.findings import Status, failed, passed, unknown
 
 

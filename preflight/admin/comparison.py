@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from preflight.admin.makeup import NO_DRIVER, SUBJECTS, Makeup, Roughly
-from preflight.admin.nodes import fold
+from preflight.cluster.nodes import fold
 from preflight.findings import Finding, passed, unknown, warned
 from preflight.text import count, listing, quote, shorten
 

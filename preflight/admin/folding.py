@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from preflight.admin.nodes import fold
+from preflight.cluster.nodes import fold
 from preflight.findings import Finding, Status, passed, worst
 from preflight.text import count, quote
 

@@ -70,7 +70,7 @@ def app(
 
 
 def _names(nodes: str | None, hostfile: Path | None) -> list[str]:
-    from preflight.admin.nodes import BadNodes, expand, read_hostfile
+    from preflight.cluster.nodes import BadNodes, expand, read_hostfile
 
     if nodes is not None and hostfile:
         raise Misuse("give --nodes or --hostfile, not both")

@@ -105,7 +105,7 @@ def room(me: Node, job: Job, python: PythonEnv, environ: Environ, standing: Stan
 
 def _absent(job: Job, roster: Roster) -> tuple[str, ...]:
     """Their names, where a hostfile or Slurm lists exactly the job's nodes."""
-    from preflight.admin.nodes import BadNodes, expand
+    from preflight.cluster.nodes import BadNodes, expand
 
     listed = list(job.hosts)
     with contextlib.suppress(BadNodes):
