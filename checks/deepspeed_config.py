@@ -71,7 +71,12 @@ def _refusals(used: DeepSpeed, by_plugin: bool, sure: bool) -> Iterator[Finding]
     name, stage = _name(used), used.get("zero_optimization.stage")
     if by_plugin and "zero_optimization" not in used.config:
         fix = f'Add to {name}:\n  "zero_optimization": {{"stage": 0}}'
-        yield flagged(f"{name} lacks zero_optimization", certain=sure, cause="accelerate requires it.", fix=fix)
+        yield flagged(
+            f"{name} lacks zero_optimization",
+            certain=sure,
+            cause="Under accelerate, that section is required.",
+            fix=fix,
+        )
     if isinstance(stage, int) and not 0 <= stage <= 3:
         fix = f'Choose one in {name}:\n  "stage": 3'
         yield flagged(f"{name} asks for ZeRO stage {stage}", certain=sure, cause="The stages are 0 to 3.", fix=fix)
@@ -170,7 +175,7 @@ def _mismatches(used: DeepSpeed, expected: dict[str, Expected], sure: bool, only
     yield flagged(
         shorten(f"{_name(used)} and the Trainer differ in {listing(wrong, 2)}", 90),
         certain=sure and any(expected[key].certain for key in wrong),
-        cause=f"{'; '.join(pairs)} as the Trainer has it. It refuses that only after the model has loaded.",
+        cause=f"In the file, {'; '.join(pairs)} as the Trainer has it. It refuses that once the model has loaded.",
         fix=fix,
         data={key: {"deepspeed": value, "trainer": expected[key].value} for key, value in wrong.items()},
     )

@@ -32,7 +32,7 @@ def zero3_can_load(training: Training | None, script: Script | None, python: Pyt
         if on and training.certain(name) and training.certain("deepspeed"):
             yield warned(
                 f"ZeRO-3 can't load a model with {name}",
-                cause='from_pretrained would stop with "DeepSpeed Zero-3 is not compatible with" that argument.',
+                cause='Loading would stop with "DeepSpeed Zero-3 is not compatible with" that argument.',
                 fix=f"ZeRO-3 places the weights itself. At {training.sources[name].where}, remove:\n  {name}=...",
             )
             return

@@ -70,12 +70,16 @@ def _compare(job: Job, ranks: int, gpus: Gpus, training: Training | None, script
     else:
         causes.append("The job would crash, or crawl on the CPU.")
     if visible < present:
-        causes.append(
-            f"{DEVICES}={quote(job.env.get(DEVICES, ''))} shows {visible} of the {present} here: "
-            "the list ends at its first bad entry, and a repeat hides them all."
-        )
-        devices = ",".join(map(str, range(min(ranks, present))))
-        fixes.insert(0 if ranks <= present else 1, f"Name GPUs that exist:\n  {job.launcher.with_devices(devices)}")
+        wanted = job.env.get(DEVICES, "")
+        flaw = _flaw(wanted, visible)
+        causes.append(f"{DEVICES}={quote(wanted)} shows {visible} of the {present} here{flaw}.")
+        shown = gpus.visible_to(job)
+        chosen = [*shown, *sorted((gpu for gpu in gpus.devices if gpu not in shown), key=lambda gpu: bool(gpu.users))]
+        named = job.launcher.with_devices(",".join(map(str, sorted(gpu.index for gpu in chosen[:ranks]))))
+        if flaw or not visible:
+            fixes.insert(0 if ranks <= present else 1, f"Name each GPU once, by its number:\n  {named}")
+        elif ranks <= present and "SLURM_JOB_ID" not in job.env:  # Slurm's list is all that the job was given
+            fixes.append(f"{'Or give' if fixes else 'Give'} the job more GPUs:\n  {named}")
     if not present:
         fixes.append(
             "Ask for GPUs where the container or the job is started:\n  docker run --gpus all ...\n  srun --gres=gpu:"
@@ -92,6 +96,16 @@ def _compare(job: Job, ranks: int, gpus: Gpus, training: Training | None, script
         fault="job" if visible else "environment",
         data=data,
     )
+
+
+def _flaw(wanted: str, visible: int) -> str:
+    """Why a list of devices gives fewer than it names."""
+    entries = [entry.strip() for entry in wanted.rstrip(",").split(",")] if wanted else []
+    if not visible and len(set(entries)) < len(entries):
+        return ": a repeat hides them all"
+    if visible < len(entries):
+        return f": the list ends at {quote(entries[visible])}, which names no GPU"
+    return ": only commas divide the list" if any(" " in entry for entry in entries) else ""
 
 
 def _total(job: Job) -> int:

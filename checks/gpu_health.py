@@ -172,7 +172,7 @@ def _cuda_start(gpus: tuple[Gpu, ...], cuda: CudaDriver | None, sure: bool) -> I
         yield flagged(
             f"CUDA can't start: cuInit gives error {error}",
             certain=sure and error == CUDA_UNKNOWN,
-            cause="torch would find no GPU, though nvidia-smi works. Often nvidia_uvm is broken, as after a suspend.",
+            cause="The job would find no GPU, though nvidia-smi works. Often nvidia_uvm is broken, as after a suspend.",
             fix=RELOAD.format("rmmod nvidia_uvm && sudo modprobe nvidia_uvm"),
             fault="node",
         )

@@ -20,11 +20,12 @@ def launcher_accepts(command: Command, launch: Launch, script: Script | None) ->
     """The launcher, its script and its config files exist, and it accepts its arguments."""
     yield from _findings(launch.problems, script)
     if command.elsewhere:
-        before = " ".join(map(quote, command.words[: command.start]))
+        before = " ".join(map(quote, command.words[: command.start])) + " " if command.inner else ""
+        inside = "" if command.inner else ", in the script that it starts"
         yield unknown(
             f"behind {command.elsewhere}, this machine says nothing of the job",
-            cause="Put preflight where the job runs, just before the launcher:",
-            fix=f"  {before} preflight run -- {quote(command.inner[0]) if command.inner else 'torchrun'} ...",
+            cause=f"Put preflight where the job runs, just before the launcher{inside}:",
+            fix=f"  {before}preflight run -- {quote(command.inner[0]) if command.inner else 'torchrun'} ...",
             data={"elsewhere": command.elsewhere},
         )
     elif launch.job and launch.job.launcher.name != "unknown":
@@ -37,7 +38,9 @@ def launcher_accepts(command: Command, launch: Launch, script: Script | None) ->
             + " ..." * bool(command.inner[2:]),
         )
     elif launch.job and command.inner:
-        yield unknown(f"{command.inner[0]} is not a launcher that we know", fix="pass --nproc-per-node")
+        yield unknown(
+            f"{command.inner[0].rpartition('/')[2]} is not a launcher that we know", fix="pass --nproc-per-node"
+        )
 
 
 @check("launch")
@@ -104,6 +107,6 @@ def survives_logout(command: Command, launch: Launch, login: Login) -> Iterator[
     if has_agent and "signals_to_handle" not in job.sources:
         yield warned(
             f"nohup doesn't protect {job.launcher.name} from a logout",
-            cause="torchrun's agent sets its own SIGHUP handler, so closing the terminal ends the job.",
+            cause="Its agent sets its own SIGHUP handler, so closing the terminal ends the job.",
             fix=f"Run it inside tmux, or in a session of its own:\n  setsid nohup {quote(command.inner[0])} ...",
         )

@@ -29,7 +29,7 @@ def model_files(files: ModelFiles, use: ModelUse, answer: HubAnswer | None) -> I
     elif files.lookalike and not use.described:
         yield warned(
             f"the shell left {files.name} as it is",
-            cause="from_pretrained expands neither ~ nor variables, so it would take this for a name on the Hub.",
+            cause="The loader expands neither ~ nor variables, so it would take this for a name on the Hub.",
             fix=f"Give the whole path:\n  {quote(files.lookalike)}",
         )
     elif use.tokenizer and not files.tokenizer and not files.cache:

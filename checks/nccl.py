@@ -56,7 +56,7 @@ def right_library(
         finding = flagged(
             f"NCCL {version} is older than torch's {pinned}",
             certain=bool(search.lacking) and not python.may_change,
-            cause=f"torch will load {library.path}. {effect}",
+            cause=f"The job will load {library.path}. {effect}",
             fix="LD_PRELOAD names it, so:\n  unset LD_PRELOAD" if library.preloaded else fix,
             fault="environment",
             data=data,
@@ -160,7 +160,7 @@ def rtx_40(
         finding = flagged(
             f"RTX 40 cards on driver {gpus.driver} need P2P turned off",
             certain=refuses,
-            cause="accelerate, and so the Trainer, would stop with NotImplementedError unless both variables are set."
+            cause="The Trainer and accelerate would stop with NotImplementedError unless both variables are set."
             if refuses
             else "Before driver 550.40.07 the first collective can hang with every GPU at 100%.",
             fix="  export NCCL_P2P_DISABLE=1 NCCL_IB_DISABLE=1",

@@ -122,7 +122,7 @@ def gloo_interface(
         yield flagged(
             f"{GLOO} names {listing(absent)}, which has no address here",
             certain=job.distributed and uses_gloo(job, None),  # the script's own group may not be reached
-            cause=f'gloo takes exact names, and would stop with "Unable to find address". Here: {listing(usable)}.',
+            cause=f'Gloo takes exact names, and would stop with "Unable to find address". Here: {listing(usable)}.',
             **_use(GLOO, best),
         )
     elif (

@@ -70,7 +70,8 @@ def _spot(port: Port, processes: Processes | None) -> Finding:
 def _taken(job: Job, port: Port, processes: Processes | None) -> Finding:
     holder, summary = port.holder, f"{port.number} is {_state(port)}"
     everywhere = ", the same on every node" if job.nnodes > 1 else ""
-    move = f"Use a free port{everywhere}:\n  {job.launcher.with_port(port.spare or 'PORT')}"
+    place = ", before the script's name" if job.launcher.port.startswith("--") and not job.framework else ""
+    move = f"Use a free port{everywhere}{place}:\n  {job.launcher.with_port(port.spare or 'PORT')}"
     if port.state == "forbidden":
         return failed(
             f"binding port {port.number} is not permitted",
@@ -86,6 +87,7 @@ def _taken(job: Job, port: Port, processes: Processes | None) -> Finding:
     effect, certain = IN_USE, job.if_port_taken != "unknown"
     if job.if_port_taken == "joins" and port.state == "listening":
         is_store = holder is None or holder.launcher or leftover is not None
+        is_store |= bool(holder and processes and holder.pid in processes.ranks)  # deepspeed's rank 0 hosts one
         if (
             holder
             and is_store
@@ -93,7 +95,7 @@ def _taken(job: Job, port: Port, processes: Processes | None) -> Finding:
             and job.rendezvous_id not in ("none", *holder.command.replace("=", " ").split())
         ):
             return passed(f"{summary}, whose store this job can share", data=_data(port))
-        effect = "torchrun would take it for its own store, and " + (
+        effect = "The launcher would take it for its own store, and " + (
             "may join that job or die with it." if is_store else "hang."
         )
         certain = not is_store

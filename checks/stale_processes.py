@@ -38,11 +38,12 @@ def _leftovers(group: Sequence[Leftover], processes: Processes, gpus: Gpus | Non
         summary = f"{count(len(leaders), 'launcher')} {are} suspended, as by Ctrl-Z"
         fix = f"Resume it with `fg` in its shell, or end it:\n{clean}"
     else:
-        summary, fix = f"{count(len(leaders), first.kind)} of an earlier run {are} still alive", clean
+        summary = f"{count(len(leaders), first.kind)} of an earlier run {are} still alive"
+        fix = f"End {'them' if leaders[1:] else 'it'}:\n{clean}"
     return warned(
         summary,
-        cause=f"{first.process.describe()}{' and others' if leaders[1:] else ''}. "
-        f"{'The run' if first.suspended else 'Its launcher is gone, but the run'} still holds {listing(held)}.",
+        cause=f"{'The run' if first.suspended else 'The launcher is gone, but the run'} still holds {listing(held)}. "
+        f"{'One of them' if leaders[1:] else 'It'} is {first.process.describe()}.",
         fix=fix,
         fault="node",
         data={"pids": sorted(pids), "ports": ports, "gpu_memory": sum(on_gpus.values())},

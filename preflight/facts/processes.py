@@ -40,6 +40,7 @@ class Leftover:
 @dataclass(frozen=True, kw_only=True)
 class Processes:
     leftovers: tuple[Leftover, ...] = ()
+    ranks: tuple[int, ...] = ()  # the pids that bear a launcher's marks, of running jobs too
     hidden: int = 0  # other users' processes that may be ranks, but that we may not look into
 
     def leftover(self, pid: int) -> Leftover | None:

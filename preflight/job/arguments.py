@@ -9,7 +9,7 @@ from preflight.facts.training import Arguments, Setting, Source
 from preflight.files import BadFile, read_json, read_yaml
 from preflight.plugins import Unavailable
 
-CONFIG_FLAGS = ("config", "config_file", "config_path", "cfg")
+CONFIG_FLAGS = ("config", "config_file", "config_path", "cfg", "train_args_file")
 # How the names begin of the libraries' flags that take a truth value, for which "1" and "no" are such values too.
 SWITCHES = ("bf16", "fp16", "tf32", "do_", "use_", "load_in_", "gradient_checkpointing", "packing", "push_to_hub")
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json")

@@ -69,7 +69,7 @@ NAMES: dict[str, tuple[Callable[[Any], Any], str]] = {
     ),
     "model_revision": (text, "model_revision revision"),
     "model_cache_dir": (text, "cache_dir"),
-    "lora_rank": (positive, "lora_r lora_rank lora_dim"),
+    "lora_rank": (positive, "lora_r lora_rank lora_dim use_llm_lora"),
     "lora_targets": (targets, "lora_target_modules target_modules lora_target lora_targets"),
     "double_quantization": (switch, "use_bnb_nested_quant bnb_4bit_use_double_quant double_quant use_nested_quant"),
     "weights_dtype": (load_dtype, "torch_dtype dtype model_dtype"),
@@ -87,7 +87,10 @@ NAMES: dict[str, tuple[Callable[[Any], Any], str]] = {
         "sequence_length sequence_len context_length",
     ),
     "packed": (switch, "packing pad_to_max_length"),
-    "gradient_checkpointing": (switch, "activation_checkpointing gradient_checkpointing use_gradient_checkpointing"),
+    "gradient_checkpointing": (
+        switch,
+        "activation_checkpointing gradient_checkpointing use_gradient_checkpointing grad_checkpoint",
+    ),
     "attention": (attention, "attn_implementation attn_impl flash_attn"),
     "fused_loss": (switch, "use_liger_kernel use_liger use_liger_loss"),
     "loader_workers": (natural, "dataloader_num_workers num_workers_dataloader"),
@@ -97,6 +100,7 @@ NAMES: dict[str, tuple[Callable[[Any], Any], str]] = {
     "save_total_limit": (positive, "save_total_limit"),
     "report_to": (trackers, "report_to"),
 }
+LENGTH_HALVES = ("source_max_len max_source_length", "target_max_len max_target_length")
 DATA = "train_file validation_file test_file data_path eval_data_path train_data_path data_file data_files train_data"
 DATA_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".parquet", ".arrow", ".gz", ".zst")
 LORA_SWITCHES = "use_peft use_lora lora_enable lora use_peft_lora enable_lora"

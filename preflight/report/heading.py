@@ -52,9 +52,11 @@ def title(job: Job | None, training: Training | None, model: Model | None, gpus:
             for name in known
             if job.distributed or name != "strategy"
         ]
-    ranks = count(job.nproc_per_node, "rank") if job.nproc_per_node else "unknown ranks"
+    ranks = count(job.nproc_per_node, "rank") if job.nproc_per_node else "an unknown number of ranks"
     ranks = f"{job.nnodes} nodes x {ranks}" if job.nnodes > 1 else ranks
     place = "the CPU" if job.on_cpu else hardware
+    if not (parts or place or job.nproc_per_node):
+        return ""
     return ", ".join([*parts, f"{ranks} on {place}" if place else ranks])
 
 
@@ -66,4 +68,6 @@ def _hardware(job: Job | None, gpus: Gpus | None) -> str:
         words = [word for word in gpu.name.replace("-", " ").split() if word not in ("NVIDIA", "Tesla", "GeForce")]
         name = " ".join(words[: 2 if words[:1] == ["RTX"] else 1]) or "GPU"
         kinds[f"{name} {gpu.total / GiB:.0f} GiB" if gpu.total else name] += 1
-    return " + ".join(f"{number} x {kind}" for kind, number in kinds.items()) or "no NVIDIA GPU"
+    return " + ".join(f"{number} x {kind}" for kind, number in kinds.items()) or (
+        "no visible GPU" if gpus.devices else "no NVIDIA GPU"
+    )

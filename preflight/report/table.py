@@ -1,5 +1,6 @@
 """The report for people: one screen, with the verdict last."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -51,7 +52,8 @@ def _rows(report: Report, verbose: bool) -> Iterator[str]:
         for first, *others in alike.values():
             ids = list(dict.fromkeys(finding.check for finding in (first, *others)))
             if ids[1:]:
-                yield from wrap(f"{listing(ids, 3)}: {first.summary}", label)
+                ways = [wrap(f"{listing(ids, most)}: {first.summary}", label) for most in (3, 2, 1)]
+                yield from min(ways, key=len)
             else:
                 yield from wrap(first.summary, label + printable(first.check).ljust(id_width))
             for note in first.notes if verbose else ():
@@ -64,17 +66,26 @@ def _rows(report: Report, verbose: bool) -> Iterator[str]:
 def _details(report: Report) -> Iterator[str]:
     unsettled = [finding for finding in _having(report, Status.UNKNOWN) if not _short(finding.fix)]
     said = set()
+    pasted: set[str] = set()
     for finding in (*_having(report, Status.FAIL, Status.WARN), *unsettled):
         if (key := (finding.cause, finding.fix)) in said or not any(key):
             continue
         said.add(key)
         lead = finding.cause or ("" if finding.fix.startswith("  ") else finding.fix.partition("\n")[0])
         yield from wrap(f"{finding.check}: {lead}", rest="  ")
-        yield from advice(finding.fix if finding.cause else finding.fix.removeprefix(lead))
+        yield from advice(_once(finding.fix, pasted) if finding.cause else finding.fix.removeprefix(lead))
+
+
+def _once(fix: str, pasted: set[str]) -> str:
+    """Several lines to paste are not shown a second time."""
+    for block in re.findall(r":(?:\n  .*){2,}", fix):
+        fix = fix.replace(block, " (as above).") if block in pasted else fix
+        pasted.add(block)
+    return fix
 
 
 def _short(fix: str) -> bool:
-    return len(fix) <= SHORT_FIX and "\n" not in fix
+    return len(fix) <= SHORT_FIX and "\n" not in fix and not fix.startswith("  ")
 
 
 def _joined(fixes: list[str]) -> str:
@@ -97,4 +108,5 @@ def _verdict(report: Report) -> list[str]:
     if unseen:
         fixes = list(dict.fromkeys(finding.fix for finding in unseen if finding.fix and _short(finding.fix)))
         line += f"; {len({finding.check for finding in unseen})} not checked" + (f": {_joined(fixes)}" if fixes else "")
-    return wrap(f"{line} ({report.seconds:.1f} s)", rest="  ")
+    *lines, last = wrap(f"{line} ({report.seconds:.1f}_s)", rest="  ")  # the time stays on one line
+    return [*lines, last.removesuffix("_s)") + " s)"]

@@ -152,9 +152,9 @@ def _read_placement(made: Translation, job: Job, certain: bool) -> None:
         return
     made.leave_out({"a model split across GPUs": True})
     if gpus % ranks:
-        cause = "swift gives each rank an equal share of the visible GPUs, and stops where it can't."
+        cause = "Swift gives each rank an equal share of the visible GPUs, and stops where it can't."
     elif made.settings.on("deepspeed fsdp"):
-        cause = "swift would split the model over the spare GPUs, which it refuses to do under DeepSpeed or FSDP."
+        cause = "Swift would split the model over the spare GPUs, which it refuses to do under DeepSpeed or FSDP."
     else:
         return
     devices = job.env.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")[:ranks]

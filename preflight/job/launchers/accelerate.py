@@ -114,7 +114,7 @@ def read_accelerate(words: Sequence[str], context: Context) -> Launch:
     if not alone and total is not None and total < nodes:
         raise Refused(
             f"{total} processes on {nodes} machines leave none for each",
-            cause="num_processes is the total over all machines.",
+            cause="The setting num_processes is the total over all machines.",
             fix=f"Give the total:\n  --num_processes {nodes * (visible or 1)}",
         )
     settings = AccelerateSettings(
@@ -208,7 +208,7 @@ def _environment(values: Mapping[str, Any], mode: str, nodes: int, has_file: boo
         if mode == "MULTI_GPU" and has_file and "," not in ids and nodes == 1:
             raise Refused(
                 f"multi-GPU with the single GPU id {ids}",
-                cause="accelerate wants at least two.",
+                cause="The launcher wants at least two.",
                 fix="Name more, or use them all:\n  --gpu_ids all",
             )
         env["CUDA_VISIBLE_DEVICES"] = ids

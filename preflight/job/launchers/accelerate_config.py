@@ -71,14 +71,14 @@ def read_config(path: Path, name: str, certain: bool) -> Mapping[str, Any]:
             config["distributed_type"] = "NO"
         _validate(config)
     except BadFile as error:
-        raise Refused(f"{name} {error}", cause="accelerate exits at once.", fix=rewrite) from None
+        raise Refused(f"{name} {error}", cause="The launcher exits at once.", fix=rewrite) from None
     if certain and (strange := [str(key) for key in config if key not in KEYS]):
         import difflib
 
         close = difflib.get_close_matches(strange[0], KEYS, 1)
         raise Refused(
             f"{name} has unknown keys: {listing(strange, 3)}",
-            cause="accelerate exits at once.",
+            cause="The launcher exits at once.",
             fix=f"Rename {strange[0]}:\n  {close[0]}" if close else rewrite,
         )
     return config

@@ -123,7 +123,7 @@ def _hostfile(values: Mapping[str, Any], context: Context, problems: list[Proble
             problems.append(
                 Problem(
                     summary=f"the hostfile {name} does not exist",
-                    cause="deepspeed only warns, and then runs on this machine alone.",
+                    cause="The launcher only warns, and then runs on this machine alone.",
                     fix=f"Correct the path, or write the file:\n  echo 'HOST slots=8' >> {quote(name)}",
                     certain=False,
                 )
@@ -168,7 +168,7 @@ def _include(values: Mapping[str, Any], devices: str) -> tuple[str, str]:
     if counted and (include or values.get("exclude")):
         raise Refused(
             f"--{counted[0]} and {chosen} exclude each other",
-            cause="deepspeed exits at once.",
+            cause="The launcher exits at once.",
             fix=f"Remove --{counted[0]}, and keep:\n  {chosen}={quote(values.get(chosen[2:], devices))}",
         )
     if include and values.get("exclude"):
@@ -181,7 +181,7 @@ def _pool(listed: Pool, include: str, values: Mapping[str, Any], context: Contex
     if not listed and values.get("num_nodes", 0) > 1:
         raise Refused(
             f"--num_nodes {values['num_nodes']} without a hostfile",
-            cause="deepspeed exits at once: it has no other host to use.",
+            cause="The launcher exits at once: it has no other host to use.",
             fix="Name a file with a line 'HOST slots=8' for each:\n  --hostfile FILE",
         )
     pool = listed or {"localhost": list(range(context.visible_gpus(env) or 0))}
@@ -208,7 +208,7 @@ def _filtered(pool: Pool, text: str, including: bool, version: tuple[int, ...] |
         if host not in pool:
             raise Refused(
                 f"{flag} names {host!r}, which is not a known host",
-                cause=f"deepspeed knows only {listing(pool, 4)}.",
+                cause=f"The launcher knows only {listing(pool, 4)}.",
                 fix=f"Put the host before the devices:\n  {flag} {quote(next(iter(pool)))}:0,1",
             )
     lax = including and version is not None and SLOTS_UNCHECKED[0] <= version <= SLOTS_UNCHECKED[1]
@@ -256,7 +256,7 @@ def _environment_files(context: Context) -> dict[str, str]:
             if not equals:
                 raise Refused(
                     f"{name}, line {number}, has no '='",
-                    cause="deepspeed crashes on such a line, even a blank one or a comment.",
+                    cause="The launcher crashes on such a line, even a blank one or a comment.",
                     fix=f"Delete those lines:\n  sed -i '/=/!d' {quote(path)}",
                 )
             variables[key.strip()] = value.strip().strip("'\"")

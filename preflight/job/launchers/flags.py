@@ -121,7 +121,7 @@ class Grammar:
                 problems.append(
                     Problem(
                         summary=f"{flag} stands after the script",
-                        cause=f"{self.tool} doesn't read it there. The script gets it, and may reject it.",
+                        cause="The launcher doesn't read it there. The script gets it, and may reject it.",
                         fix=f"Move it before the script:\n  {self.tool} {moved} ...",
                         certain=False,
                         flag=flag,
@@ -162,7 +162,7 @@ class Grammar:
             raise Unavailable(f"{self.tool}'s flag {spelling} is not known to us", "pass --nproc-per-node")
         raise Refused(
             f"{self.tool} has no flag {spelling}",
-            cause=f"{self.tool} exits at once with a usage error.",
+            cause="The launcher exits at once with a usage error.",
             fix=f"Write:\n  {close[0]}"
             if close
             else f"If it is the script's, move it:\n  {self.tool} ... SCRIPT {quote(word)}",

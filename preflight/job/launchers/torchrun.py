@@ -147,7 +147,7 @@ def _endpoint(text: str) -> tuple[str, int | None]:
     if not re.match(r"[\w.:-]+$", host):
         raise Refused(
             f"the master's address {host!r} is not a host name",
-            cause="torchrun exits at once. If a shell variable was meant to stand there, it may be empty.",
+            cause="The launcher exits at once. If a shell variable was meant to stand there, it may be empty.",
             fix="Give the first node's name or address:\n  --master_addr=HOST",
         )
     return host, int(port[0]) if port else None
@@ -178,7 +178,7 @@ def _ranks(text: str, context: Context) -> int | None:
     if text == "gpu":
         raise Refused(
             "--nproc_per_node=gpu, but no GPU is visible",
-            cause='torchrun exits with "Cuda is not available".',
+            cause='The launcher exits with "Cuda is not available".',
             fix="Check CUDA_VISIBLE_DEVICES and the container's --gpus, or give a number:\n  --nproc_per_node=1",
         )
     if text in ("cpu", "auto"):
@@ -192,7 +192,7 @@ def _ranks(text: str, context: Context) -> int | None:
     if ranks < 1:
         raise Refused(
             f"--nproc_per_node can't be {text!r}",
-            cause="torchrun takes a positive number, gpu, cpu or auto.",
+            cause="The launcher takes a positive number, gpu, cpu or auto.",
             fix=f"Give the number of ranks:\n  --nproc_per_node={visible or 1}",
         )
     return ranks

@@ -156,8 +156,9 @@ def _load(draft: Draft, given: Setting, reader: Reader | None) -> Any:
     cause = "Each rank would stop when it reads DeepSpeed's config."
     if reader in ("trainer", "accelerate") and "valid JSON" in refusals[0]:
         cause += " Unlike DeepSpeed, the Trainer and accelerate allow no comments and no trailing commas."
-    fix = f"Correct {quote(name)} or its path, which counts from the folder that you launch in."
-    moves = bool(draft.script and draft.script.changes_folder) and refusals[0] == "does not exist"
+    absent = refusals[0] == "does not exist"
+    fix = "Correct its path, which counts from the folder that you launch in." if absent else f"Correct {quote(name)}."
+    moves = bool(draft.script and draft.script.changes_folder) and absent
     certain = (given.certain or given.source.where == "--deepspeed") and not moves
     draft.problems.append(Problem(summary=f"{name} {refusals[0]}", cause=cause, fix=fix, certain=certain))
     return _lenient(draft, given.value)

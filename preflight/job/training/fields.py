@@ -32,6 +32,9 @@ def read(draft: Draft) -> None:
     vague = model and not model.certain and model.source.where.replace("-", "_")[2:] in VAGUE_MODEL_FLAGS
     if model and vague and "/" not in model.value and not os.path.isdir(draft.environ.path(model.value)):
         del draft.values["model"]
+    halves = [first(given, names, words.positive) for names in words.LENGTH_HALVES]
+    if "seq_len" not in draft.values and halves[0] and halves[1]:  # an encoder-decoder would keep them apart
+        draft.values["seq_len"] = Setting(halves[0].value + halves[1].value, halves[0].source).guessed()
     if "attention" not in draft.values:
         draft.set("attention", switched_on(given, words.FLASH_SWITCHES), "flash")
     if draft.argument("block_size") or draft.argument("group_texts"):
