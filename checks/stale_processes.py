@@ -17,6 +17,8 @@ def no_leftovers(processes: Processes, gpus: Gpus | None) -> Iterator[Finding]:
             yield _leftovers(group, processes, gpus)
     if processes.hidden:
         yield unknown(f"{count(processes.hidden, 'process')} of other users may be leftover ranks", fix="run as root")
+    elif not processes.leftovers and processes.only_ours:
+        yield passed("no rank of yours is left; other users' are hidden", notable=True)
     elif not processes.leftovers:
         yield passed("no rank of an earlier run is alive")
 

@@ -113,6 +113,7 @@ def test_few_rights_and_odd_surroundings(project):
     }
     for name, output in side_by_side(lines, project).items():
         assert "LAUNCHED" in output, name
+        assert ("other users' are hidden" in output) == (name == "hidepid"), name
 
 
 def test_closed_and_broken_descriptors(project):

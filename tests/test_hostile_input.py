@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from tests.fuzzing import LINES, crashes, write_project
+from tests.fuzzing import LINES, crashes, inspect_here, write_project
 from tests.running import PREFLIGHT, environment
 
 CPU_SECONDS, MEMORY = 20, 2**30  # of each of our processes; memory counts the stacks of threads too
@@ -80,6 +80,25 @@ def test_no_endless_file_is_read(project, replace):
 
 def test_a_device_is_no_log(project):
     assert capped(project, "explain", "/dev/zero")[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("zero.yaml", "num_processes: 8", "num_processes: .inf"),
+        ("trl.yaml", "output_dir: out", 'output_dir: "a\\0b"'),
+        ("trl.yaml", "torch_dtype: bfloat16", "torch_dtype: {}"),
+        ("factory.yaml", "deepspeed: ds.json", 'deepspeed: "a\\0b"'),
+        ("swift.yaml", "lora_rank: 8", "lora_rank: !!bool maybe"),
+        ("ds.json", '"train_batch_size": 64', f'"train_batch_size": {10**400}'),
+    ],
+    ids=range(6),
+)
+def test_odd_values_that_once_crashed(project, name, old, new):
+    text = (project / name).read_text()
+    assert old in text
+    (project / name).write_text(text.replace(old, new))
+    assert "crashed" not in inspect_here(project, shlex.split(LINES[name])).render("json")
 
 
 def test_damage_crashes_nothing(project):

@@ -42,6 +42,7 @@ class Processes:
     leftovers: tuple[Leftover, ...] = ()
     ranks: tuple[int, ...] = ()  # the pids that bear a launcher's marks, of running jobs too
     hidden: int = 0  # other users' processes that may be ranks, but that we may not look into
+    only_ours: bool = False  # hidepid hides other users' processes altogether
 
     def leftover(self, pid: int) -> Leftover | None:
         return next((each for each in self.leftovers if each.process.pid == pid), None)

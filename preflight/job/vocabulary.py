@@ -37,6 +37,8 @@ def positive(value: object) -> int | None:
 
 
 def text(value: object) -> str | None:
+    if isinstance(value, str) and "\0" in value:  # no name of a file can hold it
+        return None
     return str(value) or None if isinstance(value, str | int | float) and not isinstance(value, bool) else None
 
 

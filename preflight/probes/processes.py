@@ -45,7 +45,9 @@ def processes(environ: Environ, options: Options) -> Processes:
             marked[pid] = _proc.stat(pid)
     found = {pid: status for pid, status in marked.items() if status and pid != os.getpid()}
     leftovers = tuple(_leftovers(found, environ.variables, options.never_stale)) if found else ()
-    return Processes(leftovers=leftovers, ranks=tuple(found), hidden=sum(map(_may_be_an_orphan, closed)))
+    return Processes(
+        leftovers=leftovers, ranks=tuple(found), hidden=sum(map(_may_be_an_orphan, closed)), only_ours=1 not in pids
+    )
 
 
 def _leftovers(marked: dict[int, Stat], ours: Mapping[str, str], spared: tuple[str, ...]) -> Iterator[Leftover]:

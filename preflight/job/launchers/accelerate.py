@@ -189,7 +189,7 @@ def _mode(given: Mapping[str, Any], config: Mapping[str, Any], visible: int | No
 def _number(values: Mapping[str, Any], key: str, name: str) -> int | None:
     try:
         return int(values[key]) if key in values else None
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise Refused(f"{key} in {name} is not a number", fix=f"Give one:\n  {key}: 1") from None
 
 
