@@ -9,9 +9,11 @@ from typing import Any
 HIDDEN = "***"
 SHORTEST = 6  # a shorter value would blank out ordinary words and numbers
 
-_WORD = r"(?:token|secret|passw(?:or)?d|passphrase|credentials?|(?:api|access|secret|private|auth|wandb)[-_]?key|auth)"
+_KEY = r"(?:api|access|secret|private|auth|wandb)[-_.]?key"
+_WORD = rf"(?:token|secret|passw(?:or)?d|passphrase|credentials?|{_KEY}|auth)"
 _NOT_SPECIAL = "(?<!eos_)(?<!bos_)(?<!pad_)(?<!unk_)"
 _SECRET_NAME = re.compile(rf"(?i){_NOT_SPECIAL}{_WORD}$|(?-i:_KEY)$")
+_WANDB_FLAGS, _WANDB_KEY_LENGTH = ("use_wandb", "use-wandb"), 40  # OpenRLHF's takes the key; others' are switches
 # What a text must hold to be worth compiling the pattern for; and the pattern, whose first group is kept.
 _SHAPES = (
     ("://", r"(://)[^/\s]{1,512}(?=@)"),
@@ -21,6 +23,7 @@ _SHAPES = (
     ("=", rf"(?i)((?:{_WORD}|(?-i:_KEY))=)(?:'[^']*'|\"[^\"]*\"|[^\s&'\"`]+)"),
     ("--", rf"(?i)(--[\w.-]{{0,40}}?{_WORD} +)(?:'[^']*'|\"[^\"]*\"|[^\s`-][^\s`]*)"),
     ("{", rf"(?i)({_NOT_SPECIAL}{_WORD}['\"\\]{{1,6}} *: *['\"\\]{{1,6}})[^'\"\s]+"),  # in JSON, perhaps quoted
+    ("wandb", rf"(use[-_]wandb[ =]['\"]?)[\w-]{{{_WANDB_KEY_LENGTH},}}"),
     ("bearer ", r"(?i)\b(bearer +)[\w.~+/=-]{16,}"),
     ("authorization:", r"(?i)(authorization: *(?:basic|token) +)[^\s'\"]+"),
     ("-key:", r"(?i)(api-key: *)[^\s'\"]+"),
@@ -36,7 +39,8 @@ def secrets_in(variables: Mapping[str, str], words: Sequence[str] = ()) -> set[s
     """The secret values of an environment and a command line."""
     pairs = [*variables.items(), *(word.partition("=")[::2] for word in words)]
     pairs += [(flag, value) for flag, value in itertools.pairwise(words) if flag[:1] == "-" != value[:1]]
-    return {value for name, value in pairs if is_secret(name) and len(value) >= SHORTEST}
+    named = {value for name, value in pairs if is_secret(name) and len(value) >= SHORTEST}
+    return named | {value for name, value in pairs if name.endswith(_WANDB_FLAGS) and len(value) >= _WANDB_KEY_LENGTH}
 
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:

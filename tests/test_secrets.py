@@ -6,6 +6,9 @@ import sys
 
 import pytest
 
+from preflight.cluster import traits
+from preflight.facts.job import Job, Launcher, Program
+from preflight.facts.request import Environ
 from preflight.redaction import redact
 from preflight.report import FORMATS
 from tests.fuzzing import inspect_here, write_project
@@ -50,6 +53,8 @@ def test_of_the_job(tmp_path, line, files):
         f"-H Authorization: Basic {SECRET}",
         f"-H X-Api-Key: {SECRET}",
         f"--wandb_key {SECRET}",
+        f"--logger.wandb.key {SECRET}",
+        f"--use_wandb {SECRET * 3}",
         f"OPENAI_KEY={SECRET} python",
         f"https://host/?key={SECRET}",
         f"https://me:{SECRET}@x@host/",
@@ -57,6 +62,14 @@ def test_of_the_job(tmp_path, line, files):
 )
 def test_by_their_shape(line):
     assert SECRET not in redact(line)
+
+
+@pytest.mark.parametrize("flag", ["--use_wandb", "--logger.wandb.key"])
+def test_a_wandb_key_among_the_flags_does_not_travel(flag):
+    job = Job(launcher=Launcher(name="deepspeed"), program=Program(arguments=(flag, SECRET * 3, "--use-wandb", "True")))
+    sent = traits.fit_to_send(traits.of_job(job, Environ()), job)
+    assert SECRET not in str(sent)
+    assert sent["job"]["--use-wandb"] == "True"
 
 
 def test_ordinary_text_stays():
