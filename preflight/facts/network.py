@@ -1,6 +1,6 @@
 """Interfaces, names and ports."""
 
-from ipaddress import ip_address, ip_interface
+from ipaddress import ip_address
 from typing import Literal
 
 from preflight.facts.job import Job
@@ -36,9 +36,6 @@ class Interface:
 
     def holds(self, address: str) -> bool:
         return any(own.partition("/")[0] == address for own in self.addresses)
-
-    def on_subnet_of(self, address: str) -> bool:
-        return any(ip_address(address) in ip_interface(own).network for own in self.addresses)
 
     def __str__(self) -> str:
         return f"{self.name} ({self.address})"

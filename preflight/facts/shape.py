@@ -42,8 +42,6 @@ class Shape:
     activation: str = "silu"
     norm: Literal["rms", "rms_fp32", "layer"] = "rms"  # "rms_fp32" applies its weight before it casts back
     normed: int  # how many values of a token pass through a layer's norms
-    rotary: bool = True
-    window: int | None = None  # of sliding attention
     dropout: bool = False  # after attention and after the MLP
     attention_dropout: bool = False
     capped_attention: bool = False  # scores pass through tanh

@@ -85,7 +85,6 @@ def _base(config: Config) -> Shape:
         tied=bool(config.get("tie_word_embeddings")),
         activation=str(activation or "silu"),
         normed=2 * hidden,
-        window=_size(config, "sliding_window", 0) or None if config.get("use_sliding_window", True) else None,
         dropout=bool(config.get("resid_pdrop") or config.get("dropout") or config.get("hidden_dropout")),
         attention_dropout=bool(config.get("attn_pdrop") or config.get("attention_dropout")),
         capped_attention=bool(config.get("attn_logit_softcapping")),
@@ -164,7 +163,7 @@ def _phi3(config: Config) -> Shape:
 
 def _classic(config: Config, qkv: str, out: str, up: str, down: str, *, rotary: bool) -> Shape:
     """LayerNorm, one map for queries, keys and values, and an MLP with no gate."""
-    shape = replace(_base(config), norm="layer", gated=False, rotary=rotary, default_targets=(qkv.split(".")[-1],))
+    shape = replace(_base(config), norm="layer", gated=False, default_targets=(qkv.split(".")[-1],))
     hidden, inner = shape.hidden, _size(config, "inner", 4 * shape.hidden)
     return _count(
         shape,
@@ -187,7 +186,7 @@ def _gpt_neox(config: Config) -> Shape:
 
 
 def _opt(config: Config) -> Shape:
-    shape = replace(_base(config), norm="layer", gated=False, rotary=False)
+    shape = replace(_base(config), norm="layer", gated=False)
     hidden, inner = shape.hidden, _size(config, "inner")
     maps = Linear("fc1", "up", hidden, inner, True), Linear("fc2", "down", inner, hidden, True)
     positions = hidden * ((shape.context or 2048) + 2)
