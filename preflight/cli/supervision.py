@@ -12,6 +12,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 from preflight import lifeline
@@ -173,7 +174,13 @@ def _reap(worker: int) -> None:
         with contextlib.suppress(OSError):
             kill(worker, signal.SIGKILL)
             break
-    end = time.monotonic() + LINGER
-    with contextlib.suppress(ChildProcessError):
-        while os.waitpid(worker, os.WNOHANG)[0] == 0 and time.monotonic() < end:
+    began = time.monotonic()
+    with contextlib.suppress(OSError):
+        while os.waitpid(worker, os.WNOHANG)[0] == 0 and (waited := time.monotonic() - began) < LINGER:
+            if waited > LINGER / 5 and not _is_running(worker):  # it is stuck, not slow
+                return
             time.sleep(0.001)
+
+
+def _is_running(pid: int) -> bool:
+    return any(b") R " in path.read_bytes() for path in Path(f"/proc/{pid}/task").glob("*/stat"))
