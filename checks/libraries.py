@@ -42,7 +42,7 @@ def deepspeed_is_recent_enough(
             yield warned(  # people often patch that one line where it is installed
                 f"DeepSpeed {dotted(own)} can't be imported with {each.package} {dotted(other)}",
                 cause=f"It imports {each.name}, which {each.package} dropped in {dotted(each.since)}.",
-                fix=f"Upgrade it:\n{_pip(python)} {quote('deepspeed>=' + dotted(each.mended))}",
+                fix=f"Upgrade it:\n  {python.pip()} {quote('deepspeed>=' + dotted(each.mended))}",
                 fault="environment",
             )
             return
@@ -60,7 +60,7 @@ def transformers_knows_the_model(
             f"transformers {version} doesn't know {shorten(code.unknown_type, 30)} models",
             cause='Unless another package registers that type, each rank would stop with a KeyError, or "Transformers '
             'does not recognize this architecture".',
-            fix=f"Upgrade it:\n{_pip(python)} --upgrade transformers",
+            fix=f"Upgrade it:\n  {python.pip()} --upgrade transformers",
             fault="environment",
             data={"model_type": code.unknown_type},
         )
@@ -76,13 +76,9 @@ def flash_attention_loads(
             f"flash-attn {version} was built for another torch",
             certain=training.attention == "flash" and training.certain("attention"),
             cause=f"Its import would end in: undefined symbol: {shorten(build.unresolved[0], 60)}",
-            fix=f"Build it against this torch, or use sdpa attention:\n  FLASH_ATTENTION_FORCE_BUILD=TRUE"
-            f"{_pip(python)[1:]} --force-reinstall --no-deps --no-cache-dir --no-build-isolation "
+            fix=f"Build it against this torch, or use sdpa attention:\n  FLASH_ATTENTION_FORCE_BUILD=TRUE "
+            f"{python.pip()} --force-reinstall --no-deps --no-cache-dir --no-build-isolation "
             + quote(f"flash-attn=={version}"),
             fault="environment",
             data={"symbols": list(build.unresolved[:8])},
         )
-
-
-def _pip(python: PythonEnv) -> str:
-    return f"  {quote(python.executable)} -m pip install"

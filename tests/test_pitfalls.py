@@ -2,6 +2,7 @@
 
 import json
 import sysconfig
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -146,6 +147,12 @@ def test_an_adapter_that_is_not_gathered(tmp_path, adapter, transformers, warns)
 )
 def test_names_that_old_deepspeed_imports(tmp_path, stack, warns):
     assert bool(with_zero(tmp_path, ZERO3, TRAINER, **stack).judge(libraries.deepspeed_is_recent_enough)) == warns
+
+
+def test_the_upgrade_needs_no_pip_where_uv_made_the_environment(tmp_path):
+    project = with_zero(tmp_path, ZERO3, TRAINER, torch="2.4.0", deepspeed="0.14.3")
+    (finding,) = project.judge(libraries.deepspeed_is_recent_enough, python=replace(project.python, uses_uv=True))
+    assert "\n  uv pip install --python " in finding.fix
 
 
 @pytest.mark.parametrize(
