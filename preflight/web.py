@@ -13,7 +13,6 @@ import os
 import socket
 import ssl
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from urllib.parse import SplitResult, unquote, urljoin, urlsplit
 
 from preflight.facts.request import Deadline, Environ
 from preflight.text import MiB
+from preflight.threads import side_by_side
 
 PATIENCE = 10.0  # the most seconds for a service to answer, as in huggingface_hub
 BODY_LIMIT = 4 * MiB
@@ -50,19 +50,15 @@ class _NotTried(Exception):
 def get_all(urls: Sequence[str], environ: Environ, deadline: Deadline, token: str = "") -> list[Reply]:
     """GET these side by side. The token goes to their own origin only, never after a redirect to another."""
     timeout = min(PATIENCE, deadline.remaining() / 3)  # the rest is for another round, and for what waits on this
-    replies = [Reply(error=f"no answer in {timeout:.2g} s")] * len(urls)
+    late = Reply(error=f"no answer in {timeout:.2g} s")
 
-    def work(index: int) -> None:
-        with contextlib.suppress(TimeoutError):
-            replies[index] = _get(urls[index], environ, timeout, token)
+    def get(url: str) -> Reply:
+        try:
+            return _get(url, environ, timeout, token)
+        except TimeoutError:
+            return late
 
-    threads = [threading.Thread(target=work, args=(index,), daemon=True) for index in range(len(urls))]
-    until = time.monotonic() + timeout
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(max(until - time.monotonic(), 0))
-    return list(replies)
+    return side_by_side([functools.partial(get, url) for url in urls], timeout, late)
 
 
 def host_of(url: str) -> str:

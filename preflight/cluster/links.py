@@ -15,6 +15,7 @@ from preflight.facts.network import Interface, Interfaces, Lookup
 from preflight.facts.peers import Endpoint, Link, Node, Obstacle, Peers
 from preflight.facts.rehearsal import VARIABLES, Backend, Transport
 from preflight.plugins import Unavailable
+from preflight.threads import side_by_side
 
 
 def endpoints(job: Job, transport: Transport, interfaces: Interfaces, own_name: Lookup) -> Iterator[Endpoint]:
@@ -85,7 +86,7 @@ def _call(nodes: Sequence[Node], me: int, seconds: float) -> list[tuple[int, int
         for seat, address in targets
     ]
     late: Obstacle | None = "filtered"
-    found = dict(zip(targets, sockets.side_by_side(tasks, seconds, late), strict=True))
+    found = dict(zip(targets, side_by_side(tasks, seconds, late), strict=True))
     return [
         (seat, number, obstacle, found.get((seat, endpoint.better_address), "unresolvable") is None)
         for seat, number, endpoint in calls

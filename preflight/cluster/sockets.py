@@ -4,33 +4,13 @@ import contextlib
 import errno
 import socket
 import threading
-import time
-from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from preflight.facts.peers import Obstacle
 
-Result = TypeVar("Result")
 GREETING = 2**16  # bytes: several full packets, which a path with a smaller MTU may drop
 PATIENCE = 8.0  # seconds for one connection: four SYNs, or a failed ARP lookup
 LEAST_PATIENCE = 1.2  # with less, one lost SYN would pass for a firewall
 EVERYONE = 9  # up to this many nodes, every direction is tried
-
-
-def side_by_side(tasks: Sequence[Callable[[], Result]], seconds: float, late: Result) -> list[Result]:
-    """Their results, each `late` if it isn't there in time. Only a thread can give up on a name server."""
-    results = [late] * len(tasks)
-
-    def work(index: int) -> None:
-        results[index] = tasks[index]()
-
-    threads = [threading.Thread(target=work, args=(index,), daemon=True) for index in range(len(tasks))]
-    until = time.monotonic() + seconds
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(max(until - time.monotonic(), 0))
-    return list(results)
 
 
 def obstacle_to(address: str, port: int, token: str = "") -> Obstacle | None:

@@ -16,6 +16,7 @@ from preflight.cluster.progress import Progress
 from preflight.facts.job import Job
 from preflight.facts.peers import Obstacle
 from preflight.plugins import Unavailable
+from preflight.threads import side_by_side
 
 PREFIX = "preflight/1/"  # a release that changes the meeting changes this, and then takes the others for strangers
 LEADER = "leader"  # the token of the node that serves the store
@@ -58,7 +59,7 @@ class Store:
         while True:
             left = min(until - time.monotonic(), sockets.PATIENCE)
             late: Obstacle | None = obstacle if obstacle and left < sockets.PATIENCE else "filtered"
-            [obstacle] = sockets.side_by_side([lambda: sockets.obstacle_to(address, port)], max(left, 1), late)
+            [obstacle] = side_by_side([lambda: sockets.obstacle_to(address, port)], max(left, 1), late)
             if not obstacle:
                 with contextlib.suppress(Lost):
                     self._call("connect", address, port, patience=sockets.PATIENCE if taken else PATIENCE)
