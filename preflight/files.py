@@ -52,6 +52,14 @@ def read_text(path: Path, limit: int = CONFIG_LIMIT) -> str:
         raise BadFile(f"is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
 
 
+def read_if_possible(path: Path) -> str:
+    """Text with its line ends as they are; empty for a file that can't be read, which its real reader passes over."""
+    try:
+        return read_bytes(path).decode(errors="replace")
+    except (BadFile, Unavailable):
+        return ""
+
+
 def read_json(path: Path, limit: int = CONFIG_LIMIT) -> Any:
     """Strict JSON, as `json.load` reads it."""
     text = read_text(path, limit)
@@ -121,6 +129,12 @@ def read_kernel(path: Path | str, limit: int = -1) -> str | None:
             return file.read(limit).strip()
     except (OSError, ValueError):
         return None
+
+
+def read_number(path: Path) -> int | None:
+    """A file of /sys that holds a count; None for any other word, such as a cgroup's "max"."""
+    text = read_kernel(path) or ""
+    return int(text) if text.isdecimal() else None
 
 
 def working_folder() -> Path:

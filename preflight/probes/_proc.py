@@ -106,6 +106,11 @@ def sockets(connected: bool = False) -> Iterator[Socket]:
                     break
 
 
+def unescape(field: str) -> str:
+    """A path in a table of mounts, where a space is written in octal."""
+    return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field)
+
+
 def user_name(uid: int) -> str:
     try:
         return pwd.getpwuid(uid).pw_name

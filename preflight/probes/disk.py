@@ -13,6 +13,7 @@ from preflight.facts.training import Training
 from preflight.files import read_kernel
 from preflight.model.settings import repository_folder
 from preflight.plugins import Unavailable, probe
+from preflight.probes import _proc
 
 
 @probe
@@ -58,7 +59,7 @@ def _mount_of(path: Path) -> tuple[str, str]:
     real, found = Path(os.path.realpath(path)), ("/", "")
     for line in (read_kernel("/proc/self/mounts") or "").splitlines():
         _, point, kind, *_ = line.split(" ")
-        point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), point)
+        point = _proc.unescape(point)
         if f"{real}/".startswith(point.rstrip("/") + "/") and len(point) >= len(found[0]):
             found = point, kind
     return found

@@ -9,8 +9,9 @@ from typing import Any
 
 from preflight.facts.host import Cgroups, Host, HostMemory, Login, MemoryLimit
 from preflight.facts.request import Environ
-from preflight.files import read_kernel
+from preflight.files import read_kernel, read_number
 from preflight.plugins import Unavailable, probe
+from preflight.probes import _proc
 
 UNLIMITED = 2**62  # version 1 writes nearly 2**63 for no limit
 
@@ -49,7 +50,7 @@ def read_cgroups(membership: str, mounts: str) -> Cgroups:
         fields, _, system = line.partition(" - ")
         kind, *_, options = system.split(" ")
         if kind in ("cgroup", "cgroup2"):
-            root, point = (re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), f) for f in fields.split(" ")[3:5])
+            root, point = map(_proc.unescape, fields.split(" ")[3:5])
             mounted |= dict.fromkeys(options.split(",") if kind == "cgroup" else [""], (root, Path(point)))
 
     def folders(controller: str) -> tuple[Path, ...]:
@@ -89,38 +90,45 @@ def _zfs_cache() -> int:
 
 
 def _number(folder: Path, name: str) -> int | None:
-    text = read_kernel(folder / name) or ""
-    return int(text) if text.isdecimal() and int(text) < UNLIMITED else None
+    number = read_number(folder / name)
+    return number if number is not None and number < UNLIMITED else None
 
 
 def _limits(folders: tuple[Path, ...]) -> Iterator[MemoryLimit]:
     for folder in folders:
-        stat = counters(folder / "memory.stat")
         if folder != folders[0] and _number(folder, "memory.use_hierarchy") == 0:
             continue  # in version 1, such a group's limit doesn't reach its children
         if (usage := _number(folder, "memory.current")) is not None:
-            limit, swap = _number(folder, "memory.max"), _number(folder, "memory.swap.max")
-            swap = swap and swap - (_number(folder, "memory.swap.current") or 0)
-            cache = sum(stat.get(name, 0) for name in ("active_file", "inactive_file", "slab_reclaimable"))
-            if (high := _number(folder, "memory.high")) is not None and (limit is None or high < limit):
-                yield MemoryLimit(path=str(folder), limit=high, used=max(usage - cache, 0), throttles=True)
+            yield from _version_2_limits(folder, usage)
         else:
-            usage, limit = _number(folder, "memory.usage_in_bytes") or 0, _number(folder, "memory.limit_in_bytes")
-            both = _number(folder, "memory.memsw.limit_in_bytes")
-            if folder == folders[-1] and (hidden := stat.get("hierarchical_memory_limit", UNLIMITED)) < (
-                limit or UNLIMITED
-            ):
-                limit = hidden  # set above what this container may see
-            swap = both and limit and both - limit
-            cache = stat.get("total_active_file", 0) + stat.get("total_inactive_file", 0)
-            cache += _number(folder, "memory.kmem.usage_in_bytes") or 0  # where large, it is dentries and inodes
-        if limit is not None:
-            yield MemoryLimit(
-                path=str(folder),
-                limit=limit,
-                used=max(usage - cache, 0),
-                swap=UNLIMITED if swap is None else max(swap, 0),
-            )
+            yield from _version_1_limits(folder, topmost=folder == folders[-1])
+
+
+def _version_2_limits(folder: Path, usage: int) -> Iterator[MemoryLimit]:
+    stat, limit = counters(folder / "memory.stat"), _number(folder, "memory.max")
+    used = usage - sum(stat.get(name, 0) for name in ("active_file", "inactive_file", "slab_reclaimable"))
+    if (high := _number(folder, "memory.high")) is not None and (limit is None or high < limit):
+        yield MemoryLimit(path=str(folder), limit=high, used=max(used, 0), throttles=True)
+    if limit is not None:
+        swap = _number(folder, "memory.swap.max")
+        yield _hard_limit(folder, limit, used, swap and swap - (_number(folder, "memory.swap.current") or 0))
+
+
+def _version_1_limits(folder: Path, topmost: bool) -> Iterator[MemoryLimit]:
+    stat, limit = counters(folder / "memory.stat"), _number(folder, "memory.limit_in_bytes")
+    inherited = stat.get("hierarchical_memory_limit", UNLIMITED)
+    if topmost and inherited < (limit or UNLIMITED):
+        limit = inherited  # set above what this container may see
+    if limit is not None:
+        cache = stat.get("total_active_file", 0) + stat.get("total_inactive_file", 0)
+        cache += _number(folder, "memory.kmem.usage_in_bytes") or 0  # where large, it is dentries and inodes
+        usage, both = _number(folder, "memory.usage_in_bytes") or 0, _number(folder, "memory.memsw.limit_in_bytes")
+        yield _hard_limit(folder, limit, usage - cache, both and limit and both - limit)
+
+
+def _hard_limit(folder: Path, limit: int, used: int, swap: int | None) -> MemoryLimit:
+    swap = UNLIMITED if swap is None else max(swap, 0)
+    return MemoryLimit(path=str(folder), limit=limit, used=max(used, 0), swap=swap)
 
 
 @probe

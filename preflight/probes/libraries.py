@@ -1,14 +1,13 @@
 """Reads in the installed transformers and flash-attn what no version number tells."""
 
 import re
-from pathlib import Path
 
 from preflight.facts.libraries import FlashAttentionBuild, TransformersCode
 from preflight.facts.model import Model
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.script import Script
 from preflight.facts.training import Training
-from preflight.files import BadFile, read_bytes
+from preflight.files import read_if_possible
 from preflight.plugins import NotApplicable, probe
 from preflight.probes import _elf
 
@@ -26,26 +25,21 @@ def transformers_code(python: PythonEnv, training: Training, model: Model | None
     config = model.config if model and "auto_map" not in model.config else {}  # with it, the model brings its code
     kind = config.get("model_type")
     kind = kind if isinstance(kind, str) and re.fullmatch(r"[\w-]+", kind) else None
-    tables = "".join(_source(folder / name) for name in TYPE_TABLES) if kind else ""
+    tables = "".join(read_if_possible(folder / name) for name in TYPE_TABLES) if kind else ""
     composite = any(isinstance(value, dict) and "model_type" in value for value in config.values())
     named = [name for name in training.fsdp.layers if name.endswith(("Layer", "Block"))]
     module = (kind or "").replace("-", "_")
-    code = _source(folder / f"models/{module}/modeling_{module}.py") if kind and named and not composite else ""
+    code = (
+        read_if_possible(folder / f"models/{module}/modeling_{module}.py") if kind and named and not composite else ""
+    )
     adapted = training.tuning != "full" and training.gradient_checkpointing and training.strategy == "ddp"
-    base = _source(folder / "modeling_utils.py") if adapted else ""
+    base = read_if_possible(folder / "modeling_utils.py") if adapted else ""
     return TransformersCode(
         unknown_type=kind if '"gpt2"' in tables and f'"{kind}"' not in tables else None,
         absent_layers=tuple(name for name in named if code and not re.search(rf"\b{re.escape(name)}\b", code)),
         layers=tuple(re.findall(r"(?m)^class (\w+(?:Layer|Block))\(", code)),
         reentrant="def gradient_checkpointing_enable" in base and '"use_reentrant": False' not in base,
     )
-
-
-def _source(path: Path) -> str:
-    try:
-        return read_bytes(path).decode(errors="replace")
-    except BadFile:
-        return ""
 
 
 @probe

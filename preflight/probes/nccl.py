@@ -9,7 +9,7 @@ from preflight.facts.job import Job
 from preflight.facts.nccl import NcclConf, NcclLibrary, NcclSearch, NcclSettings
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.request import Environ
-from preflight.files import BadFile, read_bytes
+from preflight.files import read_if_possible
 from preflight.plugins import NotApplicable, Unavailable, probe
 from preflight.probes import _elf
 from preflight.text import version_of
@@ -55,7 +55,7 @@ def nccl_conf(environ: Environ, library: NcclLibrary | None) -> NcclConf:
     entries, ignored = [], []
     version = library.version if library else CONF_FILE_SINCE
     for path in _conf_files(environ, version):
-        for line in _lines(path):
+        for line in read_if_possible(path).split("\n"):
             line = line.removesuffix("\r") if version >= CRLF_SINCE else line
             if setting := re.match(r"(NCCL_\w+)=(.*)", line):
                 entries.append((setting[1], setting[2], str(path)))
@@ -98,7 +98,7 @@ def _preloaded(environ: Environ) -> Path | None:
 
 def _pin(python: PythonEnv) -> tuple[str, str] | None:
     package = python.packages.get("torch")
-    text = "\n".join(_lines(package.metadata / "METADATA")) if package and package.metadata else ""
+    text = read_if_possible(package.metadata / "METADATA") if package and package.metadata else ""
     found = re.search(r"(?m)^Requires-Dist: (nvidia.nccl.cu\d+) ?\(?== ?([\d.]+)", text)
     return (found[1].replace("_", "-"), found[2]) if found else None
 
@@ -112,11 +112,3 @@ def _conf_files(environ: Environ, version: tuple[int, ...]) -> list[Path]:
     except KeyError:
         return [system]
     return [home / ".nccl.conf", system]
-
-
-def _lines(path: Path) -> list[str]:
-    """NCCL passes over a file that it can't open."""
-    try:
-        return read_bytes(path).decode(errors="replace").split("\n")
-    except (BadFile, Unavailable):
-        return []

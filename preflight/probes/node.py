@@ -10,7 +10,7 @@ from pathlib import Path
 from preflight.facts.host import Cgroups
 from preflight.facts.node import Cpus, Limits, Rdma, RdmaPort, SharedMemory
 from preflight.facts.request import Environ
-from preflight.files import read_kernel
+from preflight.files import read_kernel, read_number
 from preflight.plugins import probe
 from preflight.probes import _elf
 
@@ -71,9 +71,9 @@ def limits(cgroups: Cgroups | None) -> Limits:
     memlock, memlock_hard = _rlimit(resource.RLIMIT_MEMLOCK)
     open_files, open_files_hard = _rlimit(resource.RLIMIT_NOFILE)
     groups = [
-        (most, _number(folder / "pids.current") or 0)
+        (most, read_number(folder / "pids.current") or 0)
         for folder in (cgroups.pids if cgroups else ())
-        if (most := _number(folder / "pids.max")) is not None
+        if (most := read_number(folder / "pids.max")) is not None
     ]
     pids_max, pids_used = min(groups, key=lambda group: group[0] - group[1]) if groups else (None, 0)
     return Limits(
@@ -91,11 +91,6 @@ def limits(cgroups: Cgroups | None) -> Limits:
 
 def _rlimit(kind: int) -> list[int | None]:
     return [None if value == resource.RLIM_INFINITY else value for value in resource.getrlimit(kind)]
-
-
-def _number(file: Path) -> int | None:
-    text = read_kernel(file) or ""
-    return int(text) if text.isdecimal() else None
 
 
 @probe

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from preflight.facts.packages import Requirements, Unmet
 from preflight.facts.python import PythonEnv
+from preflight.files import read_kernel
 from preflight.plugins import probe
 from preflight.text import KiB, version_of
 
@@ -63,8 +64,4 @@ def _satisfies(version: str, wanted: str) -> bool:
 
 
 def _start(path: Path) -> str:
-    try:
-        with open(path, encoding="utf-8", errors="replace") if os.path.isfile(path) else open(os.devnull) as file:
-            return file.read(128 * KiB)
-    except OSError:
-        return ""
+    return (read_kernel(path, 128 * KiB) or "") if os.path.isfile(path) else ""

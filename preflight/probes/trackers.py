@@ -1,11 +1,7 @@
 """The experiment trackers that the job will start: whether each has a key, and whether its server answers."""
 
-import contextlib
-import os
 import re
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Mapping
 
 from preflight.facts.job import Job
 from preflight.facts.python import PythonEnv
@@ -13,21 +9,11 @@ from preflight.facts.request import Deadline, Options
 from preflight.facts.script import Script
 from preflight.facts.services import Trackers, TrackerState
 from preflight.facts.training import Training
-from preflight.files import BadFile, read_text
 from preflight.model.settings import HubSettings, is_true
-from preflight.plugins import Unavailable, probe
+from preflight.plugins import probe
+from preflight.probes._tracker_settings import READERS
 
 REPORTS_TO_NONE = (5,)  # before this transformers, report_to is every tracker that is installed
-# The default server, from which version on [wandb sdk/wandb_settings.py, sdk/lib/urls.py].
-WANDB_SERVERS = (((0, 31), "https://api.forge.coreweave.com"), ((0,), "https://api.wandb.ai"))
-WANDB_KEYS = ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "WANDB_ANONYMOUS")
-
-
-class Plan(NamedTuple):
-    """What a tracker would do. The reader of one that stays on this machine gives None instead."""
-
-    url: str = ""  # empty where it is not known
-    keyed: bool = True
 
 
 @probe
@@ -101,71 +87,3 @@ def _contact(
             state = state._replace(host=host_of(url))
             states.append(state._replace(error=error) if reply.tried else state._replace(unasked=error))
     return tuple(states)
-
-
-def _text(path: Path) -> str:
-    with contextlib.suppress(BadFile, Unavailable):
-        return read_text(path)
-    return ""
-
-
-def _pairs(*paths: Path) -> dict[str, str]:
-    """The `name = value` lines of INI and .env files, in lower case; a later file overrules."""
-    lines = (line.partition("=") for path in paths for line in _text(path).splitlines())
-    return {name.strip().lower(): value.strip().strip("'\"") for name, equals, value in lines if equals}
-
-
-def _variables(settings: HubSettings, prefix: str) -> dict[str, str]:
-    found = settings.env.items()
-    return {name.removeprefix(prefix).lower(): value for name, value in found if name.startswith(prefix) and value}
-
-
-def _wandb(settings: HubSettings, version: tuple[int, ...]) -> Plan | None:
-    env, root = settings.env, settings.expand(settings.env.get("WANDB_DIR", "."))
-    everywhere = settings.expand(env.get("WANDB_CONFIG_DIR", "~/.config/wandb")) / "settings"
-    values = _pairs(everywhere, root / "wandb/settings", root / ".wandb/settings") | _variables(settings, "WANDB_")
-    if values.get("mode") in ("offline", "dryrun", "disabled"):
-        return None
-    url = values.get("base_url") or next(server for since, server in WANDB_SERVERS if version >= since)
-    hosts = {url.partition("://")[2].partition("/")[0], "default"}
-    hosts |= {"api.wandb.ai"} if "forge.coreweave.com" in url else set()
-    netrc = _text(settings.expand(env.get("NETRC", "~/.netrc"))) or _text(settings.expand("~/_netrc"))
-    return Plan(url, bool(any(map(env.get, WANDB_KEYS)) or values.get("api_key") or hosts & {*netrc.split()}))
-
-
-def _mlflow(settings: HubSettings, version: tuple[int, ...]) -> Plan | None:
-    uri = settings.env.get("MLFLOW_TRACKING_URI", "")
-    return Plan(f"{uri.rstrip('/')}/health") if uri.startswith(("http://", "https://")) else None
-
-
-def _comet(settings: HubSettings, version: tuple[int, ...]) -> Plan | None:
-    files = (settings.env.get("COMET_CONFIG"), "~/.comet.config", ".comet.config", ".env")
-    pairs = _pairs(*(settings.expand(file) for file in files if file))
-    values = {name.removeprefix("comet_"): value for name, value in pairs.items()} | _variables(settings, "COMET_")
-    if values.get("mode", "").lower() in ("offline", "disabled") or not is_true(values.get("start_online", True)):
-        return None
-    key = values.get("api_key", "")
-    usual = "" if "*" in key else "https://www.comet.com"  # such a key names its own server
-    return Plan(values.get("url_override", usual), bool(key))
-
-
-def _neptune(settings: HubSettings, version: tuple[int, ...]) -> Plan | None:
-    local = settings.env.get("NEPTUNE_MODE") in ("offline", "debug")
-    return None if local else Plan(keyed=bool(settings.env.get("NEPTUNE_API_TOKEN")))
-
-
-def _clearml(settings: HubSettings, version: tuple[int, ...]) -> Plan | None:
-    env = settings.env
-    configured = os.path.exists(settings.expand(env.get("CLEARML_CONFIG_FILE", "~/clearml.conf")))
-    plan = Plan(env.get("CLEARML_API_HOST", ""), configured or "CLEARML_API_ACCESS_KEY" in env)
-    return None if is_true(env.get("CLEARML_OFFLINE_MODE")) else plan
-
-
-# By the name in report_to: the distributions that bring it, and its reader.
-READERS: dict[str, tuple[tuple[str, ...], Callable[[HubSettings, tuple[int, ...]], Plan | None]]] = {
-    "wandb": (("wandb",), _wandb),
-    "mlflow": (("mlflow", "mlflow-skinny"), _mlflow),
-    "comet_ml": (("comet-ml",), _comet),
-    "neptune": (("neptune",), _neptune),
-    "clearml": (("clearml",), _clearml),
-}
