@@ -33,7 +33,7 @@ def right_libcuda(
     if cuda.version is None:
         yield failed(
             "libcuda.so.1 is not installed here",
-            cause="torch would find no GPU, though nvidia-smi works.",
+            cause="The job would find no GPU, though nvidia-smi works.",
             fix="On a bare host, an admin installs the driver's CUDA libraries. Start a container with:\n"
             "  -e NVIDIA_DRIVER_CAPABILITIES=compute,utility",
             fault="environment",
@@ -68,7 +68,7 @@ def driver_serves_torch(
     yield flagged(
         f"torch needs driver {needed} or newer, not {gpus.driver}",
         certain=not python.may_change,
-        cause=f"torch {torch.version} is built for CUDA {dotted(torch.cuda)}, and this driver serves up to "
+        cause=f"The job's torch {torch.version} is built for CUDA {dotted(torch.cuda)}, and this driver serves up to "
         f'{dotted(served)}. It would say "The NVIDIA driver on your system is too old" and find no GPU.',
         fix=f"{_reinstall(python, gpus.devices, served)}\nOr an admin upgrades the driver. On data-centre GPUs, "
         f"the package cuda-compat-{torch.cuda[0]}-{torch.cuda[1]} on LD_LIBRARY_PATH works too.",
@@ -83,7 +83,7 @@ def torch_has_code(
 ) -> Iterator[Finding]:
     """torch holds kernels for each GPU."""
     own, sure = judged_gpus(gpus, job, script) if uses_gpus(job, script) else ((), False)
-    without = [gpu for gpu in own if gpu.capability and not kernels.native(gpu.capability)]
+    without = [gpu for gpu in own if gpu.capability and not kernels.native(gpu.capability, torch.cuda)]
     if not without:
         return
     major, minor = capability = without[0].capability or (0, 0)

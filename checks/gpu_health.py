@@ -137,7 +137,7 @@ def _broken_driver(driver: Driver, cuda: CudaDriver | None, needs_nvml: bool) ->
         return unknown(str(driver.problem))
     return warned(
         str(driver.problem),
-        cause="NCCL needs NVML. The library may be missing, or be the toolkit's stub.",
+        cause="NCCL needs NVML. It may be missing, be the toolkit's stub, or have no access to /dev/nvidia*.",
         fix="Take any stubs folder out of LD_LIBRARY_PATH. Start a container with:\n"
         "  -e NVIDIA_DRIVER_CAPABILITIES=compute,utility",
         fault="environment",

@@ -113,6 +113,10 @@ def _too_large(
     parts = listing(f"{name} {size(need.parts[name])}" for name in largest)
     outcome = "would" if certain else "will probably" if need.free.expected > free else "may"
     cause = f'The job {outcome} end in "CUDA out of memory". Its peak is in the {need.phase}: {parts}.'
+    training = workload.training
+    limited = training.seq_len and training.certain("seq_len") and not training.packed
+    if not certain and limited and largest[0] in ("activations", "logits"):
+        cause += f" That is if sequences reach the limit of {training.seq_len} tokens."
     fix = smallest_change(workload, job, Room(free, memory.headroom if memory else None), Room(gpu=free), idle)
     where = "the GPUs have" if is_spread(workload) else f"GPU {gpu.index} has"
     return flagged(

@@ -72,6 +72,8 @@ def _reason(workload: Workload, phase: str) -> str:
         return f"Offload keeps {size(offloaded)} in host RAM."
     if phase == "loading" and host.preparing(setup) > host.loading(setup):
         return "Before FSDP shards the weights, accelerate makes an fp32 copy of them on the host."
+    if phase == "loading" and host.fills_zeros(workload):
+        return "In this transformers, every rank holds a whole model in spite of cpu_ram_efficient_loading."
     if phase == "loading" and (loading := host.loading(setup)):
         loaders = host.loaders(setup)
         each = f"{size(loading / loaders)}{' each' * (loaders > 1)}"

@@ -37,7 +37,8 @@ def nccl_interface(
     across = _across_machines(job, master)
     chosen = interfaces.for_nccl(settings, library.version if library else None)
     best, wanted = _best(interfaces, master), settings.values.get(NCCL, "")
-    origin = f" in {settings.files[NCCL]}" if NCCL in settings.files else ""
+    file = settings.files.get(NCCL) or (job and job.sources.get(f"${NCCL}"))
+    origin = f" in {file}" if file else ""
     if chosen and rehearsal and rehearsal.proves(between_nodes=across):
         yield passed(f"NCCL worked over {chosen[0]}")
     elif not chosen:
@@ -49,7 +50,7 @@ def nccl_interface(
             certain=bool(job and job.distributed),
             cause='NCCL would stop with "Bootstrap : no socket interface found", even on one node. '
             f"Those with an address: {listing(usable) or 'none'}.",
-            **_use(NCCL, best),
+            **_use(NCCL, best, job),
         )
     elif trouble := _trouble(chosen[0], best, across, len(wanted) > 1, master):
         why = (
@@ -61,7 +62,7 @@ def nccl_interface(
             f"NCCL would use {chosen[0]}, {trouble}",
             certain=across and (chosen[0].loopback or not chosen[0].running),
             cause=f"{why} The ranks would hang, or fail to connect, in the first collective.",
-            **_use(NCCL, best),
+            **_use(NCCL, best, job),
         )
     else:
         notes = (f"its socket transport may also use {listing(chosen[1:])}",) if chosen[1:] else ()
@@ -104,8 +105,10 @@ def _best(interfaces: Interfaces, master: Master | None) -> Interface | None:
     return next((each for each in candidates if each and each.running and not each.loopback), None)
 
 
-def _use(variable: str, best: Interface | None) -> dict[str, Any]:
+def _use(variable: str, best: Interface | None, job: Job | None) -> dict[str, Any]:
     value = ("=" if variable == NCCL else "") + (best.name if best else "lo")  # NCCL's = asks for the exact name
+    if file := job and job.sources.get(f"${variable}"):  # the launcher's file overrules the environment
+        return {"fix": f"Name the right one in {quote(file)}:\n  {variable}={value}", "fault": "environment"}
     fix = f"Name the right one:\n  export {variable}={quote(value)}"
     return {"fix": fix, "fault": "environment", "data": {"set": {variable: value}} if best else {}}
 
@@ -123,7 +126,7 @@ def gloo_interface(
             f"{GLOO} names {listing(absent)}, which has no address here",
             certain=job.distributed and uses_gloo(job, None),  # the script's own group may not be reached
             cause=f'Gloo takes exact names, and would stop with "Unable to find address". Here: {listing(usable)}.',
-            **_use(GLOO, best),
+            **_use(GLOO, best, job),
         )
     elif (
         len(wanted) <= 1
@@ -136,7 +139,7 @@ def gloo_interface(
             certain=False,
             cause=f"It binds to this machine's name, {name.lookup.name}, "
             f"which resolves to {listing(name.lookup.addresses) or 'nothing'}.",
-            **_use(GLOO, best),
+            **_use(GLOO, best, job),
         )
     else:
         yield passed(f"gloo will use {wanted if len(wanted) > 1 else 'the address of the host name'}")

@@ -47,7 +47,7 @@ def printable(text: str) -> str:
 def quote(word: object) -> str:
     """One shell word that is safe to paste and to print."""
     text = str(word)
-    if re.fullmatch(r"[\w@%+=:,./-]+", text, re.ASCII):
+    if re.fullmatch(r"(?!=)[\w@%+=:,./-]+", text, re.ASCII):  # zsh expands a leading =
         return text
     if text.isprintable():
         return "'" + text.replace("'", "'\"'\"'") + "'"

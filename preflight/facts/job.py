@@ -78,7 +78,7 @@ class Job:
     env: Mapping[str, str] = field(default_factory=dict, repr=False)  # as the ranks will see it
     accelerate: AccelerateSettings | None = None
     framework: str | None = None  # such as "axolotl"
-    sources: Mapping[str, str] = field(default_factory=dict)  # where each field's value came from
+    sources: Mapping[str, str] = field(default_factory=dict)  # of each field, and of a $VARIABLE that a file sets
 
     @property
     def world_size(self) -> int | None:

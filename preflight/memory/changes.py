@@ -74,6 +74,10 @@ def eight_bit_optimizer(plan: Plan) -> Plan | None:
     return plan.after("8-bit Adam", line, result=True, optimizer="adamw_bnb_8bit")
 
 
+def shorter_sequences(plan: Plan, length: int) -> Plan:
+    return plan.after(f"a limit of {length} tokens", plan.spelled("seq_len", length), result=True, seq_len=length)
+
+
 def lora(plan: Plan) -> Plan | None:
     if plan.workload.training.tuning != "full":
         return None

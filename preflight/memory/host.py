@@ -1,5 +1,6 @@
 """What one node's ranks hold in host RAM. Pages mapped from a file are shared and give way, so they don't count."""
 
+from preflight.facts.workload import Workload
 from preflight.memory.setup import WIDTH, Setup, loaded_dtype, stored_dtype
 from preflight.memory.states import base_weights, optimizer_bytes, shards
 from preflight.memory.versions import since
@@ -30,13 +31,17 @@ def loaders(setup: Setup) -> int:
     return 1 if alone else workload.ranks
 
 
+def fills_zeros(workload: Workload) -> bool:
+    """Whether the ranks that should stay empty each hold a whole model."""
+    efficient = workload.training.strategy == "fsdp" and workload.training.fsdp.cpu_ram_efficient_loading
+    affected = since(workload, "other FSDP ranks fill zeros") and not since(workload, "other FSDP ranks stay empty")
+    return efficient and affected
+
+
 def loading(setup: Setup) -> float:
-    workload, training = setup.workload, setup.training
-    load = one_load(setup) * loaders(setup)
-    if training.strategy != "fsdp" or setup.quantized or not training.fsdp.cpu_ram_efficient_loading:
-        return load
-    zeros = since(workload, "other FSDP ranks fill zeros") and not since(workload, "other FSDP ranks stay empty")
-    return max(load, setup.shape.parameters * setup.loaded * (workload.ranks - 1) * zeros)
+    zeros = fills_zeros(setup.workload) and not setup.quantized
+    whole = setup.shape.parameters * setup.loaded
+    return max(one_load(setup) * loaders(setup), whole * (setup.workload.ranks - 1) * zeros)
 
 
 def preparing(setup: Setup) -> float:

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from preflight.facts.training import DeepSpeed, Fsdp
+from preflight.memory.host import fills_zeros
 from preflight.memory.plan import Plan
-from preflight.memory.versions import since
-from preflight.text import quote
+from preflight.memory.versions import CHANGES, since
+from preflight.text import dotted, quote
 
 
 def _zero(plan: Plan, **settings: Any) -> DeepSpeed:
@@ -99,25 +100,32 @@ def lean_load(plan: Plan) -> Plan | None:
             return None
         line = 'from_pretrained(..., device_map={"": int(os.environ.get("LOCAL_RANK", 0))})'
         return plan.after("loading straight to the GPU", line, device_map="device")
+    if fills_zeros(workload):
+        mended = CHANGES["other FSDP ranks stay empty"][1]
+        newer = plan._replace(workload=replace(workload, transformers=mended))
+        return newer.after(f"transformers {dotted(mended)}", f"pip install 'transformers>={dotted(mended)}'")
     if training.fsdp.cpu_ram_efficient_loading or not since(workload, "FSDP can load on one rank"):
         return None
     settings = '"cpu_ram_efficient_loading": true, "sync_module_states": true'
     lines = [plan.accelerate("fsdp_cpu_ram_efficient_loading", "true") or f"{settings}  # in fsdp_config"]
-    flag = plan.argument("fsdp_config", "fsdp.json")
+    flag = plan.argument("fsdp_config", "fsdp-lean.json")
     if flag and not plan.job.accelerate and not training.arguments.get("fsdp_config"):
-        lines = [f"echo '{{{settings}}}' > fsdp.json", flag]
+        lines = [f"echo '{{{settings}}}' > fsdp-lean.json", flag]
     return plan.after("loading on one rank", *lines, fsdp=replace(training.fsdp, cpu_ram_efficient_loading=True))
 
 
 def partitioned_load(plan: Plan) -> Plan | None:
     """ZeRO-3 builds the model in shards, where no other way of loading spares the host."""
     workload, training = plan.workload, plan.workload.training
-    line = plan.argument("deepspeed", "zero3.json")
+    line = plan.argument("deepspeed", "zero3-lean.json")
     if not line or training.deepspeed or workload.world == 1 or workload.on_cpu or training.tuning == "qlora":
         return None
     zero = {"stage": 3, "stage3_gather_16bit_weights_on_model_save": True}
     config: dict[str, Any] = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
     config |= {"fp16": {"enabled": "auto"}, "bf16": {"enabled": "auto"}, "zero_optimization": zero}
-    lines = f"echo '{json.dumps(config)}' > zero3.json", line + "  # in place of fsdp" * (training.strategy == "fsdp")
+    lines = (
+        f"echo '{json.dumps(config)}' > zero3-lean.json",
+        line + "  # in place of fsdp" * (training.strategy == "fsdp"),
+    )
     used = DeepSpeed(config=config, zero_init=True)
     return plan.after("DeepSpeed's ZeRO-3", *lines, strategy="zero3", deepspeed=used, offload="none")

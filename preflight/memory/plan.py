@@ -50,7 +50,8 @@ class Plan(NamedTuple):
 
 
 Change = Callable[[Plan], Plan | None]
-OPTIONS = "micro_batch gradient_checkpointing fused_loss strategy offload optimizer tuning weights_dtype".split()  # noqa: SIM905
+OPTIONS = ("micro_batch", "seq_len", "gradient_checkpointing", "fused_loss", "strategy", "offload", "optimizer",
+           "tuning", "weights_dtype")  # fmt: skip
 
 
 def _option(name: str, value: object) -> str:

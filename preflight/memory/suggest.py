@@ -13,6 +13,7 @@ from preflight.memory.plan import Change, Plan
 from preflight.text import listing
 
 LARGEST_BATCH = 4096
+SHORTER = (32768, 16384, 8192, 4096, 2048)
 GPUS_IN_A_NODE, MOST_NODES = 8, 16
 
 
@@ -96,6 +97,9 @@ def _ladder(workload: Workload, room: Room) -> Iterator[list[tuple[Change, ...]]
         yield [(changes.eight_bit_optimizer,), (halve, changes.eight_bit_optimizer)]
     yield [(changes.lora,), (halve, changes.lora), (shard, changes.lora), (shard, halve, changes.lora)]
     yield [(changes.qlora,)]
+    if steps_too_large:
+        lengths = (length for length in SHORTER if length < (training.seq_len or 0))
+        yield [(partial(changes.shorter_sequences, length=length),) for length in lengths]
 
 
 def _for_steps(workload: Workload, room: Room) -> Room:

@@ -33,9 +33,16 @@ def interfaces() -> Interfaces:
         state = states.get(name.partition(":")[0])
         flags = state.flags.split(",") if state else ["up", "running"]
         mtu = state.mtu if state else None
-        found.append(Interface(name=name, addresses=addresses, up="up" in flags, running="running" in flags, mtu=mtu))
+        running = "running" in flags or _has_carrier(name.partition(":")[0])
+        found.append(Interface(name=name, addresses=addresses, up="up" in flags, running=running, mtu=mtu))
     route = re.search(r"(?m)^(\S+)\t00000000\t", read_kernel("/proc/net/route") or "")
     return Interfaces(all=tuple(found), default_route=route[1] if route else None)
+
+
+def _has_carrier(name: str) -> bool:
+    """IFF_RUNNING follows the carrier up to a second late, as in a container that has just started."""
+    carrier, dormant = ((read_kernel(f"/sys/class/net/{name}/{file}") or "").strip() for file in ("carrier", "dormant"))
+    return carrier == "1" and dormant != "1"
 
 
 def resolve(name: str, options: Options, deadline: Deadline) -> Lookup:

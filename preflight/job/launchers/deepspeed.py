@@ -61,8 +61,8 @@ def read_deepspeed(words: Sequence[str], context: Context) -> Launch:
     problems += _miscounted(slots, context) if not listed and include else []
     if slots:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, slots))
-    if len(hosts) > 1 and not values.get("no_ssh"):
-        env |= _environment_files(context)
+    exported = _environment_files(context) if len(hosts) > 1 and not values.get("no_ssh") else {}
+    env |= {key: value for key, (value, _) in exported.items()}
     job = Job(
         launcher=Launcher(
             name="deepspeed",
@@ -83,7 +83,8 @@ def read_deepspeed(words: Sequence[str], context: Context) -> Launch:
         rendezvous_timeout=1800,
         devices_note=note,
         env=env,
-        sources={"master_port": "--master_port"} if "master_port" in values else {},
+        sources={f"${key}": file for key, (_, file) in exported.items()}
+        | ({"master_port": "--master_port"} if "master_port" in values else {}),
     )
     if here is None:
         job = replace(job, doubt="this machine's name is not in the hostfile")
@@ -243,7 +244,8 @@ def _this_host(hosts: list[str], values: Mapping[str, Any], context: Context) ->
     return next(mine, None)
 
 
-def _environment_files(context: Context) -> dict[str, str]:
+def _environment_files(context: Context) -> dict[str, tuple[str, str]]:
+    """Each variable's value, and the file that gives it."""
     variables = {}
     name = context.environ.variables.get("DS_ENV_FILE", ".deepspeed_env")
     for path in filter(os.path.isfile, (context.environ.home / name, context.environ.cwd / name)):
@@ -259,5 +261,5 @@ def _environment_files(context: Context) -> dict[str, str]:
                     cause="The launcher crashes on such a line, even a blank one or a comment.",
                     fix=f"Delete those lines:\n  sed -i '/=/!d' {quote(path)}",
                 )
-            variables[key.strip()] = value.strip().strip("'\"")
+            variables[key.strip()] = value.strip().strip("'\""), str(path)
     return variables
