@@ -147,16 +147,16 @@ def until(condition, seconds=120):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_nothing_is_left_behind(tmp_path, number):
-    env = planted(
-        tmp_path, "before('all_reduce', lambda rank, _: (open(f'/dev/shm/nccl-{rank}', 'w'), time.sleep(999)))"
-    )
+    openmp = "open(f'/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}', 'a')"
+    stall = f"{openmp}, open(f'/dev/shm/nccl-{{rank}}', 'w'), time.sleep(999)"
+    env = planted(tmp_path, f"import os; before('all_reduce', lambda rank, _: ({stall}))")
     with cluster(1) as [host]:
         shm = Path(f"/proc/{host.pid}/root/dev/shm")
         (shm / "nccl-older").touch()
         process = host.start(
             BIN / "preflight", "check", "--live", "--timeout=300", "--", *TORCHRUN, env=env, cwd=tmp_path
         )
-        until(lambda: len(os.listdir(shm)) == 4)
+        until(lambda: len(list(shm.glob("nccl-*"))) == 4)
         with (shm / "nccl-of-another-container").open("w"):
             host.signal(process, number)
             assert "Traceback" not in process.communicate()[1]

@@ -138,6 +138,12 @@ def remove_if_unused(path: str) -> None:
             os.unlink(path)
 
 
+def remove_openmp_mark(pid: int) -> None:
+    """The OpenMP of conda's torch leaves this file behind unless its process exits normally, as ours don't."""
+    with contextlib.suppress(OSError):
+        os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}")
+
+
 def attempt(plan: dict[str, Any]) -> None:
     segments = set(glob.glob(SEGMENTS))
     alive: dict[int, tuple[int, IO[bytes]]] = {}
@@ -157,6 +163,7 @@ def attempt(plan: dict[str, Any]) -> None:
                     ended, status = os.waitpid(pid, os.WNOHANG)
                     if ended:
                         rank, log = alive.pop(pid)
+                        remove_openmp_mark(pid)
                         say(rank=rank, error=describe_end(status, log))
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -164,6 +171,7 @@ def attempt(plan: dict[str, Any]) -> None:
                 os.kill(pid, signal.SIGKILL)
             for pid in alive:
                 os.waitpid(pid, 0)
+                remove_openmp_mark(pid)
             for path in set(glob.glob(SEGMENTS)) - segments:
                 remove_if_unused(path)
 
@@ -174,6 +182,7 @@ def end_with_preflight() -> None:
     hangup.register(0, 0)
     hangup.poll()
     with attempting:
+        remove_openmp_mark(os.getpid())
         os._exit(0)
 
 
@@ -187,6 +196,7 @@ def main() -> None:
     threading.Thread(target=end_with_preflight, daemon=True).start()
     import torch.distributed  # noqa: F401
 
+    remove_openmp_mark(os.getpid())
     orders = os.fdopen(0, "rb", buffering=0)  # a line in a buffer would not wake select
     while True:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
