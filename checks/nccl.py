@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from preflight.facts import rtx40
 from preflight.facts.cuda import CudaDriver, TorchKernels
 from preflight.facts.gpus import Gpu, Gpus
 from preflight.facts.job import Job
@@ -22,9 +23,6 @@ from ._shm import Layout
 FIRST_WITH_CODE = {8: (2, 7, 8), 9: (2, 15, 1), 10: (2, 25, 1), 12: (2, 25, 1)}  # by GPU major [makefiles/common.mk]
 OLDEST_OF_CUDA_13 = (7, 5)
 BAD_ON_SM_120 = (2, 26, 2)  # pytorch#152780
-RTX_40_DRIVER = (550, 40, 7)  # [accelerate utils/environment.py check_cuda_p2p_ib_support]
-ACCELERATE_REFUSES_SINCE, ACCELERATE_ASKS_DRIVER_SINCE = (0, 25, 0), (0, 29, 0)
-RTX_40_SWITCHES = ("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE")
 
 
 @check("nccl")
@@ -146,16 +144,15 @@ def rtx_40(
 ) -> Iterator[Finding]:
     """Older drivers claim peer-to-peer access on RTX 40 cards, where it doesn't work."""
     accelerate = (python and python.version("accelerate")) or ()
-    knows = accelerate >= ACCELERATE_REFUSES_SINCE
-    if len(gpus.devices) < 2 or not any("RTX 40" in gpu.name for gpu in gpus.devices) or not uses_gpus(job, script):
+    knows = accelerate >= rtx40.ACCELERATE_KNOWS
+    if not rtx40.among_several(gpus) or not uses_gpus(job, script):
         return
-    if (knows and job.launcher.name == "accelerate") or may_set(script, *RTX_40_SWITCHES):
+    if (knows and job.launcher.name == "accelerate") or may_set(script, *rtx40.SWITCHES):
         return
-    old_driver = version_of(gpus.driver or "") < RTX_40_DRIVER
     through_accelerate = (training and training.uses_trainer) or (script and script.uses_accelerate)
-    objects = knows and (old_driver or accelerate < ACCELERATE_ASKS_DRIVER_SINCE)
-    refuses = bool(through_accelerate and objects and not all(name in job.env for name in RTX_40_SWITCHES))
-    hangs = old_driver and uses_nccl(job, script) and settings.number("NCCL_P2P_DISABLE") != 1
+    objects = rtx40.accelerate_objects(gpus, accelerate)
+    refuses = bool(through_accelerate and objects and not all(name in job.env for name in rtx40.SWITCHES))
+    hangs = rtx40.old_driver(gpus) and uses_nccl(job, script) and settings.number("NCCL_P2P_DISABLE") != 1
     if refuses or hangs:
         finding = flagged(
             f"RTX 40 cards on driver {gpus.driver} need P2P turned off",

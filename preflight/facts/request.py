@@ -67,3 +67,15 @@ class Environ:
     def path(self, name: str) -> Path:
         """A path as the job would open it."""
         return self.cwd / name
+
+    def expand_user(self, text: str) -> str:
+        return f"{self.home}{text[1:]}" if text == "~" or text.startswith("~/") else text
+
+    @property
+    def cache_home(self) -> Path:
+        return self.path(self.variables.get("XDG_CACHE_HOME") or str(self.home / ".cache"))
+
+    @property
+    def hugging_face_home(self) -> str:
+        """Before it is expanded, which each library does in its own way."""
+        return self.variables.get("HF_HOME", self.variables.get("XDG_CACHE_HOME", "~/.cache") + "/huggingface")

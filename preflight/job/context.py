@@ -1,6 +1,7 @@
 """What a launcher's reader may know, and how it says that the launcher would not start."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from preflight.facts.command import Problem
 from preflight.facts.gpus import Gpus
@@ -23,6 +24,9 @@ class Context:
 
     def version(self, package: str) -> tuple[int, ...] | None:
         return self.python.version(package) if self.python else None
+
+    def with_variables(self, variables: Mapping[str, str]) -> "Context":
+        return replace(self, environ=replace(self.environ, variables=variables))
 
     def visible_gpus(self, env: Mapping[str, str] | None = None) -> int | None:
         return len(self.gpus.visible(self.environ.variables if env is None else env)) if self.gpus else None

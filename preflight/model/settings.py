@@ -60,7 +60,7 @@ class HubSettings:
 
     @property
     def home(self) -> Path:
-        return self.expand(self.env.get("HF_HOME", self.env.get("XDG_CACHE_HOME", "~/.cache") + "/huggingface"))
+        return self.expand(self.environ.hugging_face_home)
 
     def caches(self) -> list[Path]:
         """The cache that the job uses, and then those where its user may have left a model."""
@@ -89,6 +89,5 @@ class HubSettings:
 
     def expand(self, text: str) -> Path:
         """As expanduser and expandvars would in the job."""
-        if text == "~" or text.startswith("~/"):
-            text = f"{self.environ.home}{text[1:]}"
+        text = self.environ.expand_user(text)
         return self.environ.path(re.sub(r"\$(\w+)|\$\{(\w+)\}", lambda m: self.env.get(m[1] or m[2], m[0]), text))

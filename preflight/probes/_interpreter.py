@@ -126,7 +126,7 @@ def _poetry(runner: Runner, environ: Environ) -> Candidates:
     env = environ.variables
     project = _project(environ.path(_option(runner, "-P", "--project", "-C", "--directory"))) or environ.cwd
     mark = base64.urlsafe_b64encode(hashlib.sha256(os.fsencode(os.path.realpath(project))).digest()).decode()[:8]
-    cache = env.get("POETRY_CACHE_DIR") or Path(env.get("XDG_CACHE_HOME") or environ.home / ".cache", "pypoetry")
+    cache = env.get("POETRY_CACHE_DIR") or environ.cache_home / "pypoetry"
     folder = env.get("POETRY_VIRTUALENVS_PATH") or f"{cache}/virtualenvs"
     cached = sorted(glob.glob(f"{glob.escape(folder)}/*-{mark}-py*"), key=os.path.getmtime, reverse=True)
     # `poetry env use` notes its choice there, and that beats an active environment.

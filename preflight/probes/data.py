@@ -45,8 +45,7 @@ def data_files(training: Training, job: Job, environ: Environ, script: Script | 
 
 def _matches(name: str, environ: Environ) -> bool:
     """Whether the script could take it for a pattern, a prefix, a list or a path under ~."""
-    first = name.split(",")[0]
-    first = f"{environ.home}{first[1:]}" if first.startswith("~/") else first
+    first = environ.expand_user(name.split(",")[0])
     pattern = first if first.endswith(SUFFIXES) else f"{first}*"
     return "{" in name or any(glob.iglob(pattern, root_dir=environ.cwd, recursive=True))
 

@@ -6,6 +6,7 @@ import re
 import shutil
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +96,7 @@ def _nvcc(program: Path, env: Mapping[str, str], deadline: Deadline) -> tuple[in
 def _build_root(env: Mapping[str, str], environ: Environ, python: PythonEnv, cuda: tuple[int, int]) -> Path:
     if "TORCH_EXTENSIONS_DIR" in env:
         return environ.path(env["TORCH_EXTENSIONS_DIR"])
-    cache = environ.path(env["XDG_CACHE_HOME"]) if env.get("XDG_CACHE_HOME") else environ.home / ".cache"
+    cache = replace(environ, variables=env).cache_home
     return cache / "torch_extensions" / "py{}{}_cu{}{}".format(*python.python, *cuda)
 
 

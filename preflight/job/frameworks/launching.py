@@ -55,9 +55,5 @@ def require_port(env: Mapping[str, str], nodes: int) -> None:
         )
 
 
-def with_variables(context: Context, variables: Mapping[str, str]) -> Context:
-    return replace(context, environ=replace(context.environ, variables=variables))
-
-
 def _whole(text: str) -> bool:
     return text.strip().isdecimal()

@@ -59,7 +59,7 @@ def launch(command: Program, context: Context) -> Launch:
         return launching.launch_on_ray(command, context, NAME)
     if isinstance(own := settings.get("ENV"), dict):
         env = {str(name): str(value) for name, value in own.items()} | env
-    context = launching.with_variables(context, env)
+    context = context.with_variables(env)
     if "NPROC_PER_NODE" not in env and "NNODES" not in env:
         return launching.launch_alone(command, context, LAUNCHER)
     line = ["torchrun", *launching.torchrun_flags(env, VARIABLES)]

@@ -40,7 +40,7 @@ def launch(command: Program, context: Context) -> Launch:
     settings = _read(list(command.arguments[1:]), context)
     if isinstance(env := settings.get("env"), dict):
         variables = {str(name): str(value) for name, value in env.items()}
-        context = launching.with_variables(context, {**context.environ.variables, **variables})
+        context = context.with_variables({**context.environ.variables, **variables})
     line = ["accelerate", "launch", *_config_flags(settings)]
     for flag in GRAMMAR.flags:
         if flag.name not in THE_SCRIPTS and (settings.find if flag.kind else settings.on)(flag.name):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from preflight.facts import rtx40
 from preflight.facts.command import Problem
 from preflight.facts.job import AccelerateSettings, Job, Launch, Launcher
 from preflight.job.context import Context, Refused
@@ -12,7 +13,7 @@ from preflight.job.launchers.deepspeed import read_deepspeed
 from preflight.job.launchers.flags import Grammar, flags
 from preflight.job.launchers.torchrun import with_rendezvous
 from preflight.plugins import Unavailable
-from preflight.text import listing, quote, version_of
+from preflight.text import listing, quote
 
 
 def _prefixed(prefix: str, names: str) -> str:
@@ -70,8 +71,6 @@ RARELY_A_SCRIPTS = ("main_process_port", "main_process_ip", "multi_gpu", "num_ma
 FLAGS_BEAT_SECTIONS = (1, 5)
 PORT_ZERO_PICKS = (1, 7)
 BUSY_PORT_MOVES = (1, 8)
-SETS_RTX_40_VARIABLES = (0, 25)
-FIRST_DRIVER_WITH_RTX_40_FIX = (550, 40, 7)
 LAUNCHER = Launcher(
     name="accelerate", ranks="--num_processes {}", port="--main_process_port {}", devices="--gpu_ids {}"
 )
@@ -213,11 +212,9 @@ def _environment(values: Mapping[str, Any], mode: str, nodes: int, has_file: boo
             )
         env["CUDA_VISIBLE_DEVICES"] = ids
     env.setdefault("OMP_NUM_THREADS", str(values.get("num_cpu_threads_per_process", 1)))
-    version, gpus = context.version("accelerate"), context.gpus
-    if gpus and mode != "NO" and (not version or version >= SETS_RTX_40_VARIABLES):
-        old_driver = version_of(gpus.driver or "0") < FIRST_DRIVER_WITH_RTX_40_FIX or (version or (1,)) < (0, 29)
-        if old_driver and sum("RTX 40" in gpu.name for gpu in gpus.devices) and len(gpus.devices) > 1:
-            env = {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"} | env
+    version = context.version("accelerate") or GRAMMAR.newest
+    if context.gpus and mode != "NO" and rtx40.accelerate_objects(context.gpus, version):
+        env = dict.fromkeys(rtx40.SWITCHES, "1") | env
     return env
 
 
@@ -272,8 +269,6 @@ def _through_deepspeed(
     }
     chosen["--num_gpus"] = job.nproc_per_node
     words += next(([flag, str(value)] for flag, value in chosen.items() if value), [])
-    inner = read_deepspeed(
-        [*words, "script"], replace(context, environ=replace(context.environ, variables=job.env))
-    ).job
+    inner = read_deepspeed([*words, "script"], context.with_variables(job.env)).job
     assert inner
     return replace(inner, launcher=LAUNCHER, program=job.program, accelerate=job.accelerate)

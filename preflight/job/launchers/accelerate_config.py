@@ -51,9 +51,7 @@ TYPES = ("NO", "DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA", "TPU", "TP")  # and MU
 def find_config(named: str | None, environ: Environ) -> Path | None:
     if named is not None:
         return environ.path(named)
-    cache = environ.variables.get("XDG_CACHE_HOME", "~/.cache")
-    home = environ.variables.get("HF_HOME", f"{cache}/huggingface")
-    folder = environ.home / home[2:] if home.startswith("~/") else environ.path(home)
+    folder = environ.path(environ.expand_user(environ.hugging_face_home))
     default = folder / "accelerate/default_config.yaml"
     return default if os.path.isfile(default) else None
 
