@@ -7,7 +7,7 @@ from preflight.facts.script import Parser, Script
 from preflight.facts.training import Arguments, Training
 from preflight.findings import Finding, failed, flagged, warned
 from preflight.plugins import check
-from preflight.text import listing, quote, shorten
+from preflight.text import closest, listing, quote, shorten
 
 EXITS = 'Every rank would exit at once with "unrecognized arguments", or its like.'
 
@@ -81,10 +81,8 @@ def one_device_per_rank(job: Job, training: Training) -> Iterator[Finding]:
 
 
 def _instead(name: str, known: frozenset[str]) -> str:
-    import difflib
-
-    close = difflib.get_close_matches(name, sorted(known), 1, cutoff=0.75)
-    return f"Remove {quote(name)}" + (f", or use the nearest that there is:\n  {quote(close[0])}" if close else ".")
+    close = closest(name, known, 0.75)
+    return f"Remove {quote(name)}" + (f", or use the nearest that there is:\n  {quote(close)}" if close else ".")
 
 
 def _accepts(parser: Parser, flag: str) -> bool:

@@ -35,6 +35,13 @@ def listing(items: Iterable[object], most: int = 8) -> str:
     return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
 
 
+def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The known word that a mistyped one may stand for."""
+    import difflib
+
+    return next(iter(difflib.get_close_matches(word, known, 1, cutoff)), None)
+
+
 def shorten(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 

@@ -11,6 +11,7 @@ from preflight.model.folder import Folder
 from preflight.model.settings import HubSettings, is_hub_id, repository_folder
 from preflight.model.weights import described
 from preflight.plugins import Unavailable
+from preflight.text import closest
 
 SCALES = {"m": 10**6, "b": 10**9, "t": 10**12}
 UNFETCHED = ("missing", "no-weights")  # in a cache, the job downloads what is lacking
@@ -111,11 +112,9 @@ def absence(path: Path) -> Damage:
 
 
 def _lookalike(path: Path) -> Path | None:
-    import difflib
-
     try:
         names = {entry.name.lower(): entry.name for entry in os.scandir(path.parent) if entry.is_dir()}
     except (OSError, ValueError):
         return None
-    close = difflib.get_close_matches(path.name.lower(), list(names)[:2000], 1, 0.8)
-    return path.parent / names[close[0]] if close else None
+    close = closest(path.name.lower(), list(names)[:2000], 0.8)
+    return path.parent / names[close] if close else None

@@ -11,10 +11,12 @@ from preflight.facts.job import Job, Launch, Launcher, ScriptFile
 from preflight.facts.network import Interfaces
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.request import Environ, Options
+from preflight.job.arguments import truth
 from preflight.job.context import Context, Refused
 from preflight.job.frameworks import read_framework_launch
 from preflight.job.launchers import read_launch, unknown_job
 from preflight.plugins import NotApplicable, Unavailable, probe
+from preflight.text import closest
 
 OVERRIDES = ("nnodes", "nproc_per_node", "master_addr", "master_port")
 CPU_FLAGS = ("--use_cpu", "--use-cpu", "--no_cuda", "--no-cuda")
@@ -73,7 +75,7 @@ def _read(command: Command, options: Options, context: Context) -> Launch:
 def _asks_for_cpu(arguments: tuple[str, ...]) -> bool:
     words = [part for word in arguments for part in word.split("=", 1)]
     pairs = zip(words, [*words[1:], ""], strict=False)
-    return any(word in CPU_FLAGS and value.lower() not in ("false", "0", "no") for word, value in pairs)
+    return any(word in CPU_FLAGS and truth(value) is not False for word, value in pairs)
 
 
 def _with_options(job: Job, options: Options) -> Job:
@@ -123,9 +125,7 @@ def script_file(job: Job, environ: Environ) -> ScriptFile:
     if os.path.exists(path):
         usable = not os.path.isdir(path) or os.path.exists(path / "__main__.py")
         return ScriptFile(name=name, folder=str(environ.cwd), exists=True, usable=usable and os.access(path, os.R_OK))
-    import difflib
-
     beside = os.listdir(path.parent) if os.access(path.parent, os.R_OK) and os.path.isdir(path.parent) else []
-    close = difflib.get_close_matches(path.name, [each for each in beside if each.endswith(".py")][:2000], 1)
-    similar = os.path.join(os.path.dirname(name), close[0]) if close else None
+    close = closest(path.name, [each for each in beside if each.endswith(".py")][:2000])
+    similar = os.path.join(os.path.dirname(name), close) if close else None
     return ScriptFile(name=name, folder=str(environ.cwd), exists=False, usable=False, similar=similar)

@@ -6,6 +6,7 @@ from typing import Any
 
 from preflight.facts.request import Options
 from preflight.settings.table import JOB, SETTINGS
+from preflight.text import closest
 
 PREFIX = "PREFLIGHT_"
 
@@ -15,10 +16,8 @@ class Misuse(ValueError):
 
 
 def no_such(kind: str, name: str, known: Iterable[str]) -> str:
-    import difflib
-
-    close = difflib.get_close_matches(name, list(known), 1)
-    return f"there is no {kind} {name!r}." + (f" Did you mean {close[0]}?" if close else "")
+    close = closest(name, known)
+    return f"there is no {kind} {name!r}." + (f" Did you mean {close}?" if close else "")
 
 
 def parse(name: str, value: object, where: str) -> Any:

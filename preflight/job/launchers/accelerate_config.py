@@ -8,43 +8,17 @@ from typing import Any
 from preflight.facts.request import Environ
 from preflight.files import BadFile, read_json, read_yaml
 from preflight.job.context import Refused
-from preflight.text import listing, quote
+from preflight.text import closest, listing, quote
 
 SECTIONS = ("deepspeed_config", "fsdp_config", "parallelism_config", "megatron_lm_config", "mpirun_config",
             "fp8_config", "dynamo_config")  # fmt: skip
 KEYS = (
-    *SECTIONS,
-    *[
-        "compute_environment",
-        "distributed_type",
-        "mixed_precision",
-        "use_cpu",
-        "debug",
-        "num_processes",
-        "machine_rank",
-        "num_machines",
-        "gpu_ids",
-        "main_process_ip",
-        "main_process_port",
-        "rdzv_backend",
-        "same_network",
-        "main_training_function",
-        "enable_cpu_affinity",
-        "downcast_bf16",
-        "tpu_name",
-        "tpu_zone",
-        "tpu_use_cluster",
-        "tpu_use_sudo",
-        "command_file",
-        "commands",
-        "tpu_vm",
-        "tpu_env",
-        "fp16",
-        "dynamo_backend",
-        "ipex_config",
-        "tp_config",
-    ],
-)
+    *SECTIONS, "compute_environment", "distributed_type", "mixed_precision", "use_cpu", "debug", "num_processes",
+    "machine_rank", "num_machines", "gpu_ids", "main_process_ip", "main_process_port", "rdzv_backend", "same_network",
+    "main_training_function", "enable_cpu_affinity", "downcast_bf16", "tpu_name", "tpu_zone", "tpu_use_cluster",
+    "tpu_use_sudo", "command_file", "commands", "tpu_vm", "tpu_env", "fp16", "dynamo_backend", "ipex_config",
+    "tp_config",
+)  # fmt: skip
 TYPES = ("NO", "DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA", "TPU", "TP")  # and MULTI_*
 
 
@@ -71,13 +45,11 @@ def read_config(path: Path, name: str, certain: bool) -> Mapping[str, Any]:
     except BadFile as error:
         raise Refused(f"{name} {error}", cause="The launcher exits at once.", fix=rewrite) from None
     if certain and (strange := [str(key) for key in config if key not in KEYS]):
-        import difflib
-
-        close = difflib.get_close_matches(strange[0], KEYS, 1)
+        close = closest(strange[0], KEYS)
         raise Refused(
             f"{name} has unknown keys: {listing(strange, 3)}",
             cause="The launcher exits at once.",
-            fix=f"Rename {strange[0]}:\n  {close[0]}" if close else rewrite,
+            fix=f"Rename {strange[0]}:\n  {close}" if close else rewrite,
         )
     return config
 

@@ -9,7 +9,7 @@ from preflight.facts.job import Program
 from preflight.job.context import Refused
 from preflight.plugins import Unavailable
 from preflight.records import dataclass
-from preflight.text import dotted, listing, quote
+from preflight.text import closest, dotted, listing, quote
 
 Version = tuple[int, ...]
 Kind = Callable[[str], Any] | tuple[str, ...] | None  # a converter, the choices, or None for a switch
@@ -155,15 +155,13 @@ class Grammar:
                 cause=f"It could mean {listing(matches, 4)}, so {self.tool} exits at once.",
                 fix=f"Write it in full:\n  {matches[0]}",
             )
-        import difflib
-
-        close = difflib.get_close_matches(spelling, known, 1, 0.8)
+        close = closest(spelling, known, 0.8)
         if not close and not self.knows(version):
             raise Unavailable(f"{self.tool}'s flag {spelling} is not known to us", "pass --nproc-per-node")
         raise Refused(
             f"{self.tool} has no flag {spelling}",
             cause="The launcher exits at once with a usage error.",
-            fix=f"Write:\n  {close[0]}"
+            fix=f"Write:\n  {close}"
             if close
             else f"If it is the script's, move it:\n  {self.tool} ... SCRIPT {quote(word)}",
             certain=self.knows(version),
