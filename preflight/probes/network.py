@@ -1,10 +1,8 @@
 """Interfaces, name resolution, and the way to the master."""
 
 import errno
-import queue
 import re
 import socket
-import threading
 from ipaddress import ip_address
 
 from preflight.facts.host import Host
@@ -14,6 +12,7 @@ from preflight.facts.request import Deadline, Options
 from preflight.facts.script import Script
 from preflight.files import read_kernel
 from preflight.plugins import NotApplicable, probe
+from preflight.threads import side_by_side
 
 DNS_PATIENCE = 2.0
 CONNECT_PATIENCE = 0.7
@@ -46,27 +45,22 @@ def _has_carrier(name: str) -> bool:
 
 
 def resolve(name: str, options: Options, deadline: Deadline) -> Lookup:
-    """getaddrinfo can't be interrupted, so it runs in a thread that can be left behind."""
-    answers: queue.SimpleQueue[Lookup] = queue.SimpleQueue()
-
-    def ask(flags: int) -> None:
-        try:
-            entries = socket.getaddrinfo(name.encode(errors="replace"), None, type=socket.SOCK_STREAM, flags=flags)
-            addresses = dict.fromkeys(str(entry[4][0]).partition("%")[0] for entry in entries)
-            answers.put(Lookup(name=name, addresses=tuple(addresses)))
-        except OSError as error:
-            unknown = error.errno in (socket.EAI_NONAME, socket.EAI_NODATA)
-            answers.put(Lookup(name=name, failure="not asked" if flags else "no such name" if unknown else "no answer"))
-
     if options.offline:
         rows = (line.partition("#")[0].split() for line in (read_kernel("/etc/hosts") or "").splitlines())
         if listed := tuple(row[0].partition("%")[0] for row in rows if name in row[1:]):
             return Lookup(name=name, addresses=listed)
-    threading.Thread(target=ask, args=(socket.AI_NUMERICHOST if options.offline else 0,), daemon=True).start()
+    patience, late = min(DNS_PATIENCE, deadline.remaining() / 2), Lookup(name=name, failure="no answer")
+    return side_by_side([lambda: _look_up(name, options.offline)], patience, late)[0]
+
+
+def _look_up(name: str, offline: bool) -> Lookup:
+    flags = socket.AI_NUMERICHOST if offline else 0
     try:
-        return answers.get(timeout=min(DNS_PATIENCE, deadline.remaining() / 2))
-    except queue.Empty:
-        return Lookup(name=name, failure="no answer")
+        entries = socket.getaddrinfo(name.encode(errors="replace"), None, type=socket.SOCK_STREAM, flags=flags)
+    except OSError as error:
+        unknown = error.errno in (socket.EAI_NONAME, socket.EAI_NODATA)
+        return Lookup(name=name, failure="not asked" if offline else "no such name" if unknown else "no answer")
+    return Lookup(name=name, addresses=tuple(dict.fromkeys(str(entry[4][0]).partition("%")[0] for entry in entries)))
 
 
 @probe
