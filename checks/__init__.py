@@ -1,1 +1,1 @@
-"""The built-in checks: the first plugin, one module per check id."""
+"""The built-in checks: the first plugin, with one module or a few for each check id."""

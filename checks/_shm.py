@@ -66,10 +66,8 @@ class Layout(NamedTuple):
 
     @property
     def p2p_off(self) -> bool:
-        return self.settings.number("NCCL_P2P_DISABLE") == 1 or self.settings.values.get("NCCL_P2P_LEVEL") in (
-            "LOC",
-            "0",
-        )
+        level = self.settings.values.get("NCCL_P2P_LEVEL")
+        return self.settings.number("NCCL_P2P_DISABLE") == 1 or level in ("LOC", "0")
 
     @property
     def may_use_shm(self) -> bool:

@@ -1,4 +1,4 @@
-"""deepspeed-config
+"""deepspeed-config: the config against itself, the number of ranks and the Trainer.
 
 Follows DeepSpeed 0.20 (runtime/config.py), accelerate 1.16 (DeepSpeedPlugin) and transformers 4.28 to 5.27
 (HfTrainerDeepSpeedConfig).

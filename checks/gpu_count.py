@@ -1,9 +1,10 @@
-"""gpu-count"""
+"""gpu-count: the ranks against the GPUs that they will see."""
 
 from collections.abc import Iterator
 
 from preflight.facts.gpus import Gpus
 from preflight.facts.job import Job
+from preflight.facts.network import uses_gloo
 from preflight.facts.python import Torch
 from preflight.facts.request import Options
 from preflight.facts.script import Script
@@ -62,11 +63,8 @@ def _compare(job: Job, ranks: int, gpus: Gpus, training: Training | None, script
     causes, fixes = [], []
     if visible:
         causes.append('The extra ranks would die of "invalid device ordinal" or "Duplicate GPU detected".')
-        fixes += (
-            [f"Start one rank per GPU:\n  {job.launcher.with_ranks(visible * _total(job))}"]
-            if job.launcher.ranks
-            else []
-        )
+        if job.launcher.ranks:
+            fixes.append(f"Start one rank per GPU:\n  {job.launcher.with_ranks(visible * _total(job))}")
     else:
         causes.append("The job would crash, or crawl on the CPU.")
     if visible < present:
@@ -119,8 +117,8 @@ def _notes(job: Job) -> tuple[str, ...]:
 
 def _may_share(job: Job, script: Script | None) -> bool:
     """Ranks can share a GPU, or do without one, if they don't talk through NCCL."""
-    gloo = any(word.endswith("gloo") for word in job.program.arguments)
-    return gloo or job.env.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1" or bool(script and _avoids_nccl(script))
+    allowed = job.env.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
+    return allowed or uses_gloo(job, None) or bool(script and _avoids_nccl(script))
 
 
 def _avoids_nccl(script: Script) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from preflight.facts.cuda import CudaDriver
-from preflight.facts.gpus import Driver, Gpu, Xids
+from preflight.facts.gpus import MISMATCH, NOT_LOADED, NVML_UNKNOWN, Driver, Gpu, Xids
 from preflight.facts.job import Job
 from preflight.facts.python import Torch
 from preflight.facts.request import Options
@@ -16,7 +16,6 @@ from preflight.text import count
 from ._gpu_faults import RULES, Scene
 from ._gpus import judged_gpus, named, uses_gpus, uses_nccl
 
-NOT_LOADED, MISMATCH, NVML_UNKNOWN = 9, 18, 999  # nvml.h
 NOT_READY, CUDA_UNKNOWN = 802, 999  # cuda.h
 NOT_THE_NODES = {None, 0, 34, 35, 100, 101, 803, 804}  # cuda-stack and gpu-count judge these
 FABRIC_NOT_STARTED, FABRIC_STARTING, FABRIC_COMPLETE = 1, 2, 3

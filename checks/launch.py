@@ -1,4 +1,4 @@
-"""launch"""
+"""launch: the command itself can start, and outlive its terminal."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""packages"""
+"""packages: what the job needs of its Python, and what the packages declare of each other."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""port"""
+"""port: the rendezvous port, and what this launcher does when it is taken."""
 
 from collections.abc import Iterator
 from typing import Any

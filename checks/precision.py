@@ -1,4 +1,4 @@
-"""precision"""
+"""precision: number formats and attention kernels, against the GPUs and each other."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""stale-processes"""
+"""stale-processes: what earlier runs left alive."""
 
 from collections.abc import Iterator, Sequence
 
@@ -25,10 +25,7 @@ def no_leftovers(processes: Processes, gpus: Gpus | None) -> Iterator[Finding]:
 
 def _leftovers(group: Sequence[Leftover], processes: Processes, gpus: Gpus | None) -> Finding:
     pids = {each.process.pid for each in group}
-    used = {
-        gpu.index: [user.used or 0 for user in gpu.users if user.pid in pids] for gpu in (gpus.devices if gpus else ())
-    }
-    on_gpus = {index: sum(amounts) for index, amounts in used.items() if amounts}
+    on_gpus = gpus.held_by(pids) if gpus else {}
     ports = sorted({port for each in group for port in each.ports})
     held = [f"{size(sum(on_gpus.values()))} on GPU {listing(on_gpus)}"] if on_gpus else []
     held += [f"port {listing(ports, 3)}"] if ports else []

@@ -60,9 +60,8 @@ def _try_lease(path: Path) -> None:
     """The kernel refuses a write lease while anyone has the file open or mapped, even in another container."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
-        fcntl.fcntl(
-            descriptor, fcntl.F_SETSIG, signal.SIGURG
-        )  # if it is opened meanwhile; the usual SIGIO would end us
+        # If it is opened meanwhile, the usual SIGIO would end us.
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
     finally:
         os.close(descriptor)

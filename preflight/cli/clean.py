@@ -99,9 +99,7 @@ def _read_gpus(call: Call) -> Gpus:
 
 def _held(leftovers: Sequence[Leftover], gpus: Gpus) -> dict[int, int]:
     """Bytes, by GPU. In a container NVML may give the host's pids, so the process must have a GPU open too."""
-    pids = {each.process.pid for each in leftovers if each.process.gpu_open}
-    used = {gpu.index: [user.used or 0 for user in gpu.users if user.pid in pids] for gpu in gpus.devices}
-    return {index: sum(amounts) for index, amounts in used.items() if amounts}
+    return gpus.held_by({each.process.pid for each in leftovers if each.process.gpu_open})
 
 
 def _list(heading: str, leftovers: Sequence[Leftover], gpus: Gpus) -> None:

@@ -1,11 +1,13 @@
 """The GPUs, as NVML reports them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
 from preflight.facts.job import Job
 from preflight.records import dataclass
+
+NOT_LOADED, LIBRARY_NOT_FOUND, MISMATCH, NVML_UNKNOWN = 9, 12, 18, 999  # of `Driver.code` [nvml.h]
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,11 @@ class Gpus:
     def used_by(self, job: Job) -> tuple[Gpu, ...]:
         """The device of each local rank."""
         return () if job.on_cpu else self.visible_to(job)[: job.nproc_per_node]
+
+    def held_by(self, pids: Container[int]) -> dict[int, int]:
+        """Bytes, by the index of each GPU that these processes use."""
+        used = {gpu.index: [user.used or 0 for user in gpu.users if user.pid in pids] for gpu in self.devices}
+        return {index: sum(amounts) for index, amounts in used.items() if amounts}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,14 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from preflight.child import Hung, run_child
-from preflight.facts.gpus import Driver, Gpu, Gpus, GpuUser
+from preflight.facts.gpus import LIBRARY_NOT_FOUND, MISMATCH, NOT_LOADED, Driver, Gpu, Gpus, GpuUser
 from preflight.facts.request import Deadline, Environ
 from preflight.files import read_kernel
 from preflight.plugins import Unavailable, probe
 
 PATIENCE = 5.0  # seconds; and at most this share of the deadline, so that the rest is still judged
 SHARE = 0.6
-DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND, MISMATCH = 9, 12, 18
 
 
 @probe
@@ -97,7 +96,7 @@ def _refused(code: int, error: str) -> Driver:
     """A login node often has the library and no GPU, and a container the host's PCI bus and no library."""
     files = len(list(Path("/dev").glob("nvidia[0-9]*")))
     cards = files or _cards_on_bus()
-    absent = (code == LIBRARY_NOT_FOUND and not files) or (code == DRIVER_NOT_LOADED and not cards)
+    absent = (code == LIBRARY_NOT_FOUND and not files) or (code == NOT_LOADED and not cards)
     why = "the driver and its library differ" if code == MISMATCH else error
     return Driver(problem=None if absent else f"NVML can't start: {why}", code=code, cards=cards)
 

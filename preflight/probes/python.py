@@ -35,14 +35,9 @@ def python_env(command: Command, environ: Environ, options: Options, deadline: D
         if not env.get("PYTHONNOUSERSITE"):
             sites += _site_folders(Path(env.get("PYTHONUSERBASE") or environ.home / ".local"), folder, system=False)
         sites += _site_folders(base, folder, system=True)
-    paths = [environ.path(entry) for entry in env["PYTHONPATH"].split(":")] if env.get("PYTHONPATH") else []
-    for library in (base / "lib" / folder, base / "lib64" / folder):
-        paths += [library, library / "lib-dynload"] if os.path.exists(library / "os.py") else []
-    for site in sites:
-        paths += [site, *_path_files(site)]
-    paths = list(dict.fromkeys(paths))
+    paths = _search_path(base, folder, sites, env, environ)
     active = env.get("VIRTUAL_ENV") or env.get("CONDA_PREFIX")
-    runner = command.runner
+    runner, differs = command.runner, active and os.path.realpath(active) != os.path.realpath(prefix)
     major, minor, _ = version_of(folder.removeprefix("python"))
     return PythonEnv(
         executable=executable,
@@ -51,12 +46,19 @@ def python_env(command: Command, environ: Environ, options: Options, deadline: D
         paths=tuple(paths),
         site_packages=tuple(sites),
         packages=dict(package for path in reversed(paths) for package in _packages(path)),
-        active_prefix=Path(active)
-        if active and not runner and os.path.realpath(active) != os.path.realpath(prefix)
-        else None,
+        active_prefix=Path(active) if active and differs and not runner else None,
         may_change=bool(runner and _may_change(runner, prefix)),
         uses_uv="uv" in venv and not any(os.path.isdir(site / "pip") for site in sites),
     )
+
+
+def _search_path(base: Path, folder: str, sites: list[Path], env: Mapping[str, str], environ: Environ) -> list[Path]:
+    paths = [environ.path(entry) for entry in env["PYTHONPATH"].split(":")] if env.get("PYTHONPATH") else []
+    for library in (base / "lib" / folder, base / "lib64" / folder):
+        paths += [library, library / "lib-dynload"] if os.path.exists(library / "os.py") else []
+    for site in sites:
+        paths += [site, *_path_files(site)]
+    return list(dict.fromkeys(paths))
 
 
 def _as_python_sees(environ: Environ, command: Command) -> Mapping[str, str]:

@@ -44,12 +44,7 @@ def _rows(report: Report, verbose: bool) -> Iterator[str]:
     id_width = max((len(finding.check) for finding in shown), default=0) + 2
     for status, label in LABELS.items():
         label = label.ljust(label_width)
-        alike: dict[object, list[Finding]] = {}
-        for number, finding in enumerate(finding for finding in shown if finding.status is status):
-            alike.setdefault(finding.summary if status is Status.UNKNOWN and not verbose else number, []).append(
-                finding
-            )
-        for first, *others in alike.values():
+        for first, *others in _sharing_rows([finding for finding in shown if finding.status is status], verbose):
             ids = list(dict.fromkeys(finding.check for finding in (first, *others)))
             if ids[1:]:
                 ways = [wrap(f"{listing(ids, most)}: {first.summary}", label) for most in (3, 2, 1)]
@@ -61,6 +56,15 @@ def _rows(report: Report, verbose: bool) -> Iterator[str]:
         if status is Status.PASS and quiet:
             lines = (label + printable(listing(quiet, most)) for most in range(len(quiet), 0, -1))
             yield next((line for line in lines if len(line) <= WIDTH), label + count(len(quiet), "check"))
+
+
+def _sharing_rows(findings: list[Finding], verbose: bool) -> list[list[Finding]]:
+    """Unknowns with one reason share a row, but for --verbose."""
+    rows: dict[object, list[Finding]] = {}
+    for number, finding in enumerate(findings):
+        shares = finding.status is Status.UNKNOWN and not verbose
+        rows.setdefault(finding.summary if shares else number, []).append(finding)
+    return list(rows.values())
 
 
 def _details(report: Report) -> Iterator[str]:

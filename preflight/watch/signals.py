@@ -56,9 +56,8 @@ class Witness:
     def also_got(self, number: int, seconds: float = WITNESS_TIME) -> bool:
         assert self._shell.stdout
         while number not in self._seen:
-            if not select.select([self._shell.stdout], [], [], seconds)[0] or not (
-                line := self._shell.stdout.readline()
-            ):
+            ready = select.select([self._shell.stdout], [], [], seconds)[0]
+            if not ready or not (line := self._shell.stdout.readline()):
                 return False
             self._seen.append(int(line))
         self._seen = [other for other in self._seen if other != number]

@@ -88,11 +88,8 @@ def _config_flags(settings: Settings) -> list[str]:
     if name is None:
         return []
     path = settings.context.environ.path(name)
-    if (
-        found := path
-        if os.path.isfile(path)
-        else find_installed(f"trl/accelerate_configs/{name}.yaml", settings.context)
-    ):
+    found = path if os.path.isfile(path) else find_installed(f"trl/accelerate_configs/{name}.yaml", settings.context)
+    if found:
         return [f"--config_file={found}", *["--num_processes=1"] * (name == "single_gpu")]  # its file says 8
     if name in PRESETS:
         return ["--num_processes=8", "--mixed_precision=bf16", *PRESETS[name].split()]
