@@ -8,6 +8,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 BIN = Path(sys.executable).parent
 PREFLIGHT = str(BIN / "preflight")
 ROOT = Path(__file__).resolve().parent.parent
@@ -30,6 +32,13 @@ def findings(check, *words, **options):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def real_nccl():
+    """The library of an installed wheel. Without one, the test is skipped."""
+    libraries = (Path(folder, "nvidia/nccl/lib/libnccl.so.2") for folder in sys.path)
+    found = next(filter(Path.is_file, libraries), None)
+    return found or pytest.skip("needs a real NCCL: pip install --no-deps nvidia-nccl-cu12")
 
 
 def wait_for(condition, seconds=120):

@@ -4,7 +4,6 @@ import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -12,6 +11,7 @@ from preflight.facts.nccl import NcclSettings
 from preflight.facts.network import Interface, Interfaces
 from preflight.text import version_of
 from tests import rig
+from tests.running import real_nccl
 
 MACHINES = {
     "bridge-first": [
@@ -66,12 +66,9 @@ print(json.dumps([version.value, dataclasses.asdict(interfaces())["all"], logs])
 
 @pytest.mark.parametrize("machine", MACHINES)
 def test_nccl_picks_what_we_predict(machine):
-    library = next(
-        (path for folder in sys.path if (path := Path(folder, "nvidia/nccl/lib/libnccl.so.2")).is_file()), None
-    )
-    if reason := rig.obstacle() or (not library and "needs a real NCCL: pip install --no-deps nvidia-nccl-cu12"):
+    if reason := rig.obstacle():
         pytest.skip(reason)
-    order = json.dumps([str(library), MACHINES[machine], VALUES])
+    order = json.dumps([str(real_nccl()), MACHINES[machine], VALUES])
     code, found, logs = json.loads(
         subprocess.check_output(["unshare", "--net", sys.executable, "-c", INSIDE, order], timeout=300)
     )

@@ -19,6 +19,7 @@ from preflight.plugins import Unavailable
 from preflight.probes import _elf
 from preflight.probes.nccl import nccl_conf, nccl_search, nccl_settings
 from preflight_checks.nccl import right_library, settings_take_effect
+from tests.running import real_nccl
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 WHEEL = "nvidia/nccl/lib/libnccl.so.2"
@@ -76,11 +77,8 @@ def code_of(library):
 
 @pytest.fixture
 def real_site(tmp_path):
-    found = next((path for folder in sys.path if (path := Path(folder, WHEEL)).is_file()), None)
-    if not found:
-        pytest.skip("needs a real NCCL: pip install --no-deps nvidia-nccl-cu12")
     (tmp_path / WHEEL).parent.mkdir(parents=True)
-    (tmp_path / WHEEL).symlink_to(found)
+    (tmp_path / WHEEL).symlink_to(real_nccl())
     torch_in(tmp_path)
     return tmp_path
 
