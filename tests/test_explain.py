@@ -101,6 +101,34 @@ def test_public_reports_in_each_form(form):
     assert [answer for answer in answers if answer[1] not in answer[2]] == []
 
 
+def short_logs(name):
+    for part in ("\n" + (DATA / name).read_text(encoding="utf-8")).split("\n=== ")[1:]:
+        heading, _, logs = part.partition("\n")
+        yield from ((heading.split()[0].split(","), log + "\n") for log in logs.split("\n--\n"))
+
+
+HARMLESS = """\
+df: /root/.triton/autotune: No such file or directory
+ [WARNING]  async_io requires the dev libaio .so object and headers but these were not found.
+/usr/bin/ld: cannot find -lcufile: No such file or directory
+[W socket.cpp:697] [c10d] The client socket has failed to connect to [localhost]:29500 (errno: 99 - Cannot assign).
+n1:7:7 [0] NCCL INFO NET/Plugin: libnccl-net.so: cannot open shared object file: No such file or directory
+"""
+SETTINGS = {
+    "alone": str,
+    "after harmless lines": HARMLESS.__add__,
+    "before the cleanup": lambda log: log + RESET + died(1) + "ChildFailedError:\n",
+    "with a rank's prefix": FORMS["rank"],
+}
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("name", ["excerpts.txt", "written.txt"])
+def test_short_logs_in_each_setting(name, setting):
+    answers = [(explained(SETTINGS[setting](log)).cause, causes, log) for causes, log in short_logs(name)]
+    assert [answer for answer in answers if answer[0] not in answer[1]] == []
+
+
 def test_a_log_that_ends_with_its_own_explanation_keeps_its_cause():
     for report in REPORTS:
         first = explained(report["log"])
@@ -139,6 +167,10 @@ def test_a_log_that_ends_with_its_own_explanation_keeps_its_cause():
         ("n1:7:7 [0] NCCL INFO Channel 00 : 0[0] -> 1[1] via P2P/IPC\n" + STEPS, None),
         ("warn  shm  may die with Bus error\n\nNo blockers: 1 warning, 9 passed (0.2 s)\n" + died(1), "unknown"),
         ("NVRM: Xid (PCI:0000:3b:00): 31, pid=7, MMU Fault\n" + died(1), "unknown"),
+        (" 61%|###   | 610/1000 [2:02:00<1:18:00]\n", "unknown"),
+        ("100%|######| 1000/1000 [3:20:00<00:00]\n", None),
+        (FINISHED + "UserWarning: Failed to clone() tensor. Error: CUDA out of memory.\n" + TIMEOUT, "gpu-oom"),
+        ("n1:7:7 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM\nNCCL INFO Connected all rings\n", "p2p"),
         ("", "unknown"),
     ],
 )  # fmt: skip

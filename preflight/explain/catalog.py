@@ -24,7 +24,7 @@ class Signature:
 
     id: str
     says: Sequence[str] = ()  # exact phrases, one of which is in the line
-    raised_in: str = ""  # or, for an exception that no phrase knows, a pattern of its innermost frame
+    raised_in: str = ""  # or, for an exception that no phrase knows, a pattern of its innermost frame and its code
     when: str = ""  # a pattern that the line must also hold
     unless: str = ""  # one that it must not
     near: str = ""  # one that the line or the few before it must hold

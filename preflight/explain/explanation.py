@@ -84,14 +84,18 @@ def explain(logs: Sequence[Log]) -> Explanation:
 def _without_clues(logs: Sequence[Log]) -> Explanation:
     troubled = [log for log in logs if ends_in_trouble(log)]
     moment = max((log.moment for log in logs), key=lambda each: (each.steps, bool(each.phase)), default=Moment())
-    if not troubled and any(map(shows_progress, logs)):
+    unfinished = moment.step and not _at_last_step(moment) and not any(marks(log, "finish") for log in logs)
+    if not troubled and not unfinished and any(map(shows_progress, logs)):
         return Explanation(cause=None, summary="the log shows no failure", phase=moment.phase, step=moment.step)
     advice = advice_for("unknown", moment.phase)
     endings = [each for log in troubled for each in marks(log, "exit") or marks(log, "trouble", "traceback")]
     rank, host = _culprit([], logs)
+    silence = "the log shows neither a failure nor any training"
+    if unfinished:
+        silence = f"the log stops at step {moment.step} with no error: the job still runs, hangs or was killed"
     return Explanation(
         cause="unknown",
-        summary=advice.summary if troubled else "the log shows neither a failure nor any training",
+        summary=advice.summary if troubled else silence,
         confidence="low",
         rank=rank,
         host=host,
@@ -106,11 +110,15 @@ def _moment(sighting: Sighting, logs: Sequence[Log]) -> Moment:
     """Often only rank 0 logs its progress, and to another file."""
     elsewhere = [log.moment for log in logs if log is not sighting.log]
     moment = next((each for each in [sighting.moment, *elsewhere] if each.phase), Moment())
-    if moment.phase == "training" and re.fullmatch(r"(\d+)/\1", moment.step or ""):
+    if moment.phase == "training" and _at_last_step(moment):
         return Moment(phase="saving", step=moment.step)
     if not moment.phase and re.search(r"SeqNum=[12],", sighting.line.text):
         return Moment(phase="startup")
     return moment
+
+
+def _at_last_step(moment: Moment) -> bool:
+    return bool(re.fullmatch(r"(\d+)/\1", moment.step or ""))
 
 
 def _confidence(clue: Clue) -> Confidence:

@@ -50,6 +50,7 @@ class Sighting:
     warning: bool  # logged as something that the program goes on after
     moment: Moment
     context: bytes  # a traceback's or a summary's lines, from this one on
+    before: bytes = b""  # the lines above an exception
 
 
 class Log:
@@ -105,9 +106,10 @@ class Log:
             return
         warning = bool(_WARNING.search(line.text, 0, column)) or "etrying" in line.text or _is_ignored(data, first)
         context = bytes(data[first : first + CONTEXT]) if signature.mark in ("traceback", "summary") else b""
+        before = bytes(data[max(first - NEAR, 0) : first]) if signature.id == "exception" else b""
         sighting = Sighting(
             signature=signature, log=self, offset=self._dropped + first, number=self.lines, line=line, column=column,
-            warning=warning, moment=self.moment, context=context,
+            warning=warning, moment=self.moment, context=context, before=before,
         )  # fmt: skip
         # Tracebacks all begin alike, so they are told apart by their place.
         self._keep(sighting, str(sighting.offset) if context else line.text.translate(_NO_DIGITS))

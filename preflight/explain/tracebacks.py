@@ -49,7 +49,11 @@ def leading_to(error: Sighting) -> list[tuple[int, str]]:
 
 
 def innermost_frame(error: Sighting) -> str:
-    return next((text for _, text in reversed(leading_to(error)) if _FRAME.match(text)), "")
+    """Its place and its code. A pasted log may have lost the traceback's beginning."""
+    above = [text for _, text in leading_to(error)]
+    above = above or [line.text for line in lines.split(error.before) if line.writer == error.line.writer][-4:]
+    places = [index for index, text in enumerate(above) if _FRAME.match(text)]
+    return "\n".join(above[max(places, default=0) :])
 
 
 def _frames(body: list[tuple[int, str]]) -> list[list[tuple[int, str]]]:

@@ -13,9 +13,11 @@ SCORES = {"certain": 90, "likely": 70, "error": 60, "symptom": 30, "hint": 10}
 OVERTAKEN = 50  # the job went on to another phase, so the error may have been caught
 EARLIER_RUN = 45  # it ended a run, but another follows in the same file
 WARNING = 40
+QUOTED = 35  # a line of code in a traceback, which counts where the log was cut before the exception
 SURVIVED_STEPS = 3  # other ranks may log a step or two after one has died
 REPORT_LINES = 60  # the most that our own report is taken to have
 LAST_LINES = 40  # a hint counts only this near the end
+_CODE = re.compile(r"\s+(raise|assert) ")
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,8 @@ def _score(sighting: Sighting, troubled: bool) -> int:
     if signature.weight == "hint":
         last_word = sighting.moment == log.moment and log.lines - sighting.number <= LAST_LINES
         return score if last_word and not troubled else 0
+    if _CODE.match(sighting.line.text):
+        score = min(score, QUOTED)
     if sighting.warning and signature.warning == "doubted":
         return WARNING if signature.weight == "certain" and not _outlived(sighting, steps=1) else 0
     ending = next((each for each in marks(log, "exit") if each.offset >= sighting.offset), None)
