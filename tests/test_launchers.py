@@ -216,6 +216,7 @@ def test_any_line_gives_a_job_or_a_reason(words):
         assert job.launcher.with_port(1)
 
 
-def test_paths_are_relative_to_where_the_job_starts():
-    _, environ = read_command(["env", "-C", "sub", "python"], {}, Path("/top"))
+@pytest.mark.parametrize("wrapper", ["env -C", "uv run --directory", "conda run --cwd", "mamba run --cwd"])
+def test_paths_are_relative_to_where_the_job_starts(wrapper):
+    _, environ = read_command([*wrapper.split(), "sub", "python"], {}, Path("/top"))
     assert environ == Environ(variables={}, cwd=Path("/top/sub"), home=environ.home)

@@ -51,6 +51,11 @@ WRAPPERS: dict[str, tuple[str, int]] = {
     "poetry run": ("-C --directory -P --project", 0),
     "pixi run": ("-e --environment --manifest-path", 0),
 }
+_CHDIR: dict[str, tuple[str, ...]] = {
+    "env": ("-C", "--chdir"),
+    "uv": ("--directory",),
+    **dict.fromkeys(("conda", "mamba", "micromamba"), ("--cwd",)),
+}
 
 
 def is_launcher(word: str) -> bool:
@@ -99,9 +104,6 @@ def read_command(words: Sequence[str], env: Mapping[str, str], cwd: Path) -> tup
         words=tuple(words), start=len(words) - len(rest), wrappers=tuple(wrappers), elsewhere=elsewhere, runner=runner
     )
     return command, Environ(variables=variables, cwd=cwd, home=Path(variables.get("HOME") or os.path.expanduser("~")))
-
-
-_CHDIR = {"env": ("-C", "--chdir"), "uv": ("--directory",), "conda": ("--cwd",), "micromamba": ("--cwd",)}
 
 
 def _flags(words: list[str], valued: str, operands: int) -> tuple[list[tuple[str, str]], list[str]]:
