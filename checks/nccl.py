@@ -7,7 +7,7 @@ from preflight.facts import rtx40
 from preflight.facts.cuda import CudaDriver, TorchKernels
 from preflight.facts.gpus import Gpu, Gpus
 from preflight.facts.job import Job
-from preflight.facts.nccl import NcclLibrary, NcclSearch, NcclSettings
+from preflight.facts.nccl import NcclConf, NcclLibrary, NcclSearch, NcclSettings
 from preflight.facts.node import Limits
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.rehearsal import Rehearsal
@@ -187,6 +187,17 @@ def settings_take_effect(settings: NcclSettings, job: Job | None, script: Script
             f"NCCL ignores {listing(names, 2)} in {file}",
             cause="It reads only lines of the form NAME=value: no `export`, no spaces and no byte-order mark.",
             fix=f"  sed -i -E 's/^[^#N]*(NCCL_\\w+) *= */\\1=/' {quote(file)}",
+            fault="environment",
+        )
+
+
+@check("nccl")
+def conf_is_found(conf: NcclConf, job: Job | None, script: Script | None) -> Iterator[Finding]:
+    if conf.unread and uses_nccl(job, script):
+        yield warned(
+            f"NCCL won't read {conf.unread}",
+            cause="Before 2.30 it takes the home folder from /etc/passwd, not from $HOME, so those settings are lost.",
+            fix=f"Put them in the environment:\n  set -a; . {quote(conf.unread)}; set +a",
             fault="environment",
         )
 

@@ -31,6 +31,7 @@ class NcclConf:
 
     entries: tuple[tuple[str, str, str], ...] = ()  # name, value and file
     ignored: tuple[tuple[str, str], ...] = ()  # names in lines that NCCL passes over, each with its file
+    unread: str | None = None  # the one in $HOME, where NCCL looks in another home
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -54,14 +54,20 @@ def nccl_library(search: NcclSearch) -> NcclLibrary:
 def nccl_conf(environ: Environ, library: NcclLibrary | None) -> NcclConf:
     entries, ignored = [], []
     version = library.version if library else CONF_FILE_SINCE
-    for path in _conf_files(environ, version):
+    paths = _conf_files(environ, version)
+    for path in paths:
         for line in read_if_possible(path).split("\n"):
             line = line.removesuffix("\r") if version >= CRLF_SINCE else line
             if setting := re.match(r"(NCCL_\w+)=(.*)", line):
                 entries.append((setting[1], setting[2], str(path)))
             elif meant := re.match(r"\ufeff?\s*(?:export\s+)?(NCCL_\w+)\s*=", line):
                 ignored.append((meant[1], str(path)))
-    return NcclConf(entries=tuple(entries), ignored=tuple(ignored))
+    meant_file = environ.home / ".nccl.conf"
+    missed = not environ.variables.get("NCCL_CONF_FILE") and os.path.realpath(meant_file) not in map(
+        os.path.realpath, paths
+    )
+    unread = str(meant_file) if missed and re.search(r"(?m)^NCCL_", read_if_possible(meant_file)) else None
+    return NcclConf(entries=tuple(entries), ignored=tuple(ignored), unread=unread)
 
 
 @probe(portable=True)
