@@ -90,10 +90,21 @@ def is_mps_server(pid: int) -> bool:
         return False
 
 
+class Fabric(ctypes.Structure):
+    """nvmlGpuFabricInfo_t. nvidia-ml-py 12.535 has its first field too long, and so misreads the others."""
+
+    _fields_ = (
+        ("cluster", ctypes.c_uint8 * 16),
+        ("status", ctypes.c_uint),
+        ("clique", ctypes.c_uint32),
+        ("state", ctypes.c_uint8),
+    )
+
+
 def health(handle: object) -> "dict[str, Any]":
     rows = ask("RemappedRows", handle)
     slowdowns = ask("CurrentClocksEventReasons", handle)
-    fabric = pynvml.c_nvmlGpuFabricInfo_t()
+    fabric = Fabric()
     has_fabric = ask("GpuFabricInfo", handle, ctypes.byref(fabric)) is not None
     links = 0 if ask("NvLinkState", handle, 0) is None else MOST_NVLINKS
     return {
@@ -105,7 +116,7 @@ def health(handle: object) -> "dict[str, Any]":
         "temperature": ask("Temperature", handle, pynvml.NVML_TEMPERATURE_GPU),
         "pcie_width": ask("CurrPcieLinkWidth", handle),
         "pcie_max_width": ask("MaxPcieLinkWidth", handle),
-        "fabric_state": fabric.state & 0xFF if has_fabric else None,
+        "fabric_state": fabric.state if has_fabric else None,
         "fabric_status": fabric.status if has_fabric else None,
         "nvlinks": sum(ask("NvLinkState", handle, link) == 1 for link in range(links)) if links else None,
     }
