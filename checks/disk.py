@@ -24,9 +24,7 @@ def output_folder(
 ) -> Iterator[Finding]:
     """The output folder can be written, and has room for the checkpoints."""
     room = disk.room
-    source = training.sources.get("output_dir")
-    used = training.uses_trainer and training.certain("output_dir") and not (source and source.kind == "option")
-    used = used and not (script and script.changes_folder)
+    used = training.uses_trainer and training.seen("output_dir") and not (script and script.changes_folder)
     if room.obstacle:
         yield flagged(
             f"{training.output_dir} can't be written",
@@ -123,7 +121,7 @@ def _sharded_fsdp(training: Training) -> bool:
 
 def _surely_saves(workload: Workload, script: Script | None) -> bool:
     training = workload.training
-    if not (training.certain("model") and training.sources["model"].kind != "option"):
+    if not training.seen("model"):
         return False
     if script and any(save.certain and save.call == "Trainer.save_model" for save in script.saves):
         return not _sharded_fsdp(training)

@@ -92,27 +92,27 @@ def flags_have_packages(
 
 def _needs(job: Job, training: Training, python: PythonEnv, script: Script | None) -> Iterator[Need]:
     """Frameworks that are not built on the Trainer bring their own adapters, quantisation and kernels."""
-
-    def seen(field: str) -> bool:  # our own options describe the job's size, not its libraries
-        return training.certain(field) and training.sources[field].kind != "option"
-
     if training.deepspeed:
-        yield Need("DeepSpeed's config", ("deepspeed",), seen("deepspeed"))
+        yield Need("DeepSpeed's config", ("deepspeed",), training.seen("deepspeed"))
     if job.framework and not training.uses_trainer:
         return
     if training.attention == "flash" and not job.framework:
-        yield Need("flash attention", FLASH, seen("attention"))
-    if training.tuning == "qlora" and seen("tuning"):
+        yield Need("flash attention", FLASH, training.seen("attention"))
+    if training.tuning == "qlora" and training.seen("tuning"):
         yield Need("QLoRA", ("bitsandbytes",), not job.framework)
     if not training.uses_trainer:
         return
-    if training.tuning != "full" and seen("tuning") and (job.framework or (script and "trl" in script.imports)):
+    if (
+        training.tuning != "full"
+        and training.seen("tuning")
+        and (job.framework or (script and "trl" in script.imports))
+    ):
         yield Need("LoRA", ("peft",), True)
     if (python.version("transformers") or ()) >= NEEDS_ACCELERATE:
         yield Need("the Trainer", ("accelerate",), training.certain("uses_trainer"))
     optimizer = training.optimizer or ""
     if any(word in optimizer for word in ("8bit", "paged", "bnb")) and "torch" not in optimizer:
-        yield Need(optimizer, ("bitsandbytes",), seen("optimizer"))
+        yield Need(optimizer, ("bitsandbytes",), training.seen("optimizer"))
     if (liger := training.argument("use_liger_kernel")) and liger.value is True:
         yield Need("use_liger_kernel", ("liger-kernel", "liger-kernel-nightly"), liger.certain)
     for name in TRACKERS.keys() & set(training.report_to or ()):

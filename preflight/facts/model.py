@@ -14,6 +14,7 @@ DamageKind = Literal["absent", "no-weights", "missing", "lfs", "truncated", "cor
 Outcome = Literal[
     "available", "unasked", "offline", "unreachable", "limited", "gated", "refused", "no-repository", "no-revision"
 ]
+CONFIG_DTYPES: dict[str, Dtype] = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,11 @@ class Model:
     format: Format | None = None
     shards: tuple[int, ...] = ()  # the size of each weight file
     quantized_bits: int | None = None  # the checkpoint itself is quantised
+
+    @property
+    def declared_dtype(self) -> Dtype | None:
+        """What its config says, under the key of either generation of transformers."""
+        return CONFIG_DTYPES.get(str(self.config.get("dtype") or self.config.get("torch_dtype")))
 
 
 class Damage(NamedTuple):

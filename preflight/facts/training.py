@@ -131,6 +131,14 @@ class Training:
     def certain(self, name: str) -> bool:
         return name in self.sources and self.sources[name].kind != "guess"
 
+    def is_option(self, name: str) -> bool:
+        """Whether one of our own options set it, which describes the job and doesn't change it."""
+        return name in self.sources and self.sources[name].kind == "option"
+
+    def seen(self, name: str) -> bool:
+        """Whether the job itself surely has this value."""
+        return self.certain(name) and not self.is_option(name)
+
     def argument(self, name: str) -> Setting | None:
         """What was set under this name, else the Trainer's default where that is seen to hold."""
         if name not in self.arguments:

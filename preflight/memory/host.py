@@ -61,9 +61,8 @@ def offloaded(setup: Setup) -> tuple[float, float]:
     trained = setup.trainable * share
     frozen = 0 if setup.full else base_weights(setup, setup.loaded if training.strategy == "fsdp" else setup.weight)[0]
     if training.strategy == "fsdp":
-        scratch = (
-            trained * setup.master * bool(setup.optimizer.scratch) / setup.shape.layers
-        )  # on the CPU, unit by unit
+        # On the CPU it steps unit by unit.
+        scratch = trained * setup.master * bool(setup.optimizer.scratch) / setup.shape.layers
         return frozen * share + trained * (2 * setup.master + optimizer_bytes(setup, setup.master)), scratch
     ratio = setup.zero_setting("offload_optimizer.ratio")
     states = trained * (4 + 4 + optimizer_bytes(setup, 4))  # the fp32 master copy and its gradient too

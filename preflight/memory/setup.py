@@ -9,7 +9,6 @@ from preflight.memory.optimizers import Optimizer, optimizer_of
 from preflight.memory.versions import since
 
 WIDTH = {"fp32": 4, "fp16": 2, "bf16": 2}
-CONFIG_DTYPES: dict[str, Dtype] = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 ASSUMED_TOKENS = 512  # in a sequence, where no limit was read
 PAIRED = ("dpo", "orpo", "cpo", "reward")  # each example is a chosen and a rejected sequence
 
@@ -77,15 +76,8 @@ class Setup(NamedTuple):
         return self.training.deepspeed.get(f"zero_optimization.{key}") if self.training.deepspeed else None
 
 
-def is_option(training: Training, field: str) -> bool:
-    return field in training.sources and training.sources[field].kind == "option"
-
-
 def stored_dtype(workload: Workload) -> Dtype:
-    config = workload.model.config
-    return workload.model.stored_dtype or CONFIG_DTYPES.get(
-        str(config.get("dtype") or config.get("torch_dtype")), "bf16"
-    )
+    return workload.model.stored_dtype or workload.model.declared_dtype or "bf16"
 
 
 def loaded_dtype(workload: Workload) -> Dtype:
@@ -95,9 +87,9 @@ def loaded_dtype(workload: Workload) -> Dtype:
         return stored_dtype(workload)
     if training.weights_dtype:
         return training.weights_dtype
-    if is_option(training, "pure") and training.pure:
+    if training.is_option("pure") and training.pure:
         return stored_dtype(workload) if training.precision == "fp32" else training.precision
-    if is_option(training, "precision") and training.precision == "fp32":
+    if training.is_option("precision") and training.precision == "fp32":
         return "fp32"
     if not training.certain("weights_dtype") and training.precision == "fp16" and training.tuning == "full":
         return "fp32"  # the gradient scaler refuses fp16 gradients
@@ -110,7 +102,7 @@ def setup_of(workload: Workload) -> Setup:
     loaded = WIDTH[loaded_dtype(workload)]
     autocast = sixteen and not training.pure
     # PEFT makes its adapters fp32, whatever the base model is.
-    master = loaded if full or (training.pure and is_option(training, "pure")) else 4
+    master = loaded if full or (training.pure and training.is_option("pure")) else 4
     weight, adapter, compute = loaded, master, 2 if autocast else loaded
     if training.strategy.startswith("zero") or training.deepspeed:  # it casts the whole model, and autocasts nothing
         master = weight = adapter = compute = 2 if sixteen else loaded

@@ -20,12 +20,10 @@ CHANGES: dict[str, tuple[Literal["transformers", "torch", "accelerate"], tuple[i
     "every FSDP rank reads the weights": ("transformers", (5, 0)),  # core_model_loading.py
     "experts are stacked": ("transformers", (5, 0)),  # models/mixtral, MixtralExperts
     "saved shards are 50 GB": ("transformers", (5, 0)),  # modeling_utils.py, save_pretrained
-    "other FSDP ranks fill zeros": (
-        "transformers",
-        (5, 6),
-    ),  # modeling_utils.py, _move_missing_keys_from_meta_to_device
-    "Trainer uses FSDP 2": ("transformers", (5, 10)),  # training_args.py, _process_fsdp_args
+    # modeling_utils.py, _move_missing_keys_from_meta_to_device
+    "other FSDP ranks fill zeros": ("transformers", (5, 6)),
     "other FSDP ranks stay empty": ("transformers", (5, 23)),  # the same
+    "Trainer uses FSDP 2": ("transformers", (5, 10)),  # training_args.py, _process_fsdp_args
     "FSDP gets fp32 masters": ("accelerate", (0, 30)),  # accelerator.py, prepare_model
     "zero_grad frees": ("torch", (2, 0)),  # optim/optimizer.py, the default of set_to_none
     "AdamW is foreach": ("torch", (2, 0)),  # optim/adamw.py

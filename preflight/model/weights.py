@@ -12,7 +12,6 @@ from preflight.model.headers import Tensor
 # In the order that from_pretrained tries them [transformers modeling_utils.py _get_resolved_checkpoint_files].
 ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 HEADER_DTYPES: dict[str, Dtype] = {"F32": "fp32", "F16": "fp16", "BF16": "bf16"}
-CONFIG_DTYPES: dict[str, Dtype] = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 BUFFERS = (
     ".attn.bias", ".attention.bias", ".masked_bias", ".causal_mask", "inv_freq", "position_ids",
     ".running_mean", ".running_var", ".num_batches_tracked",
@@ -33,7 +32,7 @@ def described(model: Model, tensors: Mapping[str, Tensor] | None = None) -> Mode
     """Add what follows from a model's config and its tensors, or else the size of its files."""
     config = model.config
     bits = quantized_bits(config)
-    dtype = model.stored_dtype or CONFIG_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")))
+    dtype = model.stored_dtype or model.declared_dtype
     parameters = model.parameters
     if tensors:
         counts = _counts(tensors, config, bits)

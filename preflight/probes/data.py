@@ -10,11 +10,11 @@ from preflight.facts.model import Damage
 from preflight.facts.request import Environ
 from preflight.facts.script import Script
 from preflight.facts.training import Training
+from preflight.job.vocabulary import DATA_SUFFIXES
 from preflight.model.headers import LFS_POINTER
 from preflight.model.locate import absence
 from preflight.plugins import probe
 
-SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".parquet", ".arrow", ".gz", ".zst")
 OPTIONAL = ("eval", "valid", "test")  # such files may be opened only when asked for
 PARQUET_END = (b"PAR1", b"PARE")
 
@@ -30,13 +30,13 @@ def data_files(training: Training, job: Job, environ: Environ, script: Script | 
             fault = _fault_of(path)
         elif "://" in name or _matches(name, environ) or _lies_nearby(name, training, job, environ):
             continue
-        elif name.endswith(SUFFIXES) or name.startswith(("/", "./", "../")):
+        elif name.endswith(DATA_SUFFIXES) or name.startswith(("/", "./", "../")):
             fault = absence(path)
         else:
             continue  # a dataset's name
         if not fault:
             found.append(name)
-        elif opened and name.endswith(SUFFIXES) and name not in optional:
+        elif opened and name.endswith(DATA_SUFFIXES) and name not in optional:
             damage.append(fault)
         else:
             doubtful.append(fault)
@@ -46,7 +46,7 @@ def data_files(training: Training, job: Job, environ: Environ, script: Script | 
 def _matches(name: str, environ: Environ) -> bool:
     """Whether the script could take it for a pattern, a prefix, a list or a path under ~."""
     first = environ.expand_user(name.split(",")[0])
-    pattern = first if first.endswith(SUFFIXES) else f"{first}*"
+    pattern = first if first.endswith(DATA_SUFFIXES) else f"{first}*"
     return "{" in name or any(glob.iglob(pattern, root_dir=environ.cwd, recursive=True))
 
 

@@ -40,9 +40,9 @@ def hub_settings(
 @probe
 def model_use(training: Training, script: Script | None, recipe: Recipe | None, python: PythonEnv | None) -> ModelUse:
     """Not portable, so that the files of this machine don't judge a job that runs on another."""
-    name, source = training.model or "", training.sources.get("model")
+    name = training.model or ""
     seen, described = training.certain("model"), False
-    if source and source.kind == "option":
+    if training.is_option("model"):
         own = script.values.get("model") if script else None
         seen = bool(own and own.certain and own.value == name)
         described = bool(own and own.value not in (None, name))
