@@ -234,6 +234,7 @@ def real_accelerate(words):
     return seen[0] if seen[0][1] else REFUSED
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="it hooks into accelerate 1.16, which needs Python 3.11")
 @settings(max_examples=300)
 @given(words=lines(ACCELERATE_OPTIONS, ["--multi_gpu", "--use_fsdp", "--cpu", "--debug"]))
 def test_accelerate(configs, words):
