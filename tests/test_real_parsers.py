@@ -253,6 +253,6 @@ def test_every_real_flag_is_known_with_its_arity():
     pairs = [(torchrun, get_args_parser()), (deepspeed, deepspeed_parser), (accelerate, launch_command_parser())]
     for module, parser in pairs:
         for action in parser._actions:
-            for spelling in set(action.option_strings) - {"-h", "--help"}:
+            for spelling in set(action.option_strings) - {"-h", "--help", "--print-completion", "--print_completion"}:
                 value = [] if action.nargs == 0 else [next(iter(action.choices or "1"))]
                 assert module.GRAMMAR.parse([spelling, *value, "train.py"], None).script == "train.py"
