@@ -63,6 +63,10 @@ def launcher_exists(executable: Executable, command: Command, python: PythonEnv 
         yield failed(f"{name} is not executable", fix=f"Allow it:\n  chmod +x {quote(name)}")
     elif not executable.path and command.runner and (python is None or python.may_change):
         yield unknown(f"{name} was not found, but `{command.runner.tool} run` may provide it", fix="pass --python")
+    elif not executable.path and " " in name:
+        yield failed(
+            "the command is quoted as one word", fix="Remove the quotes around it:\n  preflight check -- COMMAND"
+        )
     elif not executable.path:
         installable = name in (*PACKAGES, "deepspeed", "accelerate", "axolotl", "trl", "litgpt")
         install = f", or install it:\n  pip install {PACKAGES.get(name, name)}" if installable else "."
@@ -84,9 +88,11 @@ def launcher_exists(executable: Executable, command: Command, python: PythonEnv 
 
 
 @check("launch")
-def script_exists(file: ScriptFile, launch: Launch) -> Iterator[Finding]:
+def script_exists(file: ScriptFile, launch: Launch, command: Command) -> Iterator[Finding]:
     job = launch.job
     if file.usable or not job or job.launcher.name == "unknown" or job.framework == job.launcher.name:
+        return
+    if file.name == command.inner[0]:  # it is run by its own name, which launcher_exists judges
         return
     similar = f"A script with a similar name is there:\n  {quote(file.similar)}" if file.similar else ""
     yield failed(

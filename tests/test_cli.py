@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import preflight as api
 from preflight.cli import check, parser
 from preflight.cli.options import Subcommand
-from tests.running import BIN, PREFLIGHT, environment, preflight
+from tests.running import BIN, PREFLIGHT, environment, findings, preflight
 
 
 @pytest.fixture
@@ -71,6 +71,11 @@ def test_version_help_and_list():
     listed = json.loads(preflight("list", "--format", "json").stdout)["checks"]
     assert len(listed) == 23
     assert all(each["loaded"] and each["description"] for each in listed)
+
+
+def test_a_quoted_command_is_one_failure():
+    failures = [each for each in findings("launch", "--", "torchrun --nnodes 1 a.py") if each["status"] == "fail"]
+    assert [each["summary"] for each in failures] == ["the command is quoted as one word"]
 
 
 def test_completion():

@@ -36,7 +36,7 @@ def build(command: Subcommand) -> typer.Typer:
     own = list(inspect.signature(command.function).parameters.values())[1:]
     parameters = [*(parameter.replace(kind=_KEYWORD) for parameter in own), *map(_parameter, command.settings)]
     if command.takes_words:
-        words = typer.Argument(metavar="[-- COMMAND]", help="The launch command, as you type it.", show_default=False)
+        words = typer.Argument(metavar="-- COMMAND", help="The launch command, as you type it.", show_default=False)
         annotation = Annotated[list[str] | None, words]
         parameters.append(inspect.Parameter("words", _KEYWORD, default=None, annotation=annotation))
     entry.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
