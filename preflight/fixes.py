@@ -19,9 +19,7 @@ Words = tuple[str, ...]
 def fixed(words: Sequence[str], options: Options) -> tuple[Words, list[str]]:
     """The command with each change that cures its finding, and a sentence on each."""
     current, changes = tuple(words), []
-    for id in FIXABLE:
-        if id in options.skip or (options.only and id not in options.only):
-            continue
+    for id in filter(options.wants, FIXABLE):
         alone = replace(options, only=(id,), live=False, peers=False)
         inspection = prepare(current, alone)
         for finding in _troubles(inspection):

@@ -46,19 +46,20 @@ class Inspection:
 
     def report(self) -> Report:
         """Run the checks."""
-        ordinary = [check for check in self.catalog.checks if self._wanted(check.id) and check.id not in LATE_CHECKS]
+        wanted = self.options.wants
+        ordinary = [check for check in self.catalog.checks if wanted(check.id) and check.id not in LATE_CHECKS]
         flags = {"peers": self.options.peers, "collective": self.options.live}
-        asked = [id for id in LATE_CHECKS if self._wanted(id) and flags[id]]
+        asked = [id for id in LATE_CHECKS if wanted(id) and flags[id]]
         for flag, facts in LATE_CHECKS.values():
             for fact in facts:
                 self.engine.give(fact, NotApplicable(f"pass {flag}"))
         findings = self._judge(ordinary)
         missed = not set(self.options.only) <= set(self.catalog.ids)
-        rest = [unknown(reason, check=id) for id, reason in self.catalog.broken.items() if missed or self._wanted(id)]
+        rest = [unknown(reason, check=id) for id, reason in self.catalog.broken.items() if missed or wanted(id)]
         rest += [
             replace(skipped(f"pass {flag}"), check=id)
             for id, (flag, _) in LATE_CHECKS.items()
-            if self._wanted(id) and id not in asked and id in self.catalog.ids
+            if wanted(id) and id not in asked and id in self.catalog.ids
         ]
         return self.summary(self._with_late_checks(asked, ordinary, findings, rest) if asked else findings + rest)
 
@@ -114,9 +115,6 @@ class Inspection:
 
     def _secrets(self) -> set[str]:
         return secrets_in(self.environ.variables, self.command.words)
-
-    def _wanted(self, id: str) -> bool:
-        return id not in self.options.skip and (id in self.options.only or not self.options.only)
 
     def _judge(self, checks: list[Check[...]]) -> list[Finding]:
         return [self._softened(finding) for finding in self.engine.judge(checks, also=(Job, Training, Host))]

@@ -103,7 +103,7 @@ def _odd_ones(makeups: Mapping[str, Makeup], here: Inspection) -> Iterator[Findi
     job = here.engine.known(Job)
     subjects = SUBJECTS if not job else MUST_AGREE if job.nnodes > 1 else ()
     for finding in compare(makeups):
-        asked = finding.check in (here.options.only or (finding.check,)) and finding.check not in here.options.skip
+        asked = here.options.wants(finding.check)
         if asked and finding.data.get("subject") in subjects:
             yield replace(finding, fix="Have it made like the others, or leave it out.")
 

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 
 from preflight.cli.console import complain, emit
 from preflight.cli.exits import Exit
@@ -10,6 +11,7 @@ from preflight.cli.options import Call, command
 from preflight.cli.supervision import note
 from preflight.cli.waiting import inspect_patiently
 from preflight.inspection import Inspection
+from preflight.job.command import FRAMEWORK_COMMANDS, LAUNCHERS, read_command
 from preflight.report import Report
 from preflight.settings import Misuse
 from preflight.settings.table import CHECKS, JOB, LIVE, READING, REPORT, RUN, VERDICT, WAIT
@@ -52,10 +54,6 @@ def app(call: Call) -> int:
 
 
 def _is_launcher(call: Call) -> bool:
-    from pathlib import Path
-
-    from preflight.job.command import FRAMEWORK_COMMANDS, LAUNCHERS, read_command
-
     inner = read_command(call.words, {}, Path())[0].inner
     return bool(inner) and os.path.basename(inner[0]) in LAUNCHERS + FRAMEWORK_COMMANDS
 

@@ -30,6 +30,10 @@ class Options:
     job: Mapping[str, Any] = field(default_factory=dict)  # overrides, by field name of `Job` or `Training`
     job_defaults: Mapping[str, Any] = field(default_factory=dict)  # the same, used only where nothing was read
 
+    def wants(self, id: str) -> bool:
+        """Whether this check is to run."""
+        return id not in self.skip and (id in self.only or not self.only)
+
     def stops(self, finding: Finding) -> bool:
         """Whether this finding gives a non-zero exit."""
         if finding.check in self.warn_only:

@@ -103,14 +103,17 @@ def _adopted(rank: Stat, parent: Stat) -> bool:
 
 def _started_by(orphan: Stat, live: list[Stat]) -> bool:
     """A running rank's daemon, such as a tracker's service, inherits its marks and is adopted too."""
-    theirs = _proc.variables(orphan.pid)
+    theirs = _identity(orphan.pid)
     is_rank = _proc.command(orphan.pid)[1:2] == ["-u"] and orphan.session == orphan.pid
     return any(
-        orphan.session == rank.pid
-        or (not is_rank and all(_proc.variables(rank.pid).get(n) == theirs.get(n) for n in IDENTITY))
+        orphan.session == rank.pid or (not is_rank and _identity(rank.pid) == theirs)
         for rank in live
         if rank.started <= orphan.started
     )
+
+
+def _identity(pid: int) -> tuple[str | None, ...]:
+    return tuple(map(_proc.variables(pid).get, IDENTITY))
 
 
 def _is_loader(status: Stat) -> bool:
