@@ -16,8 +16,10 @@ from preflight.facts.host import Host
 from preflight.facts.job import Job
 from preflight.facts.model import Model
 from preflight.facts.peers import Peers, Vote
+from preflight.facts.recipe import Recipe
 from preflight.facts.rehearsal import Rehearsal
 from preflight.facts.request import Environ, Options, Standing
+from preflight.facts.script import Script
 from preflight.facts.training import Training
 from preflight.files import working_folder
 from preflight.findings import Finding, Status, skipped, unknown
@@ -27,6 +29,7 @@ from preflight.probes.peers import AFTER_GATHERING, Room
 from preflight.redaction import redact, redact_all, secrets_in
 from preflight.report import Report
 from preflight.report.heading import job_record, job_sources, title
+from preflight.report.scope import job_is_hidden, what_was_not_tried
 from preflight.settings import Misuse, no_such, options_from, parse_all
 
 TIMEOUT, LIVE_TIMEOUT, PEERS_TIMEOUT = 10.0, 60.0, 600.0
@@ -91,12 +94,15 @@ class Inspection:
         """A report of these findings, headed by the facts that have been read."""
         known, secrets = self.engine.known, self._secrets()
         job, training, host = known(Job), known(Training), known(Host)
+        script = known(Script)
         return Report(
             findings=tuple(self.safe(findings)),
             host=host.name if host else os.uname().nodename,
             job=redact_all(job_record(job, training), secrets) if job else None,
             title=redact(title(job, training, known(Model), known(Gpus), host), secrets),
             sources=redact_all(job_sources(job, training), secrets) if job else {},
+            untried=what_was_not_tried(self.command, job, script, known(Recipe)),
+            job_hidden=job_is_hidden(self.command, job, script, training),
             seconds=time.monotonic() - self.started,
             options=self.options,
         )

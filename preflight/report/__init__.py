@@ -21,6 +21,8 @@ class Report:
     job: Mapping[str, Any] | None = None  # None in a spot check
     title: str = ""  # the job and the hardware in one line
     sources: Mapping[str, str] = field(default_factory=dict)  # where each value of `job` came from
+    untried: str = ""  # a sentence on how deep the inspection went
+    job_hidden: bool = False  # the command shows next to nothing of its job
     seconds: float = 0.0
     options: Options = field(default_factory=Options, repr=False)
 
@@ -36,6 +38,14 @@ class Report:
     @property
     def ready(self) -> bool:
         return not self.blockers
+
+    @property
+    def saw_little(self) -> bool:
+        """Whether next to nothing was checked: the job is hidden, or most checks could judge nothing."""
+        judging = (Status.PASS, Status.WARN, Status.FAIL)
+        judged = {finding.check for finding in self.findings if finding.status in judging}
+        unseen = {finding.check for finding in self.findings if finding.status is Status.UNKNOWN} - judged
+        return self.job_hidden or not judged or len(unseen) > len(judged)
 
     def by_check(self) -> dict[str, Status]:
         """The worst status of each check."""

@@ -6,7 +6,15 @@ import textwrap
 from preflight.text import printable
 
 WIDTH = 80
-_COLOURS = {"pass": 32, "unknown": 36, "warn": 33, "FAIL": 31, "Ready": 32, "No blockers": 32, "Not ready": 31}
+_COLOURS = {
+    "pass": 32,
+    "unknown": 36,
+    "warn": 33,
+    "FAIL": 31,
+    "No blockers": 32,
+    "Not ready": 31,
+    "Next to nothing was checked": 36,
+}
 _LABEL = re.compile(rf"(?m)^({'|'.join(_COLOURS)})(?=[ :;])")
 
 

@@ -27,6 +27,8 @@ def _state(report: Report, problems: list[Finding]) -> tuple[str, str]:
     """As the exit code has it: under --fault node, nothing but a certain fault of the node counts."""
     if report.options.fault:
         reasons, otherwise = list(report.blockers), "no certain fault of the node"
+        if unseen := {finding.check for finding in problems if finding.status is Status.UNKNOWN}:
+            otherwise += f"; {len(unseen)} not checked"
     else:
         reasons = [finding for finding in problems if finding.status is report.verdict]
         otherwise = f"{count(sum(status is Status.PASS for status in report.by_check().values()), 'check')} passed"

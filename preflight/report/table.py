@@ -100,17 +100,47 @@ def _joined(fixes: list[str]) -> str:
 
 
 def _verdict(report: Report) -> list[str]:
+    """The closing lines: what was not tried, and then the verdict, which keeps to one line."""
+    lines = [] if report.blockers else _untried(report)
+    verdict = f"{_outcome(report)}: {_counts(report)}"
+    seconds = f"({report.seconds:.1f} s)"
+    fixes = [finding.fix for finding in _having(report, Status.UNKNOWN) if finding.fix and _short(finding.fix)]
+    if not fixes:
+        return [*lines, f"{verdict} {seconds}"]
+    settle = printable(_joined(list(dict.fromkeys(fixes))))
+    whole = f"{verdict}: {settle} {seconds}"
+    if len(whole) <= WIDTH:
+        return [*lines, whole]
+    return [*lines, *wrap(f"To check more: {settle}", rest="  "), f"{verdict} {seconds}"]
+
+
+def _untried(report: Report) -> list[str]:
+    text = report.untried
+    if report.options.only:
+        text += " --only left out the other checks."
+    elif report.options.skip:
+        text += f" Skipped: {listing(report.options.skip, 3)}."
+    return wrap(text.strip()) if text else []
+
+
+def _outcome(report: Report) -> str:
+    """Reading can't show that a job is ready, so the best outcome is that nothing blocks it."""
+    if report.blockers:
+        return "Not ready"
+    if report.saw_little:
+        return "Next to nothing was checked"
+    return "No blockers"
+
+
+def _counts(report: Report) -> str:
     tally = Counter(report.by_check().values())
-    unseen = _having(report, Status.UNKNOWN)
-    counts = [
-        f"{tally[Status.FAIL]} failed" if tally[Status.FAIL] else "",
-        count(tally[Status.WARN], "warning") if tally[Status.WARN] else "",
-        f"{tally[Status.PASS]} passed",
-    ]
-    word = "Not ready" if report.blockers else "Ready" if report.verdict is Status.PASS else "No blockers"
-    line = f"{word}: {', '.join(filter(None, counts))}"
-    if unseen:
-        fixes = list(dict.fromkeys(finding.fix for finding in unseen if finding.fix and _short(finding.fix)))
-        line += f"; {len({finding.check for finding in unseen})} not checked" + (f": {_joined(fixes)}" if fixes else "")
-    *lines, last = wrap(f"{line} ({report.seconds:.1f}_s)", rest="  ")  # the time stays on one line
-    return [*lines, last.removesuffix("_s)") + " s)"]
+    counts = []
+    if tally[Status.FAIL]:
+        counts.append(f"{tally[Status.FAIL]} failed")
+    if tally[Status.WARN]:
+        counts.append(count(tally[Status.WARN], "warning"))
+    counts.append(f"{tally[Status.PASS]} passed")
+    text = ", ".join(counts)
+    if unseen := {finding.check for finding in _having(report, Status.UNKNOWN)}:
+        text += f"; {len(unseen)} not checked"
+    return text
