@@ -1,12 +1,15 @@
 """Installed outside the checkout, from a wheel and from a git URL, without torch."""
 
+import os
 import shutil
 import subprocess
 import sys
 import venv
+from pathlib import Path
 
 import pytest
 
+from tests.manual import blocks
 from tests.running import ROOT
 
 SOURCES = ("preflight", "checks")
@@ -56,3 +59,18 @@ def test_the_main_job(copy, tmp_path, source):
     assert "did not load" not in report
     assert "crashed" not in report
     assert run("run", "--only=launch", "--", "python", "-c", "print('launched')").stdout == "launched\n"
+
+
+def test_the_readmes_install_leaves_the_jobs_python_alone(copy, tmp_path):
+    job = tmp_path / "job"
+    venv.create(job, symlinks=True)
+    before = sorted(job.rglob("*"))
+    install = [line for line in blocks(ROOT / "README.md", "sh")[0].splitlines() if not line.startswith(".ci/")]
+    # pip's own settings still come from the real home.
+    script = [f"HOME={tmp_path}", *install, "command -v python", "preflight run --only=launch -- python -c 'print(1)'"]
+    path = f"{tmp_path}/.local/bin:{job}/bin:/usr/bin:/bin"
+    env = {**os.environ, "PATH": path, "XDG_CONFIG_HOME": os.environ.get("XDG_CONFIG_HOME", f"{Path.home()}/.config")}
+    done = subprocess.run(["bash", "-ec", "\n".join(script)], cwd=copy, env=env, capture_output=True, text=True)
+    assert done.stdout.splitlines()[-2:] == [f"{job}/bin/python", "1"], done.stderr
+    assert "No job was given" in done.stdout
+    assert sorted(job.rglob("*")) == before
