@@ -37,7 +37,8 @@ def enough_cpus(
         summary = f"{count(ranks * int(threads), 'OpenMP thread')} share {usable}"
         fix = f"  export OMP_NUM_THREADS={max(share // PER_CPU, 1)}"
     else:
-        yield passed(usable, data=data)
+        ranks_unseen = job is not None and job.nproc_per_node is None
+        yield passed(f"{usable}; the number of ranks was not seen" if ranks_unseen else usable, data=data)
         return
     bound = "the cgroup's quota" if cpus.usable < cpus.allowed else "the affinity mask"
     why = f" The node has {cpus.total}, but {bound} allows no more." if cpus.usable < cpus.total else ""

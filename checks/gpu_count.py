@@ -108,7 +108,7 @@ def _flaw(wanted: str, visible: int) -> str:
 
 def _total(job: Job) -> int:
     """accelerate counts the ranks of all nodes."""
-    return job.nnodes if "num_processes" in job.launcher.ranks else 1
+    return job.nnodes if job.started_by == "accelerate" else 1
 
 
 def _notes(job: Job) -> tuple[str, ...]:

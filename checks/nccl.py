@@ -147,7 +147,7 @@ def rtx_40(
     knows = accelerate >= rtx40.ACCELERATE_KNOWS
     if not rtx40.among_several(gpus) or not uses_gpus(job, script):
         return
-    if (knows and job.launcher.name == "accelerate") or may_set(script, *rtx40.SWITCHES):
+    if (knows and job.started_by == "accelerate") or may_set(script, *rtx40.SWITCHES):
         return
     through_accelerate = (training and training.uses_trainer) or (script and script.uses_accelerate)
     objects = rtx40.accelerate_objects(gpus, accelerate)

@@ -21,7 +21,7 @@ def own_name_resolves(job: Job | None, name: OwnName, interfaces: Interfaces) ->
     route = interfaces.named(interfaces.default_route)
     alone = not job or job.nnodes == 1
     address = "127.0.0.1" if alone or not route else route.address
-    flag = f"Give torchrun an address:\n  --local_addr={address}\nOr a" if job else "A"
+    flag = f"Give torchrun an address:\n  {_local_address(job, address)}\nOr a" if job else "A"
     yield flagged(
         f"this machine's name, {lookup.name}, does not resolve",
         certain=bool(job and alone and job.distributed and lookup.failure == "no such name"),
@@ -92,12 +92,24 @@ def _local_master(job: Job, master: Master, name: OwnName | None, again: str) ->
             yield warned(
                 f"torchrun would not know {lookup.name} as this machine",
                 cause=f"It looks only at {own.name} ({listing(own.addresses, 2)}), so no node would host the store.",
-                fix="On this node alone, add:\n  --rdzv_conf=is_host=1",
+                fix=f"On this node alone, add:\n  {_is_host(job)}",
             )
 
 
+def _local_address(job: Job, address: str) -> str:
+    """torchrun reads the variable also behind a command that takes none of its flags."""
+    if job.launcher.name == "torchrun":
+        return f"--local_addr={address}"
+    return f"export PET_LOCAL_ADDR={address}"
+
+
+def _is_host(job: Job) -> str:
+    takes_flags = job.launcher.port.startswith("--")
+    return "--rdzv_conf=is_host=1" if takes_flags else "export PET_RDZV_CONF=is_host=1"
+
+
 def _master_flag(job: Job) -> str:
-    if job.launcher.name == "accelerate":
+    if job.started_by == "accelerate":
         return "--main_process_ip ADDRESS"
     if "rdzv_endpoint" in job.launcher.port:
         return f"--rdzv_endpoint=ADDRESS:{job.master_port}"

@@ -78,7 +78,14 @@ class Job:
     env: Mapping[str, str] = field(default_factory=dict, repr=False)  # as the ranks will see it
     accelerate: AccelerateSettings | None = None
     framework: str | None = None  # such as "axolotl"
+    inner_launcher: str | None = None  # what a framework's command starts the ranks with, such as "torchrun"
+    dies_of_hangup: bool = False  # torch's agent runs the ranks, and handles SIGHUP even under nohup
     sources: Mapping[str, str] = field(default_factory=dict)  # of each field, and of a $VARIABLE that a file sets
+
+    @property
+    def started_by(self) -> str:
+        """The launcher whose rules hold, also behind a framework's command."""
+        return self.inner_launcher or self.launcher.name
 
     @property
     def world_size(self) -> int | None:

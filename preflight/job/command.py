@@ -29,6 +29,7 @@ _CONDA = "-n --name -p --prefix --cwd -r --root-prefix"
 # A wrapper's words: its flags that take a value, and how many operands stand before the command.
 WRAPPERS: dict[str, tuple[str, int]] = {
     "env": ("-u --unset -C --chdir", 0),
+    "exec": ("-a", 0),
     "nohup": ("", 0),
     "setsid": ("", 0),
     "time": ("-f --format -o --output", 0),
@@ -37,7 +38,11 @@ WRAPPERS: dict[str, tuple[str, int]] = {
     "ionice": ("-c --class -n --classdata", 0),
     "stdbuf": ("-i -o -e --input --output --error", 0),
     "taskset": ("", 1),
-    "numactl": ("-i --interleave -p --preferred -m --membind -N --cpunodebind -C --physcpubind", 0),
+    "numactl": (
+        "-i --interleave -w --weighted-interleave -p --preferred -P --preferred-many -m --membind -N --cpunodebind "
+        "-C --physcpubind",
+        0,
+    ),
     "uv run": (
         "-p --python --project --directory --with -w --with-editable --with-requirements --extra --no-extra --group "
         "--no-group --only-group --package --env-file --index --default-index --index-url -i --extra-index-url "

@@ -1,12 +1,14 @@
 """What a launcher's reader may know, and how it says that the launcher would not start."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from preflight.facts.command import Problem
 from preflight.facts.gpus import Gpus
 from preflight.facts.python import PythonEnv
 from preflight.facts.request import Environ
+from preflight.files import BadFile, read_text
 from preflight.records import dataclass
 
 
@@ -24,6 +26,13 @@ class Context:
 
     def version(self, package: str) -> tuple[int, ...] | None:
         return self.python.version(package) if self.python else None
+
+    def installed_source(self, name: str) -> str:
+        """The text of a file in the job's packages, such as "torch/distributed/run.py"; empty if it isn't there."""
+        for folder in self.python.paths if self.python else ():
+            with suppress(BadFile):
+                return read_text(folder / name)
+        return ""
 
     def with_variables(self, variables: Mapping[str, str]) -> "Context":
         return replace(self, environ=replace(self.environ, variables=variables))

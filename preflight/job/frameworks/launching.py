@@ -22,7 +22,9 @@ def launch_through(
     launch = read_launch([*line, PROGRAM], context)
     if launch.job is None:
         return launch
-    launcher = replace(launch.job.launcher, name=launcher) if isinstance(launcher, str) else launcher
+    if isinstance(launcher, str):
+        launcher = replace(launch.job.launcher, name=launcher)
+    changes.setdefault("inner_launcher", launch.job.launcher.name)
     return replace(launch, job=replace(launch.job, launcher=launcher, program=command, **changes))
 
 

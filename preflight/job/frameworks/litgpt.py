@@ -50,7 +50,10 @@ def launch(command: Program, context: Context) -> Launch:
     launching.require_port(env, nodes)
     variables = {"master_addr": "MASTER_ADDR", "master_port": "MASTER_PORT", "node_rank": "NODE_RANK"}
     line = ["torchrun", f"--nnodes={nodes}", "--master_port=29500", *launching.torchrun_flags(env, variables)]
-    changes: dict[str, Any] = {} if "MASTER_PORT" in env else {"master_port": None}
+    # Fabric's ranks meet as torchrun's static ones do, but no agent runs them.
+    changes: dict[str, Any] = {"inner_launcher": "lightning", "dies_of_hangup": False}
+    if "MASTER_PORT" not in env:
+        changes["master_port"] = None
     sources = {"nproc_per_node": "--devices", "master_port": "MASTER_PORT"}
     return launching.launch_through(line, command, context, LAUNCHER, nproc_per_node=ranks, sources=sources, **changes)
 

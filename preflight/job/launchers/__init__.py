@@ -1,12 +1,15 @@
 """One reader per launcher, each by that launcher's own rules."""
 
 import os
+import re
 from collections.abc import Sequence
 
 from preflight.facts.job import Job, Launch, Launcher, Program
 from preflight.job.command import PYTHON, SHELLS
 from preflight.job.context import Context
+from preflight.job.launchers.flags import UnknownFlag
 from preflight.job.launchers.python import python_job, python_program
+from preflight.plugins import Unavailable
 
 MODULES = {
     "torch.distributed.run": ("torchrun",),
@@ -21,6 +24,22 @@ UNKNOWN = Launcher(name="unknown", ranks="", port="MASTER_PORT={}")
 
 def read_launch(words: Sequence[str], context: Context) -> Launch:
     """Read a launcher's line. Raises `Refused` where it would not start."""
+    try:
+        return _read_by_name(words, context)
+    except UnknownFlag as refusal:
+        if _declares(context.installed_source(refusal.source), refusal.flag):
+            reason = f"this {refusal.tool}'s flag {refusal.flag} is not known to us"
+            raise Unavailable(reason, "pass --nproc-per-node") from None
+        raise
+
+
+def _declares(source: str, flag: str) -> bool:
+    """Whether a parser's source gives this flag to `add_argument`."""
+    other_spellings = r"""(?:["'][\w-]+["'],\s*)*"""
+    return bool(re.search(rf"""add_argument\(\s*{other_spellings}["']{re.escape(flag)}["']""", source))
+
+
+def _read_by_name(words: Sequence[str], context: Context) -> Launch:
     name, rest = os.path.basename(words[0]), words[1:]
     if name in ALIASES:
         return read_launch([*ALIASES[name], *rest], context)
@@ -47,7 +66,9 @@ def read_launch(words: Sequence[str], context: Context) -> Launch:
 
 
 def is_shell_script(words: Sequence[str]) -> bool:
-    return bool(words) and (os.path.basename(words[0]) in SHELLS or words[0].endswith((".sh", ".bash", ".sbatch")))
+    if not words:
+        return False
+    return os.path.basename(words[0]) in (*SHELLS, "source", ".") or words[0].endswith((".sh", ".bash", ".sbatch"))
 
 
 def unknown_job(words: Sequence[str], context: Context) -> Job:

@@ -40,6 +40,7 @@ _PARALLELISM = (
 GRAMMAR = Grammar(
     tool="accelerate launch",
     newest=(1, 16),
+    source="accelerate/commands/launch.py",
     abbreviations=False,
     open_prefixes=("megatron_lm_", "fp8_", "dynamo_", "aws_", "mpirun_"),
     flags=[
@@ -67,6 +68,8 @@ IN_THE_JSON = ("gradient_accumulation_steps", "gradient_clipping", "zero_stage",
                "offload_optimizer_device", "offload_optimizer_nvme_path", "offload_param_device",
                "offload_param_nvme_path")  # fmt: skip
 RARELY_A_SCRIPTS = ("main_process_port", "main_process_ip", "multi_gpu", "num_machines", "machine_rank")
+# accelerate has no flag for these, so torch's parser takes them from its variables.
+TORCHRUN_VARIABLES = {"local_addr": "PET_LOCAL_ADDR", "signals_to_handle": "PET_SIGNALS_TO_HANDLE"}
 
 FLAGS_BEAT_SECTIONS = (1, 5)
 PORT_ZERO_PICKS = (1, 7)
@@ -86,7 +89,7 @@ def read_accelerate(words: Sequence[str], context: Context) -> Launch:
         else find_config(given.get("config_file"), context.environ)
     )
     name = given.get("config_file", str(path))
-    config = read_config(path, name, GRAMMAR.knows(version)) if path else {}
+    config = read_config(path, name, GRAMMAR.knows(version), context) if path else {}
     if config.get("compute_environment") == "AMAZON_SAGEMAKER":
         raise Unavailable("the job runs on SageMaker, not here")
     values = {key: config[key] for key in FROM_FILE if config.get(key) is not None} | given
@@ -110,7 +113,9 @@ def read_accelerate(words: Sequence[str], context: Context) -> Launch:
                 certain=False,
             )
         )
-    if not alone and total is not None and total < nodes:
+    deepspeed = _section(config, "deepspeed_config", "", given, version)
+    hostfile_counts = mode == "DEEPSPEED" and deepspeed.get("deepspeed_multinode_launcher") != "standard"
+    if not alone and not hostfile_counts and total is not None and total < nodes:
         raise Refused(
             f"{total} processes on {nodes} machines leave none for each",
             cause="The setting num_processes is the total over all machines.",
@@ -121,7 +126,7 @@ def read_accelerate(words: Sequence[str], context: Context) -> Launch:
         distributed_type=mode,
         mixed_precision=values.get("mixed_precision") or ("fp16" if config.get("fp16") or given.get("fp16") else None),
         fsdp=_section(config, "fsdp_config", "fsdp_", given, version),
-        deepspeed=_section(config, "deepspeed_config", "", given, version),
+        deepspeed=deepspeed,
         parallelism=_section(config, "parallelism_config", "parallelism_config_", given, version),
     )
     if mode == "DEEPSPEED" and (settings.deepspeed.get("deepspeed_config_file") or "none") != "none":
@@ -229,7 +234,9 @@ def _with_master(job: Job, values: Mapping[str, Any], name: str, context: Contex
     version = context.version("accelerate")
     port, address = _number(values, "main_process_port", name), values.get("main_process_ip")
     port = 29500 if port is None else port
-    rank = _number(values, "machine_rank", name) or 0
+    rank = 0
+    if job.nnodes > 1:  # on one machine the launcher never looks at it
+        rank = _number(values, "machine_rank", name) or 0
     deepspeed = job.accelerate.deepspeed if job.accelerate and job.accelerate.distributed_type == "DEEPSPEED" else None
     if job.nnodes > 1 and deepspeed is not None and deepspeed.get("deepspeed_multinode_launcher") != "standard":
         return _through_deepspeed(job, deepspeed, address, port or 29500, rank, context)
@@ -238,9 +245,11 @@ def _with_master(job: Job, values: Mapping[str, Any], name: str, context: Contex
             f"{job.nnodes} machines, but no main_process_ip",
             cause='They would all look for a master called "None".',
             fix="Name the first machine:\n  --main_process_ip HOST",
+            certain="PET_RDZV_ENDPOINT" not in job.env,  # with same_network, torch takes that instead
         )
+    settings: dict[str, Any] = {key: job.env[name] for key, name in TORCHRUN_VARIABLES.items() if name in job.env}
     if port == 0 and job.nnodes == 1 and (not version or version >= PORT_ZERO_PICKS):
-        return replace(job, master_addr="127.0.0.1")
+        return replace(with_rendezvous(job, settings, None), master_port=None)
     if port == 0 and values.get("rdzv_backend", "static") == "static":
         raise Refused(
             "port 0 doesn't work " + ("on several machines" if job.nnodes > 1 else "before accelerate 1.7"),
@@ -248,7 +257,7 @@ def _with_master(job: Job, values: Mapping[str, Any], name: str, context: Contex
             fix=f"Name a free one:\n  {LAUNCHER.with_port(29501)}",
             certain=job.distributed,
         )
-    settings = {key: values[key] for key in ("rdzv_backend", "rdzv_conf") if key in values}
+    settings |= {key: values[key] for key in ("rdzv_backend", "rdzv_conf") if key in values}
     settings |= {"rdzv_endpoint": f"{address}:{port}", "node_rank": rank} if job.nnodes > 1 else {"master_port": port}
     job = replace(with_rendezvous(job, settings, context.version("torch")), launcher=LAUNCHER, sources=job.sources)
     moves = job.nnodes == 1 and (not version or version >= BUSY_PORT_MOVES)

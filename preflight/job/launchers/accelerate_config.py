@@ -7,9 +7,10 @@ from typing import Any
 
 from preflight.facts.request import Environ
 from preflight.files import BadFile, read_json, read_yaml
-from preflight.job.context import Refused
+from preflight.job.context import Context, Refused
 from preflight.text import closest, listing, quote
 
+SOURCE = "accelerate/commands/config/config_args.py"
 SECTIONS = ("deepspeed_config", "fsdp_config", "parallelism_config", "megatron_lm_config", "mpirun_config",
             "fp8_config", "dynamo_config")  # fmt: skip
 KEYS = (
@@ -30,7 +31,7 @@ def find_config(named: str | None, environ: Environ) -> Path | None:
     return default if os.path.isfile(default) else None
 
 
-def read_config(path: Path, name: str, certain: bool) -> Mapping[str, Any]:
+def read_config(path: Path, name: str, certain: bool, context: Context) -> Mapping[str, Any]:
     """`certain`: the installed accelerate is no newer than these tables."""
     rewrite = f"Correct it, or write it anew:\n  accelerate config --config_file {quote(name)}"
     try:
@@ -39,12 +40,17 @@ def read_config(path: Path, name: str, certain: bool) -> Mapping[str, Any]:
             raise BadFile("holds no settings")
         if config.get("compute_environment") == "AMAZON_SAGEMAKER":
             return config
-        if config.get("distributed_type", "") is None:  # left empty, it is none of the distributed kinds
+        # Left empty, or as an unquoted NO that YAML reads as false, it is none of the distributed kinds.
+        if config.get("distributed_type", "") in (None, False):
             config["distributed_type"] = "NO"
-        _validate(config)
+        _validate(config, certain)
     except BadFile as error:
         raise Refused(f"{name} {error}", cause="The launcher exits at once.", fix=rewrite) from None
-    if certain and (strange := [str(key) for key in config if key not in KEYS]):
+    strange = [str(key) for key in config if key not in KEYS]
+    if certain and strange:
+        source = context.installed_source(SOURCE)
+        strange = [key for key in strange if f"\n    {key}: " not in source]  # a field of a fork, or of an old release
+    if certain and strange:
         close = closest(strange[0], KEYS)
         raise Refused(
             f"{name} has unknown keys: {listing(strange, 3)}",
@@ -54,13 +60,13 @@ def read_config(path: Path, name: str, certain: bool) -> Mapping[str, Any]:
     return config
 
 
-def _validate(config: Mapping[str, Any]) -> None:
+def _validate(config: Mapping[str, Any], certain: bool) -> None:
     if "distributed_type" not in config:
         raise BadFile("has no distributed_type")
     kind = config["distributed_type"]
-    if kind is False:
-        raise BadFile("has distributed_type: NO without quotes, which YAML reads as false")
-    if kind not in TYPES and not str(kind).startswith("MULTI_"):
+    is_known = kind in TYPES or str(kind).startswith("MULTI_")
+    may_be_newer = not certain and isinstance(kind, str) and kind.isupper()
+    if not is_known and not may_be_newer:
         raise BadFile(f"has the unknown distributed_type {kind!r}")
     for section in SECTIONS:
         if not isinstance(config.get(section) or {}, dict):

@@ -14,9 +14,11 @@ from preflight.job.launchers.flags import Grammar, flags
 from preflight.plugins import Unavailable
 from preflight.text import listing, quote, shorten
 
+HAS_NO_SSH = (0, 14, 5)  # before, --no_ssh is short for --no_ssh_check
 GRAMMAR = Grammar(
     tool="deepspeed",
     newest=(0, 20),
+    source="deepspeed/launcher/runner.py",
     hyphens=False,
     flags=[
         *flags(str, "hostfile/-H include/-i exclude/-e master_addr launcher launcher_args enable_each_rank_log"),
@@ -27,7 +29,7 @@ GRAMMAR = Grammar(
         *flags(str, "bind_core_list", (0, 9), absent_before=True),
         *flags(int, "ssh_port", (0, 10, 2), absent_before=True),
         *flags(int, "node_rank", (0, 14, 5), absent_before=True),
-        *flags(None, "no_ssh", (0, 14, 5)),  # before, it is short for --no_ssh_check
+        *flags(None, "no_ssh", HAS_NO_SSH),
         *flags(str, "venv_script", (0, 17, 1), absent_before=True),
         *flags(str, "log_level", (0, 17, 6), absent_before=True),
         *flags(None, "quiet/-q", (0, 17, 6), absent_before=True),
@@ -46,12 +48,17 @@ Pool = dict[str, list[int]]
 
 
 def read_deepspeed(words: Sequence[str], context: Context) -> Launch:
-    parsed = GRAMMAR.parse(words, context.version("deepspeed"), context.interpreter)
+    version = context.version("deepspeed")
+    parsed = GRAMMAR.parse(words, version, context.interpreter)
     values, env = parsed.values, dict(context.environ.variables)
+    if version and version < HAS_NO_SSH and values.pop("no_ssh", False):
+        values["no_ssh_check"] = True
     problems = GRAMMAR.misplaced(parsed.arguments, RARELY_A_SCRIPTS)
     port = values.get("master_port", 29500)
     if not 0 < port < 2**16:
-        raise Refused(f"--master_port {port} is not from 1 to 65535", fix="Use one such as:\n  --master_port 29500")
+        lone_rank_picks = port == 0 and values.get("num_gpus") == 1
+        fix = "Use one such as:\n  --master_port 29500"
+        raise Refused(f"--master_port {port} is not from 1 to 65535", fix=fix, certain=not lone_rank_picks)
     listed = _hostfile(values, context, problems)
     include, note = _include(values, "" if listed else env.pop("CUDA_VISIBLE_DEVICES", ""))
     pool = _pool(listed, include, values, context, env)

@@ -13,8 +13,18 @@ from preflight.text import closest, dotted, listing, quote
 
 Version = tuple[int, ...]
 Kind = Callable[[str], Any] | tuple[str, ...] | None  # a converter, the choices, or None for a switch
+OLDEST = (0,)  # stands for a version that was not seen, where the fewest flags favour the job
 _NEGATIVE = re.compile(r"-\d+$|-\d*\.\d+$")
 _EMPTY_VARIABLE = "If a shell variable was meant to stand there, it is empty."
+
+
+class UnknownFlag(Refused):
+    """A flag that our table lacks. A vendor's fork or an old release may still declare it, in the file `source`."""
+
+    def __init__(self, tool: str, flag: str, source: str, *, fix: str, certain: bool) -> None:
+        cause = "The launcher exits at once with a usage error."
+        super().__init__(f"{tool} has no flag {flag}", cause=cause, fix=fix, certain=certain)
+        self.tool, self.flag, self.source = tool, flag, source
 
 
 class Flag(NamedTuple):
@@ -50,17 +60,20 @@ class Grammar:
     tool: str
     flags: Sequence[Flag]
     newest: Version  # the last release that `flags` was compared with
+    source: str  # the installed file that declares the flags
     hyphens: bool = True  # --a-b is accepted beside --a_b
+    hyphens_since: Version = ()
     abbreviations: bool = True
     open_prefixes: tuple[str, ...] = ()  # families of flags that each take a value and don't concern us
 
     def spellings(self, version: Version | None = None) -> dict[str, Flag]:
         """With a version, only those that it is known to have."""
+        hyphens = self.hyphens and (version is None or version >= self.hyphens_since)
         return {
             spelling: flag
             for flag in self.flags
             if version is None or version >= flag.since
-            for spelling in (f"--{flag.name}", self.hyphens and f"--{flag.name.replace('_', '-')}", flag.alias)
+            for spelling in (f"--{flag.name}", hyphens and f"--{flag.name.replace('_', '-')}", flag.alias)
             if spelling
         }
 
@@ -154,18 +167,15 @@ class Grammar:
                 f"{spelling} is ambiguous to {self.tool}",
                 cause=f"It could mean {listing(matches, 4)}, so {self.tool} exits at once.",
                 fix=f"Write it in full:\n  {matches[0]}",
+                certain=len(self._completions(spelling, version or OLDEST)) > 1,
             )
         close = closest(spelling, known, 0.8)
         if not close and not self.knows(version):
             raise Unavailable(f"{self.tool}'s flag {spelling} is not known to us", "pass --nproc-per-node")
-        raise Refused(
-            f"{self.tool} has no flag {spelling}",
-            cause="The launcher exits at once with a usage error.",
-            fix=f"Write:\n  {close}"
-            if close
-            else f"If it is the script's, move it:\n  {self.tool} ... SCRIPT {quote(word)}",
-            certain=self.knows(version),
-        )
+        fix = f"If it is the script's, move it:\n  {self.tool} ... SCRIPT {quote(word)}"
+        if close:
+            fix = f"Write:\n  {close}"
+        raise UnknownFlag(self.tool, spelling, self.source, fix=fix, certain=self.knows(version))
 
     def _completions(self, prefix: str, version: Version | None) -> list[str]:
         if not self.abbreviations or not prefix.startswith("--"):

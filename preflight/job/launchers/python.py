@@ -21,7 +21,9 @@ def python_program(words: Sequence[str]) -> Program:
     """What the interpreter would run, given the words after its name."""
     rest = list(words)
     while rest and rest[0].startswith("-") and rest[0] != "-" and (word := rest.pop(0)) != "--":
-        if found := re.match(r"-[a-bd-ln-zA-VYZ]*([cmWX])(.*)", word, re.DOTALL):
+        if word == "--check-hash-based-pycs":
+            rest = rest[1:]
+        elif found := re.match(r"-[a-bd-ln-zA-VYZ]*([cmWX])(.*)", word, re.DOTALL):
             value = found[2] or (rest.pop(0) if rest else None)
             if found[1] in "cm":
                 return Program(script=value, kind="module", arguments=tuple(rest)) if found[1] == "m" else Program()

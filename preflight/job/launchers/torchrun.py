@@ -15,6 +15,8 @@ from preflight.text import quote
 GRAMMAR = Grammar(
     tool="torchrun",
     newest=(2, 14),
+    source="torch/distributed/run.py",
+    hyphens_since=(2, 0),
     flags=[
         *flags(str, "nnodes nproc_per_node rdzv_backend rdzv_endpoint rdzv_id rdzv_conf role log_dir"),
         *flags(str, "redirects/-r tee/-t master_addr local_addr"),
@@ -71,7 +73,6 @@ def read_torchrun(words: Sequence[str], context: Context, legacy: bool = False) 
         min_nodes=least,
         nproc_per_node=ranks,
         rendezvous_id=values.get("rdzv_id", "none"),
-        local_addr=values.get("local_addr"),
         env=env,
         sources=sources,
     )
@@ -83,6 +84,8 @@ def with_rendezvous(job: Job, values: Mapping[str, Any], version: tuple[int, ...
     """Where the agents meet, from torchrun's settings. accelerate hands over the same ones."""
     backend, endpoint = values.get("rdzv_backend", "static"), values.get("rdzv_endpoint", "").strip()
     conf = _conf(values.get("rdzv_conf", ""))
+    handled_signals = values.get("signals_to_handle", "SIGHUP")
+    job = replace(job, local_addr=values.get("local_addr"), dies_of_hangup="SIGHUP" in handled_signals)
     unset = backend == "static" and not endpoint and "master_port" not in values and job.nnodes == 1
     if values.get("standalone") or (unset and version and version >= ONE_NODE_PICKS_A_PORT):
         backend, endpoint = "c10d", "localhost" if version and version < STANDALONE_PICKS_A_PORT else "localhost:0"
