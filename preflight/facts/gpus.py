@@ -56,6 +56,7 @@ class Gpus:
     devices: tuple[Gpu, ...] = ()
     driver: str | None = None
     cuda: tuple[int, int] | None = None  # the newest CUDA that the driver serves
+    wsl: bool = False  # under WSL 2, Windows serves from its own RAM what doesn't fit on a GPU
 
     def visible(self, env: Mapping[str, str]) -> tuple[Gpu, ...]:
         """The devices that CUDA shows under this environment, in its order [torch.cuda._parse_visible_devices]."""

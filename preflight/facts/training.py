@@ -18,6 +18,7 @@ class Source:
 
     kind: Literal["option", "flag", "file", "script", "default", "guess"]
     where: str = ""  # such as "--bf16", "ds.json" or "train.py:12"
+    asked: bool = field(default=False, compare=False)  # of a guess: the user's own flag or file asks for this value
 
 
 class Setting(NamedTuple):
@@ -32,7 +33,10 @@ class Setting(NamedTuple):
         return self.source.kind != "guess"
 
     def guessed(self, doubt: bool = True) -> "Setting":
-        return self._replace(source=Source("guess", self.source.where)) if doubt else self
+        if not doubt:
+            return self
+        asked = self.source.asked or self.source.kind in ("flag", "file")
+        return self._replace(source=Source("guess", self.source.where, asked))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -146,6 +146,9 @@ TRL_DEFAULTS: tuple[tuple[tuple[int, ...], str, Any], ...] = (
     ((0, 22), "gradient_checkpointing", True),
     ((1, 7), "loss_type", "chunked_nll"),
 )
+# From this version these trainers never hold the logits whole, whatever the loss [trainer/utils.py, add_fused_lm_head].
+TRL_FUSES_LOSSES = (1, 15)
+TRL_FUSING_TRAINERS = ("SFT", "DPO", "KTO", "GRPO", "RLOO", "Distillation")
 TRL_LOADS_FP32 = (0, 27)  # before, it leaves the dtype to transformers
 
 

@@ -37,7 +37,7 @@ def driver(environ: Environ, deadline: Deadline) -> Driver:
         return _refused(answer["code"], answer["error"])
     devices = tuple(map(_gpu, answer["devices"]))
     cuda = cuda_release(answer["cuda"]) if answer["cuda"] else None
-    return Driver(gpus=Gpus(devices=devices, driver=answer["driver"], cuda=cuda))
+    return Driver(gpus=Gpus(devices=devices, driver=answer["driver"], cuda=cuda, wsl=os.path.exists("/dev/dxg")))
 
 
 @probe(portable=True)

@@ -61,7 +61,10 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
     fp32 = (version or vocabulary.TRL_LOADS_FP32) >= vocabulary.TRL_LOADS_FP32
     made.take({"weights_dtype": ("dtype torch_dtype", "fp32" if fp32 else None)})
     chunked = task == "sft" and settings.get("loss_type", defaults.get("loss_type")) == "chunked_nll"
-    made.put("fused_loss", chunked or settings.on("use_liger_kernel use_liger"), "use_liger_kernel use_liger loss_type")
+    newer = version is None or version >= vocabulary.TRL_FUSES_LOSSES
+    always_fused = newer and task.upper() in vocabulary.TRL_FUSING_TRAINERS
+    fused = always_fused or chunked or settings.on("use_liger_kernel use_liger")
+    made.put("fused_loss", fused, "use_liger_kernel use_liger loss_type")
     made.spell("fused_loss", "use_liger_kernel")
     bits = 4 if settings.on("load_in_4bit") else 8 if settings.on("load_in_8bit") else None
     made.tune("lora" if settings.on("use_peft") or bits else "full", "use_peft", bits)

@@ -40,6 +40,7 @@ def read(draft: Draft) -> None:
     if draft.argument("block_size") or draft.argument("group_texts"):
         draft.values.setdefault("packed", Setting(True, Source("guess", "block_size")))
     draft.set("fused_loss", first(given, "loss_type", lambda kind: kind == "chunked_nll" or None))
+    _read_trl_loss(draft)
     draft.set("saves_checkpoints", first(given, "save_strategy", lambda when: when not in ("no", False)))
     if switched_on(given, "do_eval") or switched_on(given, "eval_strategy evaluation_strategy"):
         draft.set("eval_batch", first(given, "per_device_eval_batch_size", words.positive))
@@ -66,6 +67,16 @@ def defaults(draft: Draft) -> dict[str, Setting]:
         if switched_on(draft.given, "fp16"):
             found["bf16"] = found["bf16"]._replace(value=False)
     return {name: each.guessed(not draft.complete or name in draft.given) for name, each in found.items()}
+
+
+def _read_trl_loss(draft: Draft) -> None:
+    """Newer TRL fuses the loss whatever the arguments say. A version that was not seen is taken to be current."""
+    trainer = draft.script.trainer if draft.script else None
+    if trainer not in [f"trl.{name}Trainer" for name in words.TRL_FUSING_TRAINERS]:
+        return
+    version = draft.version("trl")
+    if version is None or version >= words.TRL_FUSES_LOSSES:
+        draft.set("fused_loss", Setting(True, Source("default", "TRL")).guessed(version is None))
 
 
 def _read_tuning(draft: Draft, given: dict[str, Setting]) -> None:
