@@ -12,7 +12,8 @@ import typer
 from preflight.cli.exits import Exit
 from preflight.cli.options import Call, command
 from preflight.explain import Log, explain
-from preflight.explain.sources import logs_in, read_file, read_stream
+from preflight.explain.sources import Unreadable, logs_in, read_file, read_stream
+from preflight.redaction import secrets_in
 from preflight.report.explanation import render
 from preflight.settings import Misuse
 from preflight.text import MiB
@@ -44,6 +45,8 @@ def app(
         explanation = explain(_read(_expand(names)))
     except OSError as error:
         raise Misuse(f"{error.filename or 'the log'} can't be read: {error.strerror}.") from None
+    except Unreadable as error:
+        raise Misuse(str(error)) from None
     call.emit(json.dumps(explanation.as_json(), indent=2) + "\n" if call.format == "json" else render(explanation))
     return Exit.OK if explanation.found else Exit.NOT_READY
 
@@ -63,13 +66,14 @@ def _expand(names: Sequence[Path]) -> list[Path]:
 
 def _read(paths: Sequence[Path]) -> list[Log]:
     logs = []
+    secrets = secrets_in(os.environ)
     with _progress(sum((os.fstat(0) if path == STANDARD_INPUT else path.stat()).st_size for path in paths)) as advance:
         for path in paths:
             if path == STANDARD_INPUT:
                 with open(0, "rb", closefd=False) as stream:
-                    logs.append(read_stream(stream, Log("-"), advance))
+                    logs.append(read_stream(stream, Log("-", secrets=secrets), advance))
             else:
-                logs.append(read_file(path, advance))
+                logs.append(read_file(path, advance, secrets))
     return logs
 
 

@@ -2,20 +2,48 @@
 
 import codecs
 import contextlib
-import gzip
 import io
+import itertools
+import os
 import re
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import cast
 
 from preflight.explain.scan import Log
 from preflight.files import BadFile, read_json
 from preflight.plugins import Unavailable
-from preflight.text import MiB
+from preflight.text import KiB, MiB
 
-_LOG_NAME = re.compile(r"\.(log|out|err|txt)(\.\d+)?(\.gz)?$|^(stdout|stderr|error\.json)$")
+_LOG_NAME = re.compile(r"\.(log|out|err|txt)(\.\d+)?(\.(gz|bz2|xz|zst))?$|^(stdout|stderr|error\.json)$")
 _ATTEMPT = re.compile(r"attempt_\d+")
+# A decompressor drops the whole read that meets the end of an archive which was cut short. The crash is there, so the
+# last reads are small.
+PIECE, LAST_PIECES = 128 * KiB, 64
+COMPRESSED = ".gz, .bz2, .xz or .zst"
+# What else a log may be handed over as: where its signature stands, the signature, and its name.
+OTHER_FORMATS = (
+    (0, b"PK\x03\x04", "a zip archive"),
+    (257, b"ustar", "a tar archive"),
+    (0, b"7z\xbc\xaf\x27\x1c", "a 7z archive"),
+    (0, b"Rar!\x1a\x07", "a RAR archive"),
+    (0, b"\x04\x22\x4d\x18", "compressed with LZ4"),
+    (0, b"\x5d\x00\x00", "compressed with LZMA"),
+    (0, b"LZIP\x01", "compressed with lzip"),
+    (0, b"\x89LZO", "compressed with lzop"),
+    (0, b"\x1f\x9d", "compressed with compress (.Z)"),
+    (0, b"\x1f\x8b", "a gzip file inside another archive"),
+    (0, b"%PDF-", "a PDF"),
+    (0, b"\x89PNG", "a PNG image"),
+    (0, b"\xff\xd8\xff", "a JPEG image"),
+    (0, b"\x7fELF", "a program or a core dump"),
+    (0, b"LPKSHHRH", "a systemd journal"),
+    (0, b":W&B", "a wandb run file"),
+)
+
+
+class Unreadable(Exception):
+    """A log that is damaged, or in a format that we don't read. The message is a sentence for the user."""
 
 
 def logs_in(folder: Path) -> list[Path]:
@@ -35,20 +63,21 @@ def _rank_of(path: Path) -> int | None:
     return int(folder.name) if folder.name.isdecimal() and _ATTEMPT.fullmatch(folder.parent.name) else None
 
 
-def read_file(path: Path, advance: Callable[[int], None] = lambda amount: None) -> Log:
-    log = Log(str(path), _rank_of(path))
+def read_file(path: Path, advance: Callable[[int], None] = lambda amount: None, secrets: Collection[str] = ()) -> Log:
+    log = Log(str(path), _rank_of(path), secrets)
     if path.name == "error.json":
         with contextlib.suppress(BadFile, Unavailable, LookupError, TypeError, AttributeError):
             log.feed(read_json(path)["message"]["extraInfo"]["py_callstack"].encode(errors="replace"))
             return log.close()
-    with open(path, "rb") as file:
+    # By its descriptor, so that the content decides the format and not the name: browsers unpack a .gz and keep that.
+    with open(os.open(path, os.O_RDONLY), "rb") as file:
         return read_stream(file, log, advance)
 
 
 def read_stream(stream: io.BufferedReader, log: Log, advance: Callable[[int], None] = lambda amount: None) -> Log:
-    """`advance` is told of each amount that is read from the stream."""
+    """Read a plain or compressed log. `advance` is told of each amount that is read from the stream."""
     done = 0
-    for block in _blocks(stream):
+    for block in _as_text(_unpacked(stream, log.name), log.name):
         log.feed(block)
         position = stream.tell() if stream.seekable() else done + len(block)
         advance(position - done)
@@ -56,15 +85,41 @@ def read_stream(stream: io.BufferedReader, log: Log, advance: Callable[[int], No
     return log.close()
 
 
-def _blocks(stream: io.BufferedReader) -> Iterator[bytes]:
-    head = stream.peek(2)[:2]
-    if head == b"\x1f\x8b":
-        # A job that was killed leaves its archive cut short.
-        with contextlib.suppress(EOFError, zlib.error, gzip.BadGzipFile), gzip.GzipFile(fileobj=stream) as archive:
-            yield from iter(lambda: archive.read1(MiB), b"")
-        return
-    blocks = iter(lambda: stream.read(MiB), b"")
-    if head in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # as PowerShell redirects the output of ssh
-        yield from (text.encode() for text in codecs.iterdecode(blocks, "utf-16", "replace"))
-    else:
-        yield from blocks
+def _unpacked(stream: io.BufferedReader, name: str) -> Iterator[bytes]:
+    from xopen import xopen
+
+    content = cast(io.BufferedIOBase, xopen(stream, "rb", threads=0))  # with threads, it would start other programs
+    block, began = bytearray(), False
+    near_the_end = False
+    try:
+        while True:
+            near_the_end = near_the_end or (content is not stream and _is_near_the_end(stream))
+            if not (piece := content.read1(LAST_PIECES if near_the_end else PIECE)):
+                break
+            block += piece
+            began = True
+            if len(block) >= MiB:
+                yield bytes(block)
+                block.clear()
+    except EOFError:  # a job that was killed leaves its archive cut short
+        if not began:
+            raise Unreadable(f"{name} is an archive that was cut short before its first line.") from None
+    except Exception as error:  # each decompressor has errors of its own
+        raise Unreadable(f"{name} can't be read: {error}.") from None
+    yield bytes(block)
+
+
+def _is_near_the_end(stream: io.BufferedReader) -> bool:
+    """Whether the decompressor's next read may reach the end. Of a pipe, that is never ruled out."""
+    return not stream.seekable() or os.fstat(stream.fileno()).st_size - stream.tell() < MiB
+
+
+def _as_text(blocks: Iterator[bytes], name: str) -> Iterator[bytes]:
+    first = next(blocks, b"")
+    for offset, signature, kind in OTHER_FORMATS:
+        if first.startswith(signature, offset):
+            raise Unreadable(f"{name} is {kind}, which explain can't read. Give it the log as text, {COMPRESSED}.")
+    blocks = itertools.chain([first], blocks)
+    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell redirects the output of ssh
+        return (text.encode() for text in codecs.iterdecode(blocks, "utf-16", "replace"))
+    return blocks
