@@ -76,9 +76,7 @@ def _explain(answer: HubAnswer, tool: str, kind: str = "model") -> tuple[str, st
         "unreachable": (
             f"the {kind} is not cached; {host} is unreachable",
             f"Asking {host} failed: {answer.detail}.",
-            "Name a proxy in HTTPS_PROXY, or a mirror in HF_ENDPOINT."
-            if "certificate" not in answer.detail
-            else "Name your site's CA bundle in both SSL_CERT_FILE and REQUESTS_CA_BUNDLE.",
+            _way_through(answer.detail),
         ),
         "limited": (
             f"{host} is limiting your requests",
@@ -101,6 +99,14 @@ def _explain(answer: HubAnswer, tool: str, kind: str = "model") -> tuple[str, st
         f"The Hub has no such repository, or it is private. {sent}",
         f"Correct the name, or log in if it is private:\n{login}",
     )
+
+
+def _way_through(error: str) -> str:
+    if "certificate" in error:
+        return "Name your site's CA bundle in both SSL_CERT_FILE and REQUESTS_CA_BUNDLE."
+    if "percent-encoded" in error:
+        return "In that password, write # as %23, / as %2F, ? as %3F and @ as %40."
+    return "Name a proxy in HTTPS_PROXY, or a mirror in HF_ENDPOINT."
 
 
 def _room(files: ModelFiles, answer: HubAnswer, disk: CacheDisk, use: ModelUse) -> Finding:

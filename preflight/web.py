@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from urllib.parse import SplitResult, unquote, urljoin, urlsplit
 
 from preflight.facts.request import Deadline, Environ
+from preflight.redaction import secrets_in
 from preflight.text import MiB
 from preflight.threads import side_by_side
 
@@ -61,15 +62,57 @@ def get_all(urls: Sequence[str], environ: Environ, deadline: Deadline, token: st
     return side_by_side([functools.partial(get, url) for url in urls], timeout, late)
 
 
+def get_anonymously(urls: Sequence[str], environ: Environ, own: Mapping[str, str], deadline: Deadline) -> list[Reply]:
+    """GET these with no credential, except the password of a proxy that the user's `own` variables name.
+
+    A script can build an address out of the user's variables, so one that holds a secret of theirs is not tried.
+    """
+    urls = [_without_password(url) for url in urls]
+    proxies = [value for name, value in environ.variables.items() if _is_proxy(name) and value != own.get(name)]
+    secrets = secrets_in(own)
+    own_addresses = [_without_password(value).rstrip("/") for value in own.values() if "://" in value]
+
+    def gives_away(address: str) -> bool:
+        if not proxies:  # what the user wrote goes only where the user said
+            for start in own_addresses:
+                address = address.removeprefix(start)
+        return "@" in address or any(secret.lower() in unquote(address).lower() for secret in secrets)
+
+    if any(map(gives_away, [*urls, *proxies])):
+        refusal = Reply(error="its address or its proxy's holds a credential", tried=False)
+        return [refusal for _ in urls]
+    return get_all(urls, environ, deadline)
+
+
 def host_of(url: str) -> str:
     """For messages: the host and port, without any password."""
-    return url.rpartition("://")[2].partition("/")[0].rpartition("@")[2]
+    return url.rpartition("@")[2].rpartition("://")[2].partition("/")[0]
+
+
+def _without_password(url: str) -> str:
+    scheme, separator, rest = url.partition("://")
+    return scheme + separator + rest.rpartition("@")[2]
+
+
+def _is_proxy(name: str) -> bool:
+    return name.lower() in ("http_proxy", "https_proxy", "all_proxy")
+
+
+def _split_address(address: str, what: str) -> SplitResult:
+    """As urlsplit, whose own errors quote what they can't parse, which may be a password."""
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(address)
+        if "@" not in parts.path + parts.query + parts.fragment and parts.port != 0:
+            return parts
+    if "@" in address:
+        raise ValueError(f"the password in the address of {what} is not percent-encoded")
+    raise ValueError(f"the address of {what} is not valid")
 
 
 def _get(url: str, environ: Environ, timeout: float, token: str) -> Reply:
     proxy = None
     try:
-        first = urlsplit(url)
+        first = _split_address(url, "the server")
         for _ in range(REDIRECT_LIMIT):
             parts = urlsplit(url)
             proxy = _proxy_for(parts, environ.variables)
@@ -123,7 +166,7 @@ def _proxy_for(url: SplitResult, env: Mapping[str, str]) -> SplitResult | None:
     proxy = setting(f"{url.scheme}_proxy") or setting("all_proxy")
     if not proxy or any(_exempts(entry.strip().lower(), url) for entry in setting("no_proxy").split(",")):
         return None
-    return urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+    return _split_address(proxy if "://" in proxy else f"http://{proxy}", "the proxy")
 
 
 def _exempts(entry: str, url: SplitResult) -> bool:

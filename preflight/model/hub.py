@@ -10,7 +10,7 @@ from preflight.facts.request import Deadline
 from preflight.model.folder import ADAPTER_CONFIG
 from preflight.model.settings import HubSettings
 from preflight.model.weights import described, format_of, main_dtype, quantized_bits
-from preflight.web import Reply, get_all, host_of
+from preflight.web import Reply, get_all, get_anonymously, host_of
 
 # By X-Error-Code, then by status [huggingface_hub utils/_http.py hf_raise_for_status]. Without a token that may see
 # it, a repository that doesn't exist gives 401.
@@ -19,6 +19,7 @@ OUTCOMES: dict[str | int, Outcome] = {
     "EntryNotFound": "available", "EgressLimitReached": "limited",
     200: "available", 401: "no-repository", 403: "refused", 404: "no-repository", 429: "limited",
 }  # fmt: skip
+NEED_A_TOKEN = ("gated", "refused", "no-repository", "limited")  # with one, the answer may differ
 BAD_TOKEN = "Invalid credentials in Authorization header"
 WEIGHTS = (r"model(-\d+-of-\d+)?\.safetensors", r"model.*-of-\d+\.safetensors", r"pytorch_model(-\d+-of-\d+)?\.bin")
 
@@ -41,7 +42,10 @@ def ask(name: str, revision: str, settings: HubSettings, deadline: Deadline) -> 
 
 def get(settings: HubSettings, deadline: Deadline, *paths: str) -> list[Reply]:
     urls = [f"{settings.endpoint}/{path}" for path in paths]
-    return get_all(urls, settings.environ, deadline, settings.token()[0])
+    if settings.foreign_route():
+        return get_anonymously(urls, settings.environ, settings.user_variables, deadline)
+    token = "" if settings.withheld() else settings.token()[0]
+    return get_all(urls, settings.environ, deadline, token)
 
 
 def answer_from(name: str, reply: Reply, settings: HubSettings) -> HubAnswer:
@@ -56,8 +60,13 @@ def answer_from(name: str, reply: Reply, settings: HubSettings) -> HubAnswer:
         outcome = "unasked"
     elif reply.status == 200 and reply.body.lstrip().startswith(b"<"):
         outcome, detail = "unreachable", "a web page came instead, as from a login portal"
-    endpoint = host_of(settings.endpoint)
-    return HubAnswer(name=name, outcome=outcome, detail=detail, endpoint=endpoint, token=settings.token()[1])
+    withheld = settings.withheld()
+    if withheld and outcome in NEED_A_TOKEN:
+        outcome, detail = "unasked", withheld
+    elif outcome != "available" and (variable := settings.unseen_route()):
+        outcome, detail = "unasked", f"the script computes {variable}; export it to have that way tried"
+    source = "" if withheld else settings.token()[1]
+    return HubAnswer(name=name, outcome=outcome, detail=detail, endpoint=host_of(settings.endpoint), token=source)
 
 
 def _sizes(tree: Any) -> dict[str, int]:

@@ -1,14 +1,14 @@
 """Where the job's huggingface_hub keeps and fetches models [huggingface_hub constants.py, utils/_auth.py]."""
 
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import field
 from pathlib import Path
 
 from preflight.facts.model import HubAnswer
 from preflight.facts.request import Environ, Options
-from preflight.files import BadFile, read_text
-from preflight.plugins import Unavailable
+from preflight.files import read_if_possible
 from preflight.records import dataclass
 
 # Most binding first, with the versions of transformers that honour each [transformers utils/hub.py].
@@ -19,6 +19,13 @@ CACHE_VARIABLES = (
     ("HF_HUB_CACHE", (4, 36), (999,)),
     ("HUGGINGFACE_HUB_CACHE", (0,), (999,)),
 )
+# These decide who gets the token, who may read it on its way, and which file is sent as one.
+ROUTE_VARIABLES = (
+    "HF_ENDPOINT", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE",
+    "SSL_CERT_DIR", "HF_TOKEN_PATH",
+)  # fmt: skip
+USUAL_ENDPOINT = "https://huggingface.co"
+SAVED_LOGIN = "the saved login"
 
 
 def is_true(value: object) -> bool:
@@ -42,6 +49,8 @@ class HubSettings:
     cache_dir: str | None = None  # given to from_pretrained
     own_token: str | None = field(default=None, repr=False)  # likewise
     other_hub: str | None = None  # where its framework fetches from instead, as in "ModelScope"
+    user_variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # before any script or project's file
+    computed: tuple[str, ...] = ()  # variables that the script sets to values which were not seen
 
     @property
     def env(self) -> Mapping[str, str]:
@@ -49,7 +58,7 @@ class HubSettings:
 
     @property
     def endpoint(self) -> str:
-        return self.env.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
+        return self.env.get("HF_ENDPOINT", USUAL_ENDPOINT).rstrip("/")
 
     def forbids(self, name: str, options: Options, *, dataset: bool = False) -> HubAnswer | None:
         """The answer for a repository that is not to be asked about, because the job is offline or we are."""
@@ -80,12 +89,49 @@ class HubSettings:
         for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
             if token := "".join(self.env.get(name, "").split()):
                 return token, name
-        path = self.expand(self.env.get("HF_TOKEN_PATH", str(self.home / "token")))
+        token = "".join(read_if_possible(self._token_path()).split())
+        return token, SAVED_LOGIN if token else ""
+
+    def foreign_route(self) -> str:
+        """A variable that steers requests and that only the script or a project's file sets; empty if there is none."""
+        for name, value in self.env.items():
+            if name.upper() not in ROUTE_VARIABLES or not value or value == self.user_variables.get(name):
+                continue
+            if name != "HF_ENDPOINT" or self.endpoint != USUAL_ENDPOINT or name in self.user_variables:
+                return name
+        return ""
+
+    def unseen_route(self) -> str:
+        """A variable that steers requests and that the script computes; empty if there is none."""
+        return next((name for name in self.computed if name.upper() in ROUTE_VARIABLES), "")
+
+    def withheld(self) -> str:
+        """Why we don't send the credential that the job will; empty if we do, or if it has none."""
+        token, source = self.token()
+        if (token or "@" in self.endpoint) and (name := self.foreign_route()):
+            return f"only the job's files set {name}, so no token was sent; export it to allow that"
+        if self.env.get("HF_OIDC_RESOURCE") and not self.own_token:
+            return "the job gets its token by OIDC as it starts"
+        if source == SAVED_LOGIN and self._will_be_renewed(token):
+            return "the saved login has expired, and the job will renew it"
+        return ""
+
+    def _token_path(self) -> Path:
+        return self.expand(self.env.get("HF_TOKEN_PATH", str(self.home / "token")))
+
+    def _will_be_renewed(self, token: str) -> bool:
+        """Whether this is an expired browser login. To renew it ourselves would rewrite the user's files."""
+        import configparser
+
+        logins = configparser.ConfigParser(interpolation=None)
         try:
-            token = "".join(read_text(path).split())
-        except (BadFile, Unavailable):
-            token = ""
-        return token, "the saved login" if token else ""
+            logins.read_string(read_if_possible(self._token_path().parent / "stored_tokens"))
+            for login in logins.values():
+                if login.get("hf_token") == token and login.get("refresh_token"):
+                    return float(login.get("expires_at", "inf")) < time.time() + 60
+        except (configparser.Error, ValueError):
+            pass
+        return False
 
     def expand(self, text: str) -> Path:
         """As expanduser and expandvars would in the job."""

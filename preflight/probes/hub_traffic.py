@@ -32,7 +32,7 @@ def hub_traffic(
     pushes = training.uses_trainer and training.arguments.get("push_to_hub") is True
     return HubTraffic(
         _ask_datasets(names[:MOST_DATASETS], settings, options, deadline) if names else (),
-        _ask_upload(training, settings, options, deadline) if pushes else None,
+        _ask_upload(training, script, settings, options, deadline) if pushes else None,
     )
 
 
@@ -65,12 +65,20 @@ def _ask_datasets(
     return tuple(answer_from(name, reply, settings) for name, reply in zip(names, replies, strict=True))
 
 
-def _ask_upload(training: Training, settings: HubSettings, options: Options, deadline: Deadline) -> HubAnswer:
+def _ask_upload(
+    training: Training, script: Script | None, settings: HubSettings, options: Options, deadline: Deadline
+) -> HubAnswer:
     name = str(training.arguments.get("hub_model_id") or os.path.basename(training.output_dir or ""))
     if answer := settings.forbids(name, options):
         return answer
     if isinstance(token := training.arguments.get("hub_token"), str):
         settings = replace(settings, own_token=token)
+    elif script and "hub_token" in script.arguments and not script.arguments["hub_token"].certain:
+        return HubAnswer(name=name, outcome="unasked", detail="the script computes its hub_token")
+    if reason := settings.withheld():
+        return HubAnswer(name=name, outcome="unasked", detail=reason)
+    if not settings.token()[0] and settings.stored_token()[0]:
+        return HubAnswer(name=name, outcome="unasked", detail="HF_HUB_DISABLE_IMPLICIT_TOKEN is set")
     if not settings.token()[0]:
         return HubAnswer(name=name, outcome="refused", detail="no token is set")
     from preflight.model.hub import answer_from, get

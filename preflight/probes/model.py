@@ -34,6 +34,8 @@ def hub_settings(
         training.model_cache_dir,
         next((token for token in tokens if isinstance(token, str) and token.startswith("hf_")), None),
         other_hub=training.model_hub,
+        user_variables=environ.variables,
+        computed=tuple(name for name in script.environment if name not in scripted) if script else (),
     )
 
 

@@ -71,6 +71,16 @@ def _may_set_key(name: str, job: Job, script: Script | None) -> bool:
     return "dotenv" in script.imports or any(keys)
 
 
+def _computed_route(name: str, settings: HubSettings) -> str:
+    """A proxy or a server of this tracker's that the script sets to a value which was not seen."""
+    prefix = name.removesuffix("_ml").upper() + "_"
+    for variable in settings.computed:
+        names_server = variable.startswith(prefix) and variable.endswith(("URL", "URI", "HOST", "URL_OVERRIDE"))
+        if names_server or variable.upper().endswith("_PROXY"):
+            return variable
+    return ""
+
+
 def _contact(
     urls: Mapping[TrackerState, str], settings: HubSettings, options: Options, deadline: Deadline
 ) -> tuple[TrackerState, ...]:
@@ -79,11 +89,17 @@ def _contact(
     reason = "--offline is set" if options.offline else "its server is not known"
     states = [state._replace(unasked=reason) for state in urls if state not in asked]
     if asked:
-        from preflight.web import get_all, host_of
+        from preflight.web import get_anonymously, host_of
 
-        replies = get_all([*asked.values()], settings.environ, deadline)
+        replies = get_anonymously([*asked.values()], settings.environ, settings.user_variables, deadline)
         for (state, url), reply in zip(asked.items(), replies, strict=True):
             error = reply.error or (f"HTTP {reply.status}" if reply.status >= 500 or reply.status == 407 else "")
             state = state._replace(host=host_of(url))
-            states.append(state._replace(error=error) if reply.tried else state._replace(unasked=error))
+            if not reply.tried:
+                state = state._replace(unasked=error)
+            elif error and (variable := _computed_route(state.name, settings)):
+                state = state._replace(unasked=f"the script computes {variable}")
+            else:
+                state = state._replace(error=error)
+            states.append(state)
     return tuple(states)
