@@ -3,11 +3,13 @@
 from preflight.facts.host import HostMemory
 from preflight.facts.job import Job
 from preflight.facts.workload import Workload
-from preflight.findings import Finding, unknown
-from preflight.memory.assumptions import guesses
+from preflight.findings import Finding, unknown, warned
+from preflight.memory.assumptions import TUNINGS, guesses
 from preflight.memory.estimate import Range
 from preflight.memory.suggest import Room, Suggestion, suggestions
-from preflight.text import listing, size
+from preflight.memory.unfavourable import SAVINGS
+from preflight.memory.unmodelled import Estimate, affecting
+from preflight.text import listing, quote, size
 
 
 def figures(need: Range, free: int) -> dict[str, int]:
@@ -17,12 +19,6 @@ def figures(need: Range, free: int) -> dict[str, int]:
 def needs(need: Range, free: int) -> str:
     """As in "needs about 19 GiB". Where only the high end is too much, that is the figure."""
     return f"needs about {size(need.expected)}" if need.expected > free else f"may need up to {size(need.high)}"
-
-
-def share(need: Range, free: int) -> str:
-    """As in "about 19 of 31.7 GiB"."""
-    number, unit = size(need.expected).split()
-    return f"about {number if size(free).endswith(unit) else size(need.expected)} of {size(free)}"
 
 
 def host_room(memory: HostMemory) -> str:
@@ -37,11 +33,37 @@ def settling(workload: Workload) -> str:
     return f"This assumes {listing(guessed.values())}; if not, say so with {listing(guessed)}.\n"
 
 
+def not_modelled(workload: Workload, estimate: Estimate) -> Finding | None:
+    """What to say where the job uses something that makes this estimate wrong."""
+    if features := affecting(workload.training, estimate):
+        return unknown(f"{listing(features)} {'is' if len(features) == 1 else 'are'} not modelled")
+    return None
+
+
+def resting_on(workload: Workload, fields: list[str], summary: str, outcome: str) -> Finding:
+    """Warn that the job fits only if these guessed savings are really made."""
+    training = workload.training
+    savings, options, places = [], [], []
+    for field in fields:
+        saving, value, where = SAVINGS[field], getattr(training, field), training.sources[field].where
+        words = TUNINGS[value] if field == "tuning" else saving.words.format(value)
+        savings.append(words)
+        places.append(f"{words} ({where})" if where else words)
+        if saving.option:
+            options.append(saving.option if value is True else f"{saving.option} {quote(str(value))}")
+    fix = f"Make sure that the job uses {listing(savings)}."
+    if options:
+        fix += f" If it does, tell preflight:\n  {' '.join(options)}"
+    return warned(
+        f"fits only with {listing(savings)}; else {summary}",
+        cause=f"The job may use {listing(places)}, but that could not be confirmed. If it doesn't, {outcome}.",
+        fix=fix,
+    )
+
+
 def undecided(workload: Workload) -> Finding | None:
     """What to say in place of a warning, where the job is not the one that was estimated."""
     training = workload.training
-    if training.unmodelled:
-        return unknown(f"{listing(training.unmodelled)} is not modelled")
     if training.deepspeed and not training.deepspeed.config and not training.certain("strategy"):
         return unknown("DeepSpeed's config was not read", fix="pass --strategy")
     return None

@@ -11,13 +11,14 @@ from preflight.findings import Finding, flagged, passed, unknown
 from preflight.memory import host
 from preflight.memory.estimate import bare_save_need, gpu_need, host_need
 from preflight.memory.plan import Plan
-from preflight.memory.room import cards, free_of
+from preflight.memory.room import cards, free_of, share
 from preflight.memory.setup import setup_of
+from preflight.memory.unmodelled import affecting, has_gpu_floor
 from preflight.memory.versions import since
 from preflight.plugins import check
 from preflight.text import size
 
-from ._memory import figures, host_room, needs, share
+from ._memory import figures, host_room, needs, not_modelled
 
 GATHER_ON_THE_HOST = """\
 Gather on rank 0's host instead, or save sharded state dicts. Before training, on the wrapped model:
@@ -46,19 +47,22 @@ def save_fits(
     need, free = host_need(workload), memory.headroom
     if job.node_rank:
         yield passed("saves are gathered on the first node")
-    elif need.train.expected > free:
+    elif gap := not_modelled(workload, "save"):
+        yield gap
+    elif need.train.expected > free and not affecting(training, "train"):
         yield unknown("training itself doesn't fit in host RAM")
     elif need.save.expected <= free:
-        yield passed(f"a save takes {share(need.save, free)} of host RAM", data=figures(need.save, free))
+        yield passed(f"a save takes {share(need.save.expected, free)} of host RAM", data=figures(need.save, free))
     elif gpus and _cannot_train(workload, cards(job, workload, gpus, memory, None)):
         yield unknown("training itself doesn't fit on the GPUs")
     else:
         weights, states = host.gathered(setup_of(workload))
         gathers = f"gathers {size(weights)} of weights" if weights else "copies a whole file of weights from its GPU"
         saves = training.uses_trainer and training.saves_checkpoints and training.certain("saves_checkpoints")
+        too_large = need.save.low > memory.headroom_with_swap and not affecting(training, "train")
         yield flagged(
             f"a save {needs(need.save, free)}; {host_room(memory)}",
-            certain=saves and need.save.low > memory.headroom_with_swap and not job.per_task,
+            certain=saves and too_large and training.certain("model") and not job.per_task,
             cause=f"Rank 0 {gathers}{f' and {size(states)} of optimizer states' * bool(states)}. "
             "The kernel may kill it (exitcode -9) at the first save.",
             fix=_lighter_save(job, workload),
@@ -72,6 +76,8 @@ def _gathered_on_gpus(
     training = workload.training
     if training.strategy != "fsdp" or training.fsdp.version != 1 or workload.world == 1:
         return None
+    if affecting(training, "save"):
+        return None
     save = next((save for save in script.saves if save.bare), None) if script else None
     old_trainer = training.uses_trainer and not since(workload, "Trainer uses accelerate")
     used = cards(job, workload, gpus, memory, None)
@@ -81,9 +87,11 @@ def _gathered_on_gpus(
     if need.expected <= room or _cannot_train(workload, used):
         return None
     caller = f"The call of {save.call}() at {save.where}" if save else "This version of the Trainer"
+    job_known = training.certain("model") and training.certain("strategy") and not training.unmodelled
+    gpus_known = gpus.order_known(job.env) and not gpus.wsl
     return flagged(
         f"a save {needs(need, room)} on each GPU of {size(room)}",
-        certain=bool(save and save.certain) and need.low > room,
+        certain=bool(save and save.certain) and job_known and gpus_known and need.low > room,
         cause=f'{caller} builds the whole model on every GPU, beside its shards. The run would end in "CUDA '
         'out of memory" with nothing saved.',
         fix=GATHER_ON_THE_HOST if save else "Newer versions gather with offload_to_cpu:\n  pip install -U transformers",
@@ -93,6 +101,8 @@ def _gathered_on_gpus(
 
 def _cannot_train(workload: Workload, used: Sequence[Gpu]) -> bool:
     """That is gpu-memory's to report, as is what others hold, and its fix changes the save too."""
+    if not has_gpu_floor(workload.training):
+        return False
     return any(gpu_need(workload).free.low > (gpu.total or free_of(gpu)) for gpu in used[:1])
 
 

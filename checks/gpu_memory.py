@@ -7,22 +7,36 @@ from preflight.facts.gpus import Gpu, Gpus
 from preflight.facts.host import HostMemory
 from preflight.facts.job import Job
 from preflight.facts.processes import GpuHolders, Leftover, Processes
+from preflight.facts.training import Source
 from preflight.facts.workload import Workload
 from preflight.findings import Finding, Status, flagged, passed, skipped, unknown, warned
 from preflight.memory.assumptions import assumptions
 from preflight.memory.estimate import GpuNeed, gpu_need
 from preflight.memory.gpu import PARTS
-from preflight.memory.room import cards, free_of, is_spread
+from preflight.memory.room import (
+    DRIVER_RESERVE,
+    SPREADING,
+    cards,
+    free_of,
+    is_spread,
+    least_free,
+    possible_file_cache,
+    share,
+    without_file_cache,
+)
 from preflight.memory.suggest import Room
+from preflight.memory.unfavourable import deciding_guesses, without
+from preflight.memory.unmodelled import has_gpu_floor
 from preflight.plugins import check
-from preflight.text import GiB, count, listing, size
+from preflight.text import count, listing, size
 
-from ._memory import figures, needs, settling, share, smallest_change, undecided
+from ._memory import figures, needs, not_modelled, resting_on, settling, smallest_change, undecided
 
-DRIVER_RESERVE = GiB  # an idle GPU shows up to this much in use
 MORE = "`preflight fit` shows the whole breakdown."
 NEARLY_FULL = 0.1  # the share that is still free
 USUAL_TOKENS = 2048  # a job whose length was not seen passes only if this many would fit
+USUAL_BATCH = 8  # the Trainer's default; likewise for a job whose batch was not seen
+DROP_CACHES = "Root can drop the file cache:\n  sync && echo 1 | sudo tee /proc/sys/vm/drop_caches"
 
 
 @check("gpu-memory")
@@ -38,6 +52,10 @@ def ranks_fit(
     if job.on_cpu:
         yield skipped("the job runs on the CPU")
         return
+    notes = list(assumptions(workload))
+    if (usable := without_file_cache(gpus)) != gpus:
+        notes.append("GPU memory that no process holds is taken to be file cache, which gives way.")
+    gpus = usable
     if not (used := cards(job, workload, gpus, memory, holders)):
         hidden = gpus.devices and not gpus.visible_to(job)  # gpu-count says how to mend that
         yield unknown("no GPU's free memory was seen", fix="" if hidden else "try `preflight fit --gpus`")
@@ -45,8 +63,11 @@ def ranks_fit(
     need, free = gpu_need(workload), free_of(used[0])
     status = need.free.within(free)
     when_idle = min(gpu.total or 0 if _held(gpu) else free_of(gpu) for gpu in used)
-    if status is Status.PASS and not workload.training.unmodelled:
-        finding = _fitting(workload, need, free)
+    surely_too_large = status is Status.FAIL and has_gpu_floor(workload.training)
+    if not surely_too_large and (gap := not_modelled(workload, "gpu")):
+        finding = gap
+    elif status is Status.PASS:
+        finding = _only_if_guessed_right(job, workload, gpus, memory, holders) or _fitting(workload, need, free)
     elif status is not Status.FAIL and (doubt := undecided(workload)):
         finding = doubt
     elif need.free.high <= when_idle or free < need.free.expected <= when_idle:  # others are the only obstacle
@@ -56,10 +77,10 @@ def ranks_fit(
         finding = replace(finding, status=Status.WARN if job.per_task else status)  # a sibling may be unseen
     else:
         finding = _too_large(job, workload, need, used[0], memory, holders, sum(not _held(g) for g in gpus.devices))
-    if finding.status is Status.FAIL and _might_get_others(job, gpus, len(used), need.free.low):
-        finding = replace(finding, status=Status.WARN)
+    if finding.status is Status.FAIL and (escape := _way_out(job, workload, gpus, used, memory, need.free.low)):
+        finding = replace(finding, status=Status.WARN, cause=f"{finding.cause} {escape}")
     data = {**figures(need.free, free), "allocated": need.allocated, "gpu": used[0].index}
-    yield replace(finding, data=data, notes=tuple(assumptions(workload)))
+    yield replace(finding, data=data, notes=tuple(notes))
 
 
 @check("gpu-memory")
@@ -67,6 +88,7 @@ def free_memory(
     job: Job | None, workload: Workload | None, gpus: Gpus, holders: GpuHolders | None, processes: Processes | None
 ) -> Iterator[Finding]:
     """With no estimate to go by: what is free."""
+    gpus = without_file_cache(gpus)
     seen = [gpu for gpu in (gpus.used_by(job) if job else gpus.devices) if gpu.free is not None and gpu.total]
     if workload or not seen:
         return
@@ -85,17 +107,65 @@ def _held(gpu: Gpu) -> bool:
     return bool(gpu.users) or (gpu.total or 0) - free_of(gpu) > DRIVER_RESERVE
 
 
-def _might_get_others(job: Job, gpus: Gpus, ranks: int, need: int) -> bool:
-    """Among GPUs of several models, CUDA's order is a guess."""
-    return not gpus.order_known(job.env) and sum(free_of(gpu) >= need for gpu in gpus.devices) >= ranks
+def _way_out(
+    job: Job, workload: Workload, gpus: Gpus, used: Sequence[Gpu], memory: HostMemory | None, need: int
+) -> str:
+    """Say how a rank that needs more than its GPU has free might still run. Empty if it can't."""
+    training, visible = workload.training, gpus.visible_to(job)
+    if gpus.wsl:
+        return "Under WSL, Windows may serve the rest from host RAM instead, which is many times slower."
+    if not training.certain("model"):
+        return f"That is if it trains {workload.model.name}, which the script was not seen to load."
+    if all(free_of(gpu) + possible_file_cache(gpu) >= need for gpu in used):
+        return "That may be file cache, which drivers before R570 don't always evict."
+    if memory and any(gpu.unified for gpu in used) and need * len(used) <= memory.available:
+        return "The machine has that much, if the GPU's share isn't counted against the cgroup."
+    enough_have_room = sum(free_of(gpu) >= need for gpu in gpus.devices) >= len(used)
+    if enough_have_room and not gpus.order_known(job.env):
+        return "Among GPUs of several models, CUDA may give it another."
+    picks_its_gpu = workload.ranks == 1 and not (training.uses_trainer or job.framework or workload.described)
+    if picks_its_gpu and any(free_of(gpu) >= need for gpu in visible):
+        return "The script may pick another GPU, which has room."
+    placement_guessed = "device_map" in training.sources and not training.certain("device_map")
+    may_spread = placement_guessed or training.device_map in SPREADING
+    if may_spread and sum(map(free_of, visible)) >= need * workload.ranks:
+        return "Its device_map may spread the model over the visible GPUs, which together have room."
+    return ""
+
+
+def _only_if_guessed_right(
+    job: Job, workload: Workload, gpus: Gpus, memory: HostMemory | None, holders: GpuHolders | None
+) -> Finding | None:
+    def room(reading: Workload) -> int:
+        return least_free(job, reading, gpus, memory, holders) or 0
+
+    fields = deciding_guesses(workload, lambda reading: _expected(reading) - room(reading))
+    if not fields:
+        return None
+    costly = without(workload, fields)
+    summary = f"a rank needs about {size(_expected(costly))} of {size(room(costly))}"
+    return resting_on(workload, fields, summary, 'expect "CUDA out of memory"')
+
+
+def _expected(workload: Workload) -> int:
+    return gpu_need(workload, with_low=False).free.expected
 
 
 def _fitting(workload: Workload, need: GpuNeed, free: int) -> Finding:
-    if workload.training.seq_len is None:
-        usual = replace(workload.training, seq_len=min(workload.shape.context or USUAL_TOKENS, USUAL_TOKENS))
-        if gpu_need(replace(workload, training=usual), with_low=False).free.expected > free:
+    training = workload.training
+    if training.seq_len is None:
+        usual = replace(training, seq_len=min(workload.shape.context or USUAL_TOKENS, USUAL_TOKENS))
+        if _expected(replace(workload, training=usual)) > free:
             return unknown(f"short sequences fit, but not {usual.seq_len} tokens", fix="pass --seq-len")
-    return passed(f"{share(need.free, free)} {'over the GPUs' if is_spread(workload) else 'per GPU'}", notable=True)
+    source = training.sources.get("micro_batch", Source("guess"))
+    batch_unseen = training.micro_batch == 1 and source.kind == "guess" and not source.asked
+    if batch_unseen and not workload.described:
+        usual = replace(training, micro_batch=USUAL_BATCH)
+        if _expected(replace(workload, training=usual)) > free:
+            return unknown(f"a micro batch of 1 fits, but not one of {USUAL_BATCH}", fix="pass --micro-batch")
+    return passed(
+        f"{share(need.free.expected, free)} {'over the GPUs' if is_spread(workload) else 'per GPU'}", notable=True
+    )
 
 
 def _too_large(
@@ -110,7 +180,7 @@ def _too_large(
     free = free_of(gpu)
     certain = need.free.low > (gpu.total or free if job.per_task else free)
     largest = sorted(PARTS, key=need.parts.__getitem__, reverse=True)[:3]
-    parts = listing(f"{name} {size(need.parts[name])}" for name in largest)
+    parts = listing(f"{name} {size(need.parts[name])}" for name in largest if need.parts[name])
     outcome = "would" if certain else "will probably" if need.free.expected > free else "may"
     cause = f'The job {outcome} end in "CUDA out of memory". Its peak is in the {need.phase}: {parts}.'
     training = workload.training
@@ -146,6 +216,8 @@ def _occupied(
     fixes = []
     if processes and leftovers:
         fixes.append(f"End the ranks that an earlier run left behind:\n  {processes.clean_command(leftovers)}")
+    if any(map(possible_file_cache, short)):
+        fixes.append(DROP_CACHES)
     roomy = [str(gpu.index) for gpu in gpus.devices if free_of(gpu) >= need]
     if not only_leftovers and len(roomy) >= (ranks := job.nproc_per_node or 1) and "SLURM_JOB_ID" not in job.env:
         fixes.append(f"These GPUs are free:\n  {job.launcher.with_devices(','.join(roomy[:ranks]))}")
@@ -164,6 +236,8 @@ def _occupied(
 
 
 def _holder(gpu: Gpu, holders: GpuHolders | None) -> str:
+    if (cache := possible_file_cache(gpu)) and not gpu.users:
+        return f"On GPU {gpu.index}, {size(cache)} is in use by no process that can be seen."
     user = max(gpu.users, key=lambda user: user.used or 0, default=None)
     process = holders.get(user.pid) if holders and user else None
     held = size(user.used if user and user.used else (gpu.total or 0) - free_of(gpu))

@@ -11,13 +11,17 @@ from preflight.findings import Finding, Status, flagged, passed
 from preflight.memory import host
 from preflight.memory.assumptions import assumptions
 from preflight.memory.estimate import Range, host_need
-from preflight.memory.room import least_free
+from preflight.memory.room import least_free, share
 from preflight.memory.setup import loaded_dtype, setup_of
 from preflight.memory.suggest import Room
+from preflight.memory.unfavourable import deciding_guesses, without
+from preflight.memory.unmodelled import affecting
 from preflight.plugins import check
 from preflight.text import GiB, count, size
 
-from ._memory import figures, host_room, needs, settling, share, smallest_change, undecided
+from ._memory import figures, host_room, needs, not_modelled, resting_on, settling, smallest_change, undecided
+
+LEAN_LOADING = "That is if every rank loads it into host RAM. With a device_map, or on one rank, it takes far less."
 
 
 @check("host-memory")
@@ -26,15 +30,19 @@ def node_fits(
 ) -> Iterator[Finding]:
     """Loading on every local rank, and offload, must fit in the available RAM and under every cgroup limit."""
     need, free = host_need(workload), memory.headroom
-    # Swap can carry a job through loading, but what is offloaded is pinned.
-    swappable = memory.headroom_with_swap
-    ceilings = {"loading": swappable, "training": swappable if workload.on_cpu else free}
-    needed = {"loading": need.load, "training": need.train}
-    phase = max(needed, key=lambda name: (needed[name].low > ceilings[name], needed[name].high))
+    needed = _modelled_phases(workload)
+    gap = not_modelled(workload, "load") or not_modelled(workload, "train")
+    if gap and not needed:
+        yield gap
+        return
+    with_swap = memory.headroom_with_swap
+    phase = max(needed, key=lambda name: (needed[name].low > with_swap, needed[name].high))
     peak = needed[phase]
-    certain = peak.low > ceilings[phase] and not job.per_task  # a task may have a limit of its own, or share one
+    # A task may have a limit of its own, or share one.
+    certain = peak.low > with_swap and workload.training.certain("model") and not job.per_task
     if peak.within(free) is Status.PASS:
-        finding = passed(share(peak, free), notable=True)
+        summary = f"{phase} takes {share(peak.expected, free)}; {gap.summary}" if gap else share(peak.expected, free)
+        finding = _only_if_guessed_right(workload, free) or passed(summary, notable=True)
     elif not certain and (doubt := undecided(workload)):
         finding = doubt
     else:
@@ -43,7 +51,11 @@ def node_fits(
         ceiling = memory.binding.limit if memory.binding else memory.total
         by_others = peak.high <= ceiling and ceiling - free > peak.high / 4
         outcome = f"The kernel {'would' if certain else 'may'} kill a rank: exitcode -9 (SIGKILL), no traceback."
-        swap = " Swap may carry it through, slowly." * (ceilings[phase] >= max(peak.low, free + GiB))
+        swap = ""
+        if memory.swap_free and with_swap >= max(peak.low, free + GiB):
+            swap = " Swap may carry it through, slowly."
+        if workload.described and phase == "loading" and host.loading(setup_of(workload)):
+            change = f"{LEAN_LOADING}\n{change}".rstrip()
         finding = flagged(
             f"{phase} {needs(peak, free)}; {host_room(memory)}",
             certain=certain,
@@ -62,6 +74,27 @@ def available_memory(job: Job | None, memory: HostMemory) -> Iterator[Finding]:
     if job is None:
         data = {"free": memory.headroom, "total": memory.total}
         yield passed(f"{host_room(memory)}, of {size(memory.total)}", data=data, notable=True)
+
+
+def _modelled_phases(workload: Workload) -> dict[str, Range]:
+    need, training = host_need(workload), workload.training
+    phases = {}
+    if not affecting(training, "load"):
+        phases["loading"] = need.load
+    if not affecting(training, "gpu" if workload.on_cpu else "train"):
+        phases["training"] = need.train
+    return phases
+
+
+def _only_if_guessed_right(workload: Workload, free: int) -> Finding | None:
+    def expected(reading: Workload) -> int:
+        return max((need.expected for need in _modelled_phases(reading).values()), default=0)
+
+    fields = deciding_guesses(workload, lambda reading: expected(reading) - free)
+    if not fields:
+        return None
+    summary = f"the node needs about {size(expected(without(workload, fields)))} of {size(free)}"
+    return resting_on(workload, fields, summary, "the kernel may kill a rank: exitcode -9 (SIGKILL), no traceback")
 
 
 def _reason(workload: Workload, phase: str) -> str:

@@ -1,6 +1,7 @@
 """preflight fit, as people run it."""
 
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -63,7 +64,7 @@ def test_named_gpus_are_another_machines(fit, monkeypatch):
 def test_the_table_fits_a_terminal():
     done = preflight("fit", "--timeout=60", "--model", "7B", *TOO_LARGE, "--verbose")
     lines = done.stdout.splitlines()
-    assert done.returncode == 1 and lines[-1].startswith("Not ready") and max(map(len, lines)) <= 80
+    assert done.returncode == 1 and lines[-1].startswith("Does not fit") and max(map(len, lines)) <= 80
     assert any(line.startswith("  optimizer") and line.endswith("#>") for line in lines)
 
 
@@ -98,3 +99,32 @@ def test_any_hardware_is_read_or_refused(text):
             assert parse(text) > 0
         except ValueError as wanted:
             assert "such as" in str(wanted)
+
+
+def test_without_a_command_an_unknown_way_of_loading_fails_nothing(fit):
+    """PEFT's manual reports this run on eight GPUs of 80 GB."""
+    job = "--tuning", "lora", "--strategy", "fsdp", "--weights-dtype", "bf16", "--gradient-checkpointing"
+    answer = fit("llama-2-70b", "--gpus", "8x80GiB", "--ram", "1024GiB", *job)
+    assert answer["verdict"] == "warn" and answer["host"]["ranges"]["load"]["low"] < 8 * GiB
+
+
+@pytest.mark.parametrize(
+    ("words", "answer"),
+    [
+        (
+            "--model 7B --gpus 2x24GiB --seq-len 2048",
+            r"Does not fit: about [\d.]+ of 24 GiB, as a full finetune under DDP",
+        ),
+        ("--model 7B --gpus 1x80GiB --tuning lora", r"Fits: about [\d.]+ of 80 GiB, as LoRA"),
+        ("--model 7B --gpus 1x19GiB --tuning lora", r"A tight fit: about [\d.]+ of 19 GiB, as LoRA"),
+        (
+            "--model 7B --gpus 8x80GiB --ram 32GiB --strategy zero3 --offload all --tuning full",
+            r"Does not fit in host RAM: .*",
+        ),
+        ("--gpus 1x80GiB -- python absent.py", r"Not known whether it fits: .*"),
+    ],
+)
+def test_the_answer_comes_first(words, answer):
+    output = preflight("fit", "--timeout=60", *words.split()).stdout
+    assert re.fullmatch(answer, output.splitlines()[0])
+    assert "No blockers" not in output and " 0 bytes" not in output

@@ -8,7 +8,7 @@ from preflight.facts.host import Host, HostMemory, MemoryLimit
 from preflight.facts.job import AccelerateSettings, Job, Launcher
 from preflight.facts.processes import GpuHolders, Leftover, Process, Processes
 from preflight.facts.script import Save, Script
-from preflight.facts.training import Fsdp
+from preflight.facts.training import DeepSpeed, Fsdp, Setting, Source
 from preflight.findings import Status
 from preflight.text import GiB
 from preflight_checks.checkpoint_memory import save_fits, save_fits_on_gpus
@@ -147,10 +147,12 @@ def test_a_cgroup_limit_is_named_with_the_way_to_raise_it():
     assert "exitcode -9" in finding.cause and "/job_7" in finding.fix and "#SBATCH --mem=" in finding.fix
 
 
-def test_swap_may_carry_a_load_but_not_offload():
-    memory = ram(64, swap_free=200 * GiB)
-    assert on_host(workload(ranks=8, **LORA), memory).status is Status.WARN
-    assert on_host(workload(ranks=2, offload="all", **zero(3)), memory).status is Status.FAIL
+@pytest.mark.parametrize("work", [workload(ranks=8, **LORA), workload(ranks=2, offload="all", **zero(3))])
+def test_swap_or_a_throttling_limit_only_slows_a_job(work):
+    throttled = ram(1000, limits=(MemoryLimit(path="/job", limit=64 * GiB, used=0, throttles=True),))
+    assert on_host(work, ram(64)).status is Status.FAIL
+    assert on_host(work, ram(64, swap_free=200 * GiB)).status is Status.WARN
+    assert on_host(work, throttled).status is Status.WARN
 
 
 def test_on_the_cpu_training_counts_against_the_host():
@@ -179,3 +181,98 @@ def test_a_bare_state_dict_must_fit_on_every_gpu():
 def test_a_gathered_save_must_fit_on_the_host(size, state_dict, status):
     work = workload(ranks=4, strategy="fsdp", fsdp=Fsdp(state_dict_type=state_dict), transformers=(4, 46, 3))
     assert saving(work, ram(size)).status is status
+
+
+def grace_hopper(driver, *users):
+    gpu = Gpu(index=0, name="NVIDIA GH200 480GB", total=95 * GiB, free=5 * GiB, users=users)
+    return Gpus(devices=(gpu,), driver=driver)
+
+
+def test_file_cache_in_gpu_memory_gives_way():
+    work = workload(**LORA)
+    assert on_gpus(work, grace_hopper("570.86.15")).status is Status.PASS
+    assert free_memory(job(), None, grace_hopper("570.86.15"), None, None) == []
+    older = on_gpus(work, grace_hopper("550.54.15"))
+    assert older.status is Status.WARN and "drop_caches" in older.fix
+    assert on_gpus(work, grace_hopper("570.86.15", GpuUser(41, 89 * GiB))).status is Status.FAIL
+
+
+def test_wsl_spills_into_host_ram():
+    finding = on_gpus(workload(**LORA), replace(cards(12, total=12), wsl=True))
+    assert finding.status is Status.WARN and "WSL" in finding.cause
+
+
+def with_source(work, field, source):
+    return replace(work, training=replace(work.training, sources={**work.training.sources, field: source}))
+
+
+@pytest.mark.parametrize(
+    ("field", "settings", "option"),
+    [
+        ("tuning", LORA, "--tuning lora"),
+        ("strategy", {"ranks": 8, "strategy": "fsdp", "gradient_checkpointing": True}, "--strategy fsdp"),
+        ("gradient_checkpointing", {**LORA, "micro_batch": 8}, "--gradient-checkpointing"),
+    ],
+)
+def test_a_favourable_guess_never_makes_a_job_fit(field, settings, option):
+    work = workload(**settings)
+    gpus = cards(*[32] * work.ranks, total=32)
+    guessed = with_source(work, field, Source("guess", "train.py:9"))
+    finding = on_gpus(guessed, gpus)
+    assert finding.status is Status.WARN and "train.py:9" in finding.cause and finding.fix.endswith(option)
+    assert on_gpus(guessed, cards(*[400] * work.ranks, total=400)).status is Status.PASS
+
+    typed = Setting(True, Source("flag", "--lean")).guessed().source
+    assert on_gpus(with_source(work, field, typed), gpus).status is Status.PASS
+
+
+def test_a_guessed_way_of_loading_neither_passes_nor_fails_the_host():
+    lean = workload(ranks=8, **LORA, device_map="device", guessed=["device_map"])
+    plain = workload(ranks=8, **LORA)
+    for work in (lean, plain):
+        assert on_host(with_source(work, "device_map", Source("guess", "train.py:9")), ram(64)).status is Status.WARN
+
+
+def test_an_unseen_batch_is_unknown_where_it_matters():
+    work = workload(tuning="lora", guessed=["micro_batch"])
+    assert on_gpus(work, cards(24, total=24)).fix == "pass --micro-batch"
+
+
+def test_a_model_that_was_only_guessed_fails_nothing():
+    work = workload(ranks=8, guessed=["model"])
+    assert on_gpus(work, cards(*[24] * 8, total=24)).status is Status.WARN
+    assert on_host(work, ram(64)).status is Status.WARN
+
+
+def test_a_script_may_pick_or_pool_its_gpus():
+    assert on_gpus(workload(**LORA, uses_trainer=False), cards(2, 80)).status is Status.WARN
+    unread = with_source(workload("llama-13b", **LORA), "device_map", Source("guess", "train.py:9"))
+    assert on_gpus(unread, cards(24, 24, total=24)).status is Status.WARN
+    assert on_gpus(unread, cards(24, total=24)).status is Status.FAIL
+
+
+@pytest.mark.parametrize(
+    ("feature", "gpu", "load", "save"),
+    [
+        ("a model split across GPUs", Status.UNKNOWN, Status.FAIL, Status.PASS),
+        ("frozen layers", Status.UNKNOWN, Status.FAIL, Status.PASS),
+        ("vLLM", Status.FAIL, Status.FAIL, Status.PASS),
+        ("Ray", Status.UNKNOWN, Status.UNKNOWN, Status.UNKNOWN),
+    ],
+)
+def test_what_is_not_modelled_silences_only_what_it_affects(feature, gpu, load, save):
+    work = workload(ranks=2, unmodelled=(feature,))
+    assert on_gpus(work, cards(24, 24, total=24)).status is gpu
+    assert on_host(work, ram(16)).status is load
+    assert saving(work, ram(500)).status is save
+
+
+def test_frozen_layers_still_need_their_weights():
+    assert on_gpus(workload(unmodelled=("frozen layers",)), cards(8, total=8)).status is Status.FAIL
+
+
+def test_deepspeeds_16_bit_states_are_no_false_stop():
+    config = {"zero_optimization": {"stage": 2}, "bf16": {"bf16_master_weights_and_grads": True}}
+    gpus = cards(48, 48, total=48)
+    assert on_gpus(workload(ranks=2, **zero(2)), gpus).status is Status.FAIL
+    assert on_gpus(workload(ranks=2, strategy="zero2", deepspeed=DeepSpeed(config=config)), gpus).status is Status.WARN

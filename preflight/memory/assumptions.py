@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from preflight.facts.workload import Workload
+from preflight.memory import host
 from preflight.memory.optimizers import name_of
 from preflight.memory.setup import loaded_dtype, setup_of
 from preflight.text import listing
@@ -30,6 +31,8 @@ def assumptions(workload: Workload) -> Iterator[str]:
     training, shape, setup = workload.training, workload.shape, setup_of(workload)
     if guessed := guesses(workload):
         yield f"Not seen, so assumed: {listing(f'{words} ({option})' for option, words in guessed.items())}."
+    if workload.described and host.loading(setup):
+        yield "Every rank is taken to load the model into host RAM. A leaner way of loading may take next to none."
     if training.seq_len and not training.packed:
         yield f"Every sequence is taken to reach the limit of {training.seq_len} tokens."
     if absent := [name for name in ("transformers", "torch") if getattr(workload, name) is None]:

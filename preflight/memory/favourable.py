@@ -6,6 +6,8 @@ from typing import Any
 from preflight.facts.shape import Shape
 from preflight.facts.training import DeepSpeed, Fsdp
 from preflight.facts.workload import Workload
+from preflight.memory import unmodelled
+from preflight.memory.host import fills_zeros
 from preflight.memory.optimizers import optimizer_of
 from preflight.memory.setup import loaded_dtype
 
@@ -26,6 +28,8 @@ LEAST: dict[str, Any] = {
     "loader_workers": 0,
     "saves_checkpoints": False,
 }
+# DeepSpeed's switches for 16-bit masters and states, with which Adam keeps no less than SGD does without them.
+NARROW_STATES = ("bf16.bf16_master_weights_and_grads", "fp16.fp16_master_weights_and_grads")
 ROUGH_SIZE = 0.9  # "7B" may be 6.7 billion
 ROUGH_COUNT = 0.5  # a strange config's layers may have no gate, or share weights
 
@@ -41,12 +45,33 @@ def favourable(workload: Workload, *, for_host: bool = False) -> Workload:
     # With no command the options are the whole job, and what they leave out has its usual value.
     if not workload.described:
         changes |= _least_states(workload, for_host)
-    if for_host and not certain("weights_dtype"):
-        changes |= {"weights_dtype": "auto", "low_cpu_mem_usage": True, "device_map": "device"}
+    if not for_host and unmodelled.uses(training, unmodelled.OTHER_STATES):  # only the weights are sure
+        changes |= {"tuning": "lora", "lora_rank": 1, "lora_targets": (), "optimizer": "sgd"}
+        if training.tuning == "qlora" or not certain("tuning"):
+            changes["tuning"] = "qlora"
+    if for_host:
+        changes |= _leanest_load(workload)
     least = replace(workload, shape=_least_shape(workload), training=replace(training, **changes))
+    if fills_zeros(least) and not (training.fsdp.cpu_ram_efficient_loading and certain("fsdp")):
+        plain = replace(least.training.fsdp, cpu_ram_efficient_loading=False)  # the leaner way in this transformers
+        least = replace(least, training=replace(least.training, fsdp=plain))
     if loaded_dtype(least) != "fp32" and _may_be_pure(workload, least):
         return replace(least, training=replace(least.training, pure=True))
     return least
+
+
+def _leanest_load(workload: Workload) -> dict[str, Any]:
+    """A way of loading that was not seen may send each tensor straight to the GPU."""
+    training = workload.training
+    changes: dict[str, Any] = {}
+    if not training.certain("weights_dtype"):
+        changes |= {"weights_dtype": "auto", "device_map": "device"}
+    placement_guessed = "device_map" in training.sources and not training.certain("device_map")
+    if workload.described or placement_guessed:
+        changes["device_map"] = "device"
+    if "low_cpu_mem_usage" in training.sources and not training.certain("low_cpu_mem_usage"):
+        changes["low_cpu_mem_usage"] = True
+    return changes
 
 
 def _least_shape(workload: Workload) -> Shape:
@@ -71,7 +96,10 @@ def _least_states(workload: Workload, for_host: bool) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     if not (certain("optimizer") or training.arguments_complete) or not optimizer_of(workload).known:
         changes["optimizer"] = "sgd"
-    if training.unmodelled or not certain("strategy"):
+    if training.deepspeed and any(training.deepspeed.get(key) is True for key in NARROW_STATES):
+        changes["optimizer"] = "sgd"
+    divided = not for_host and unmodelled.uses(training, (*unmodelled.DIVIDING, "sequence parallelism"))
+    if divided or not certain("strategy"):
         changes |= {"strategy": "fsdp", "deepspeed": None}
     if not certain("strategy") and not for_host:  # DeepSpeed would cast them
         changes["weights_dtype"] = "bf16"

@@ -129,9 +129,18 @@ def setup_of(workload: Workload) -> Setup:
         length=training.seq_len or min(shape.context or ASSUMED_TOKENS, ASSUMED_TOKENS),
         attention=training.attention or ("sdpa" if since(workload, "attention is SDPA") else "eager"),
         reenters_fsdp=_reenters_fsdp(workload),
-        second_model=training.objective in ("ppo", "distill")
-        or (full and training.objective in ("dpo", "kto", "grpo")),
+        second_model=_has_second_model(training),
     )
+
+
+def _has_second_model(training: Training) -> bool:
+    """With adapters, the reference is the model itself. GRPO loads none where its beta is 0."""
+    if training.objective in ("ppo", "distill"):
+        return True
+    beta = training.argument("beta")
+    if training.objective == "grpo" and beta and beta.value == 0:
+        return False
+    return training.tuning == "full" and training.objective in ("dpo", "kto", "grpo")
 
 
 def _reenters_fsdp(workload: Workload) -> bool:

@@ -2,22 +2,28 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from preflight.findings import Finding, Status
 from preflight.memory.breakdown import Breakdown
 from preflight.memory.estimate import GpuNeed
+from preflight.memory.room import share
 from preflight.report import Report
 from preflight.report.json import record
 from preflight.report.layout import advice, wrap
 from preflight.report.table import LABELS
-from preflight.text import size
+from preflight.text import listing, size
 
 BAR = 50
 SHOWN = 5  # suggestions, without --verbose
 HOST_PHASES = {"load": "loading", "train": "training", "save": "saving"}
-VERDICTS = {Status.FAIL: "Not ready: the job would fail", Status.WARN: "No blockers, but it may not fit"}
+PLACES = {"host-memory": "in host RAM", "checkpoint-save": "when it saves"}
+
+
+class Answer(NamedTuple):
+    verdict: str  # as in "Does not fit"
+    detail: str
 
 
 def as_json(report: Report, fit: Breakdown | None) -> str:
@@ -41,18 +47,23 @@ def as_json(report: Report, fit: Breakdown | None) -> str:
 
 
 def as_table(report: Report, fit: Breakdown | None, verbose: bool) -> str:
-    if fit is None:
-        return report.render("table", verbose)
     problems = [finding for finding in report.findings if finding.status.severity > Status.PASS.severity]
-    sections = (
-        wrap(report.title),
+    answer = _answer(problems, fit)
+    opening = [*wrap(f"{answer.verdict}: {answer.detail}", rest="  "), *wrap(report.title)]
+    if fit is None:
+        return _joined(opening, [line for finding in problems for line in _problem(finding, fit)])
+    return _joined(
+        opening,
         _gpu(fit, fit.gpu, verbose) if fit.gpu else (),
         _host(fit),
         [line for note in fit.assumptions for line in wrap(note, "- ")],
         _suggestions(fit, verbose),
         [line for finding in problems for line in _problem(finding, fit)],
-        wrap(_verdict(report, fit), rest="  "),
+        wrap(_last_line(answer, problems, fit), rest="  "),
     )
+
+
+def _joined(*sections: Iterable[str]) -> str:
     return "\n\n".join(filter(None, map("\n".join, sections))) + "\n"
 
 
@@ -70,8 +81,11 @@ def _against(room: int | None, option: str) -> str:
 
 def _gpu(fit: Breakdown, need: GpuNeed, verbose: bool) -> Iterator[str]:
     yield f"Each GPU at its peak, in the {need.phase}{_against(fit.room.gpu, '--gpus')}"
-    yield from _bars(need.parts | {"total": need.free.expected}, fit.room.gpu)
+    present = {name: amount for name, amount in need.parts.items() if amount}
+    yield from _bars(present | {"total": need.free.expected}, fit.room.gpu)
     yield f"  from {size(need.free.low)} to {size(need.free.high)}, of which {size(need.allocated)} is tensors"
+    if absent := [name for name in need.parts if name not in present]:
+        yield f"  not held at that moment: {listing(absent)}"
     if verbose:
         yield "\nTensors at the peak of each phase"
         yield from _bars(need.phases, fit.room.gpu)
@@ -93,24 +107,58 @@ def _suggestions(fit: Breakdown, verbose: bool) -> Iterator[str]:
         yield f"  and {len(fit.suggestions) - SHOWN} more with --verbose"
 
 
-def _problem(finding: Finding, fit: Breakdown) -> Iterator[str]:
+def _problem(finding: Finding, fit: Breakdown | None) -> Iterator[str]:
     """With its fix, unless that is among the suggestions."""
     yield from wrap(f"{finding.check}: {finding.summary}", f"{LABELS[finding.status]}  ")
-    if finding.check == "checkpoint-save" or finding.fault != "job" or not fit.suggestions:
+    suggested = fit and fit.suggestions and finding.fault == "job" and finding.check != "checkpoint-save"
+    if not suggested:
         yield from advice(finding.fix.partition("\n`preflight fit`")[0], "      ")
 
 
-def _verdict(report: Report, fit: Breakdown) -> str:
-    judged = report.verdict is Status.PASS
-    verdict = VERDICTS.get(report.verdict, "Ready: it fits" if judged else "No blockers; not all was judged")
-    if report.verdict is Status.WARN and fit.gpu and fit.gpu.free.expected > (fit.room.gpu or math.inf):
-        verdict = "No blockers, but it will probably not fit"
-    if judged and fit.room.host is None:
-        verdict = "Ready: it fits the GPUs; the host's RAM was not judged"
-    if any(each.check == "host-memory" and each.status is Status.FAIL for each in report.findings):
-        return f"{verdict}."  # no micro batch would mend that
+def _answer(problems: list[Finding], fit: Breakdown | None) -> Answer:
+    """Answer from the worst problem, and among equals from the GPU's."""
+    worst = max(problems, key=lambda each: (each.status.severity, each.check == "gpu-memory"), default=None)
+    if fit is None:
+        unseen = next((each for each in problems if each.status is Status.UNKNOWN), worst)
+        return Answer("Not known whether it fits", unseen.summary if unseen else "no job was estimated")
+    if worst and worst.status is Status.UNKNOWN:
+        if fit.gpu and fit.room.gpu is None and worst.check == "gpu-memory":
+            need = f"it needs about {size(fit.gpu.free.expected)} a GPU, as {fit.reading}; pass --gpus"
+            return Answer("Not known whether it fits", need)
+        return Answer("Not known whether it fits", worst.summary)
+    if worst and worst.check in PLACES:
+        verdict = "Does not fit" if worst.status is Status.FAIL else "May not fit"
+        return Answer(f"{verdict} {PLACES[worst.check]}", worst.summary)
+    if fit.gpu and fit.room.gpu is not None:
+        return _gpu_answer(worst, fit, fit.gpu, fit.room.gpu)
+    host = max(fit.host.load.expected, fit.host.train.expected)
+    if fit.room.host is None:
+        return Answer("Not known whether it fits", f"it needs about {size(host)} of host RAM; pass --ram")
+    return Answer("Fits", f"{share(host, fit.room.host)} of host RAM, as {fit.reading}")
+
+
+def _gpu_answer(problem: Finding | None, fit: Breakdown, need: GpuNeed, room: int) -> Answer:
+    detail = f"{share(need.free.expected, room)}, as {fit.reading}"
+    if problem is None:
+        return Answer("Fits", detail)
+    if problem.status is Status.FAIL or fit.least_as_read > room:
+        return Answer("Does not fit", detail)
+    if need.free.expected > room:
+        return Answer("Probably does not fit", detail)
+    if need.free.high > room:
+        return Answer("A tight fit", detail)
+    return Answer("May not fit", problem.summary)
+
+
+def _last_line(answer: Answer, problems: list[Finding], fit: Breakdown) -> str:
+    """Repeat the verdict where the eye ends, with the largest micro batch if that is what decides."""
+    verdict = answer.verdict
+    if not problems and fit.gpu and fit.room.host is None:
+        verdict += " the GPUs; the host's RAM was not judged"
+    if any(each.check == "host-memory" and each.status is Status.FAIL for each in problems):
+        return f"{verdict}."
     if fit.largest_micro_batch:
         return f"{verdict}. The largest micro batch is {fit.largest_micro_batch}, at {fit.tokens} tokens."
-    return (
-        f"{verdict}{', even with a micro batch of 1' * (fit.largest_micro_batch == 0 and report.verdict in VERDICTS)}."
-    )
+    if fit.largest_micro_batch == 0 and any(each.status is not Status.UNKNOWN for each in problems):
+        return f"{verdict}, even with a micro batch of 1."
+    return f"{verdict}."

@@ -41,6 +41,7 @@ TRAINER_DEFAULTS: dict[str, Any] = {
     "output_dir": "output",
 }
 TUNER = "tuner_type train_type sft_type"
+FREEZING = "freeze_parameters freeze_parameters_ratio freeze_parameters_regex lisa_activated_layers"
 PRESETS = ("zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 OBJECTIVES = {"simpo": "orpo", "cpo": "orpo", "rm": "reward", "gkd": "distill"}
@@ -94,7 +95,7 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
             "vLLM": settings.on("use_vllm"),
             "Unsloth": settings.word("tuner_backend") == "unsloth",
             "a low-memory optimizer": settings.on("use_galore optimizer"),
-            "frozen layers": settings.on("freeze_parameters freeze_parameters_ratio freeze_parameters_regex"),
+            "frozen layers": settings.on(FREEZING),
             "sequence parallelism": settings.several("sequence_parallel_size"),
             "tensor parallelism": settings.several("deepspeed_autotp_size"),
         }

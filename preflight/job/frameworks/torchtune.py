@@ -89,7 +89,7 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
         made.put("offload", "all" if settings.on("fsdp_cpu_offload") else "none", "fsdp_cpu_offload")
     made.leave_out(
         {
-            f"the optimizer {optimizer}": optimizer and optimizer not in OPTIMIZERS,
+            "another optimizer than AdamW": optimizer and optimizer not in OPTIMIZERS,
             "an optimizer in the backward pass": settings.on("optimizer_in_bwd"),
             "activation offloading": settings.on("enable_activation_offloading"),
             "tensor parallelism": settings.several("tensor_parallel_dim"),

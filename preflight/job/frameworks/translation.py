@@ -87,7 +87,7 @@ class Translation:
         """A method that is neither full nor LoRA gets the nearer of the two, and is noted as not modelled."""
         self.put("tuning", "full" if method in ("full", "freeze") else "qlora" if bits else "lora", keys)
         self.put("quantization_bits", bits, keys)
-        self.leave_out({f"{method} tuning": method not in ("full", "lora", "qlora")})
+        self.leave_out({"another tuning method than LoRA": method not in ("full", "lora", "qlora")})
 
     def leave_out(self, features: Mapping[str, object]) -> None:
         """Note those that are in use among features whose memory isn't modelled."""
