@@ -137,24 +137,138 @@ def test_each_signal_arrives_once(send):
         assert watcher.stdout.read() == b""
 
 
-@pytest.mark.parametrize(
-    ("send", "number", "shell"), [(os.killpg, signal.SIGINT, ""), (os.kill, signal.SIGTERM, '"$@"; exit')]
-)
-def test_a_request_to_stop_leaves_no_process(send, number, shell, tmp_path):
+def test_ctrl_c_lets_torchrun_end_its_ranks(tmp_path):
     (tmp_path / "train.py").write_text("import os, time; os.write(1, b'ready\\n'); time.sleep(300)")
-    job = [
-        Path(sys.executable).with_name("torchrun"),
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-        tmp_path / "train.py",
-    ]
-    with started(watching(*(["sh", "-c", shell, "sh"] if shell else []), *job)) as watcher:
+    torchrun = Path(sys.executable).with_name("torchrun")
+    job = [torchrun, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", tmp_path / "train.py"]
+    with started(watching(*job)) as watcher:
         assert [watcher.stdout.readline() for _ in range(2)] == [b"ready\n"] * 2
         family = psutil.Process(watcher.pid).children(recursive=True)
-        send(watcher.pid, number)
+        os.killpg(watcher.pid, signal.SIGINT)
         assert b"after a request to stop" in watcher.communicate(timeout=120)[1]
         assert list(filter(is_running, family)) == []
+
+
+def reporting(*numbers):
+    """A job that prints its pid, and then each of these signals as it comes."""
+    return python(
+        "import os, signal, sys\n"
+        f"for number in {list(map(int, numbers))}: signal.signal(number, lambda n, _: os.write(1, b'%d\\n' % n))\n"
+        "os.write(1, b'%d\\n' % os.getpid()); sys.stdin.read()"
+    )
+
+
+def remaining_output(watcher):
+    time.sleep(0.6)  # longer than a signal is held back
+    return watcher.communicate(timeout=60)[0]
+
+
+def await_status(pid, status):
+    until = time.monotonic() + 30
+    while psutil.Process(pid).status() != status:
+        assert time.monotonic() < until
+        time.sleep(0.02)
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_unusual_signals_arrive_once_too(send):
+    numbers = [signal.SIGCONT, signal.SIGTSTP, signal.SIGURG, signal.SIGPROF, signal.SIGRTMIN + 3]
+    with started(watching(*reporting(*numbers))) as watcher:
+        watcher.stdout.readline()
+        time.sleep(0.3)
+        for number in numbers:
+            send(watcher.pid, number)
+            assert int(watcher.stdout.readline()) == number
+        assert remaining_output(watcher) == b""
+
+
+def test_a_signal_to_us_and_then_to_the_group_is_not_repeated():
+    with started(watching(*reporting(signal.SIGTERM))) as watcher:  # as timeout(1) sends it
+        watcher.stdout.readline()
+        time.sleep(0.3)
+        os.kill(watcher.pid, signal.SIGTERM)
+        time.sleep(0.02)
+        os.killpg(watcher.pid, signal.SIGTERM)
+        assert remaining_output(watcher) == b"15\n"
+
+
+def test_a_signal_by_command_line_arrives_once():
+    with started(watching(*reporting(signal.SIGTERM), "train.py")) as watcher:  # as pkill -f sends it
+        watcher.stdout.readline()
+        time.sleep(0.3)
+        top = psutil.Process(watcher.pid)
+        for process in [each for each in (top, *top.children()) if "train.py" in each.cmdline()]:
+            process.terminate()
+        assert remaining_output(watcher) == b"15\n"
+
+
+def test_a_job_that_makes_its_own_group_still_gets_the_groups_signal():
+    job = reporting(signal.SIGINT)
+    job[-1] = "import os; os.setpgid(0, 0)\n" + job[-1]
+    with started(watching(*job)) as watcher:
+        watcher.stdout.readline()
+        time.sleep(0.3)
+        os.killpg(watcher.pid, signal.SIGINT)
+        assert remaining_output(watcher) == b"2\n"
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_the_job_is_suspended_and_resumed_with_us(send):
+    with started(watching(*reporting()), start_new_session=False, preexec_fn=os.setpgrp) as watcher:
+        pids = [int(watcher.stdout.readline()), watcher.pid]
+        time.sleep(0.3)
+        for number, status in ((signal.SIGTSTP, psutil.STATUS_STOPPED), (signal.SIGCONT, psutil.STATUS_SLEEPING)):
+            send(watcher.pid, number)
+            for pid in pids:
+                await_status(pid, status)
+
+
+def test_a_stopped_shells_child_is_named_and_gets_no_signal():
+    with started(watching("sh", "-c", '"$@"; exit', "sh", *reporting(signal.SIGTERM))) as watcher:
+        pid = int(watcher.stdout.readline())
+        watcher.terminate()
+        assert watcher.wait(60) == -signal.SIGTERM
+        assert is_running(psutil.Process(pid))
+        output, errors = watcher.communicate()
+    assert output == b""
+    assert b"1 process outlived the job" in errors
+    assert f"pid {pid} ".encode() in errors
+
+
+def test_a_save_can_still_print_after_a_signal_to_every_process():
+    saver = "trap '' TERM; echo ready; read line; echo saved"
+    with started(watching("sh", "-c", 'sh -c "$0"; exit', saver)) as watcher:  # as a scheduler or systemd sends it
+        watcher.stdout.readline()
+        time.sleep(0.3)
+        top = psutil.Process(watcher.pid)
+        for process in (top, *top.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
+        watcher.wait(60)
+        assert watcher.communicate(b"\n")[0] == b"saved\n"
+
+
+@pytest.mark.parametrize(("full", "other"), [("stdout", "stderr"), ("stderr", "stdout")])
+def test_lost_output_is_reported(full, other):
+    job = python(f"import sys; sys.{full}.write('x' * 2**20)")
+    with open("/dev/full", "w") as device:
+        done = subprocess.run(watching(*job), **{full: device, other: PIPE})
+    assert done.returncode == 0
+    assert b"1 MiB of the job's output was lost: No space left on device" in getattr(done, other)
+
+
+@pytest.mark.parametrize("options", [[], ["--watch"]])
+@pytest.mark.parametrize("ignored", ["PIPE XFSZ INT", "XFSZ", "HUP"])
+def test_ignored_signals_the_mask_and_descriptors_are_inherited(ignored, options):
+    def seen_by_job(*prefix):
+        script = f"""trap '' {ignored}; exec 7</dev/null <&-
+            "$@" grep -E '^Sig(Blk|Ign)' /proc/self/status; "$@" ls /proc/self/fd; exit"""
+        return subprocess.check_output(
+            ["bash", "-c", script, "bash", *prefix],
+            preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2]),
+        )
+
+    assert seen_by_job(sys.executable, "-m", "preflight", "run", *options, "--only", "cpu", "--") == seen_by_job()
 
 
 def test_a_rank_that_outlives_the_launcher_is_named_and_can_still_write():
@@ -164,7 +278,7 @@ def test_a_rank_that_outlives_the_launcher_is_named_and_can_still_write():
         assert watcher.wait(60) == 1
         output, errors = watcher.communicate(b"still here\n")
     assert output == b"still here\n"
-    assert f"1 rank outlived the launcher: rank 5 (pid {pid})".encode() in errors
+    assert f"of rank 5, pid {pid} ".encode() in errors
 
 
 def test_the_job_goes_on_when_the_watcher_is_killed():

@@ -11,6 +11,7 @@ from preflight.child import end_children
 from preflight.cli.console import complain
 from preflight.cli.exits import Exit
 from preflight.cli.supervision import flush, hand_back
+from preflight.inheritance import callers_dispositions
 from preflight.job.command import split_assignments
 
 
@@ -54,8 +55,8 @@ def become(words: Sequence[str], env: Mapping[str, str]) -> NoReturn:
     flush()
     if callable(signal.getsignal(signal.SIGINT)):  # a Ctrl-C that Python only noted would be lost in the exec
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these two, and that would be inherited
-        signal.signal(number, signal.SIG_DFL)
+    for number, disposition in callers_dispositions().items():
+        signal.signal(number, disposition)
     try:
         try:
             os.execvpe(words[0], list(words), env)

@@ -16,7 +16,8 @@ from pathlib import Path
 
 from preflight.job.frameworks import training_commands
 from preflight.job.launchers import ALIASES, MODULES
-from preflight.watch.signals import PASSED_ON, Mailbox, Witness, die_of
+from preflight.watch.forwarding import SignalForwarder
+from preflight.watch.signals import SignalQueue, die_of
 
 HERE = Path(__file__).resolve().parent
 PYTHONS = ("python", "python3", *(f"python3.{minor}" for minor in range(8, 16)))
@@ -30,11 +31,11 @@ NONE_SEEN = (
 
 def intercept(words: Sequence[str], env: Mapping[str, str], forward: Sequence[str]) -> int:
     """Run `words` and end as they do. `forward` holds the options for each inner `preflight run`."""
-    mailbox = Mailbox()
+    queue = SignalQueue()
     with tempfile.TemporaryDirectory(prefix="preflight-", ignore_cleanup_errors=True) as folder:
         commands = _commands()
         _write_shims(Path(folder, "bin"), [name for name in commands if "." not in name])
-        code = _run(words, {**env, **_variables(env, folder, commands, forward)}, mailbox)
+        code = _run(words, {**env, **_variables(env, folder, commands, forward)}, queue)
         until = time.monotonic() + LINGER * (code == 0)
         while not (seen := Path(folder, "seen").exists()) and time.monotonic() < until:
             time.sleep(0.02)
@@ -79,15 +80,9 @@ def _write_shims(folder: Path, names: Sequence[str]) -> None:
         (folder / name).chmod(0o700)
 
 
-def _run(words: Sequence[str], env: Mapping[str, str], mailbox: Mailbox) -> int:
-    witness = Witness()
-    try:
-        # env(1) gives a script with no #! line to sh, and has the usual codes for one that can't be run.
-        script = subprocess.Popen(["/usr/bin/env", "--", *words], env=env, close_fds=False, preexec_fn=mailbox.restore)
-        while script.poll() is None:
-            for number in mailbox.wait(1):
-                if number in PASSED_ON and not witness.also_got(number):
-                    script.send_signal(number)
-        return script.returncode
-    finally:
-        witness.dismiss()
+def _run(words: Sequence[str], env: Mapping[str, str], queue: SignalQueue) -> int:
+    # env(1) gives a script with no #! line to sh, and has the usual codes for one that can't be run.
+    argv = ["/usr/bin/env", "--", *words]
+    script = subprocess.Popen(argv, env=env, close_fds=False, preexec_fn=queue.restore_for_job)
+    script.returncode = SignalForwarder(script.pid, queue).wait()
+    return script.returncode

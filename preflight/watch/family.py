@@ -23,11 +23,11 @@ class Family:
         for status in sorted(
             filter(None, map(_proc.stat, present - self._seen)), key=lambda each: (each.started, each.pid)
         ):
-            adopted = status.parent == os.getpid() and _rank_of(status.pid)
+            adopted = status.parent == os.getpid() and rank_of(status.pid)
             if status.pid == self._root or status.parent in self._members or adopted:
                 self._members[status.pid] = status
         self._seen = present
-        self.ranks = {pid: rank for pid in self._members if (rank := self.ranks.get(pid) or _rank_of(pid))}
+        self.ranks = {pid: rank for pid in self._members if (rank := self.ranks.get(pid) or rank_of(pid))}
 
     def members(self) -> list[Stat]:
         return list(self._members.values())
@@ -43,6 +43,6 @@ class Family:
         return sum(int(resident) - int(shared) for _, resident, shared, *_ in pages) * PAGE
 
 
-def _rank_of(pid: int) -> str | None:
+def rank_of(pid: int) -> str | None:
     variables = _proc.variables(pid)
     return variables.get("RANK", variables["LOCAL_RANK"]) if "LOCAL_RANK" in variables else None

@@ -11,9 +11,12 @@ import threading
 from collections.abc import Callable
 
 from preflight.text import KiB
+from preflight.watch.signals import PASSED_ON
 
 LAST_WORDS = 128 * KiB  # twice what a pipe holds: what follows is from a process that outlived the job
 QUIET = 0.05  # seconds
+# It outlasts a scheduler's signal to every process. `cat` exits with 1 on a full disk; the rest is then discarded.
+STANDBY = 'trap "" XFSZ "$@"; read _ <&2; exec 2>/dev/null; cat; [ $? = 1 ] && exec cat >/dev/null'
 
 
 class Relay:
@@ -30,6 +33,8 @@ class Relay:
             termios.tcsetattr(self.inlet, termios.TCSANOW, modes)
             self.resize()
         self.mid_line = False
+        self.lost = 0  # bytes that the destination refused
+        self.loss_reason = ""
         self._stopping, self._stop = os.pipe()
         self._thread = threading.Thread(target=self._carry, daemon=True)
         self._standby = self._start_standby()
@@ -50,7 +55,7 @@ class Relay:
         lifeline, _held_until_exit = os.pipe()
         try:
             return subprocess.Popen(
-                ["/bin/sh", "-c", "read _ <&2; exec cat 2>/dev/null"], stdin=self._outlet, stdout=self._target,
+                ["/bin/sh", "-c", STANDBY, "sh", *map(str, PASSED_ON)], stdin=self._outlet, stdout=self._target,
                 stderr=lifeline, env={"PATH": os.defpath}, start_new_session=True,
             )  # fmt: skip
         finally:
@@ -84,8 +89,13 @@ class Relay:
                 data = data[os.write(self._target, data) :]
             except BlockingIOError:
                 select.select([], [self._target], [])
-            except OSError as error:  # on a full disk these bytes are lost, but later ones may fit
-                return error.errno not in (errno.EPIPE, errno.EIO, errno.ECONNRESET)
+            except OSError as error:
+                hung_up = self._terminal and error.errno == errno.EIO
+                if hung_up or error.errno in (errno.EPIPE, errno.ECONNRESET):
+                    return False
+                self.lost += len(data)  # later bytes may fit again
+                self.loss_reason = error.strerror or str(error)
+                break
         return True
 
 

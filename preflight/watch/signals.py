@@ -1,4 +1,4 @@
-"""Gives the job each signal that is meant for it, exactly once."""
+"""Catches signals on a job's behalf, and tells whether the job got them too."""
 
 import contextlib
 import os
@@ -6,64 +6,93 @@ import resource
 import select
 import signal
 import subprocess
-from collections.abc import Iterator
-from signal import Signals
+from collections.abc import Sequence
 
-PASSED_ON = (
-    signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM,
-    signal.SIGABRT, signal.SIGXCPU, signal.SIGPWR,
-)  # fmt: skip
-CAUGHT = (*PASSED_ON, signal.SIGWINCH, signal.SIGCHLD)
-WITNESS_TIME = 0.25  # seconds
+from preflight import lifeline
+from preflight.inheritance import IGNORED_BY_PYTHON, callers_dispositions
+from preflight.probes import _proc
+
+UNCATCHABLE = {signal.SIGKILL, signal.SIGSTOP}
+FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP, signal.SIGSYS}
+OUR_OWN = {*FAULTS, *IGNORED_BY_PYTHON, signal.SIGCHLD}  # the kernel sends these for what this process did
+PASSED_ON = sorted(map(int, signal.valid_signals() - UNCATCHABLE - OUR_OWN))
+CAUGHT = (*PASSED_ON, signal.SIGCHLD)
 
 
-class Mailbox:
+class SignalQueue:
     """Catches signals from before the job starts, so that none is lost."""
 
     def __init__(self) -> None:
-        self._received, sender = os.pipe()
+        self._received, sender = lifeline.pipe()
         os.set_blocking(sender, False)
         signal.set_wakeup_fd(sender, warn_on_full_buffer=False)
-        self._ignored = [number for number in CAUGHT if signal.signal(number, lambda *_: None) is signal.SIG_IGN]
-
-    def restore(self) -> None:
-        """Put back the dispositions that this process was started with."""
+        self._dispositions = callers_dispositions()
         for number in CAUGHT:
-            signal.signal(number, signal.SIG_IGN if number in self._ignored else signal.SIG_DFL)
+            was_ignored = signal.signal(number, lambda *_: None) is signal.SIG_IGN
+            self._dispositions[number] = signal.SIG_IGN if was_ignored else signal.SIG_DFL
+        self._mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, CAUGHT)
 
-    def wait(self, seconds: float) -> Iterator[Signals]:
-        if select.select([self._received], [], [], seconds)[0]:
-            yield from map(Signals, os.read(self._received, 256))
+    def restore_for_job(self) -> None:
+        """Put back the mask and dispositions that our caller gave us. Call it between fork and exec."""
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+        for number, disposition in self._dispositions.items():
+            signal.signal(number, disposition)
+
+    def close(self) -> None:
+        """Let signals act on this process again."""
+        for number in CAUGHT:
+            signal.signal(number, self._dispositions[number])
+
+    def fileno(self) -> int:
+        return self._received
+
+    def read(self) -> list[int]:
+        """The signals that have come since the last call."""
+        if not select.select([self], [], [], 0)[0]:
+            return []
+        return list(os.read(self._received, 4096))
 
 
-class Witness:
-    """An idle shell in our process group, which the job is in too.
+class GroupSignalDetector:
+    """An idle shell in our process group, which reports each signal that it gets.
 
-    Ctrl-C, `timeout` and schedulers signal the whole group, and a second signal would cut the launcher's cleanup short.
-    Nothing in a signal says whom else it was sent to, but the witness tells when it got one.
+    Ctrl-C, `timeout` and schedulers signal a whole group or job, and a second signal would cut a save short. Nothing
+    in a signal says whom else it was sent to, but one that reached this shell has reached the job. The shell carries
+    the job's command line, so that the same holds for `pkill -f`.
     """
 
-    def __init__(self) -> None:
-        traps = "".join(f"trap 'echo {number}; again=1' {number}; " for number in map(int, PASSED_ON))
-        script = traps + 'echo 0; again=1; while [ "$again" ]; do again=; read _; done'
-        pipe = subprocess.PIPE
+    def __init__(self, argv: Sequence[str]) -> None:
+        traps = 'for n in $N; do trap "echo $n; again=1" $n; done; '
+        script = traps + 'echo; again=1; while [ "$again" ]; do again=; read _; done'
         self._shell = subprocess.Popen(
-            ["/bin/sh", "-c", script], stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, bufsize=0
+            ["/bin/sh", "-c", script, *argv],
+            env={"N": " ".join(map(str, PASSED_ON))},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
         )
-        self._seen: list[int] = []
-        self.also_got(0, seconds=5)
+        self.alive = True
+        if select.select([self], [], [], 5)[0]:
+            os.read(self.fileno(), 1)  # the traps are set
 
-    def also_got(self, number: int, seconds: float = WITNESS_TIME) -> bool:
+    def fileno(self) -> int:
         assert self._shell.stdout
-        while number not in self._seen:
-            ready = select.select([self._shell.stdout], [], [], seconds)[0]
-            if not ready or not (line := self._shell.stdout.readline()):
-                return False
-            self._seen.append(int(line))
-        self._seen = [other for other in self._seen if other != number]
-        return True
+        return self._shell.stdout.fileno()
 
-    def dismiss(self) -> None:
+    def is_busy(self) -> bool:
+        """Whether it may have a signal yet to report, as when it waits for a core."""
+        status = _proc.stat(self._shell.pid)
+        return self.alive and status is not None and status.state in "RD"
+
+    def read(self) -> list[int]:
+        """The signals that it has reported since the last call."""
+        if not select.select([self], [], [], 0)[0]:
+            return []
+        lines = os.read(self.fileno(), 65536)
+        self.alive = bool(lines)
+        return [int(line) for line in lines.split()]
+
+    def close(self) -> None:
         self._shell.kill()
         self._shell.__exit__(None, None, None)
 
