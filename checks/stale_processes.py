@@ -8,6 +8,8 @@ from preflight.findings import Finding, passed, unknown, warned
 from preflight.plugins import check
 from preflight.text import count, listing, size
 
+MOST_NAMED = 3
+
 
 @check("stale-processes")
 def no_leftovers(processes: Processes, gpus: Gpus | None) -> Iterator[Finding]:
@@ -15,11 +17,26 @@ def no_leftovers(processes: Processes, gpus: Gpus | None) -> Iterator[Finding]:
     for suspended in (False, True):
         if group := [each for each in processes.leftovers if each.suspended == suspended]:
             yield _leftovers(group, processes, gpus)
+    unreadable = [each.process for each in processes.spared if each.unreadable]
+    if unreadable:
+        yield unknown(
+            f"{count(len(unreadable), 'orphan')} with a changed title may be leftover ranks",
+            fix="run as root",
+            notes=tuple(process.describe() for process in unreadable),
+        )
     if processes.hidden:
         yield unknown(f"{count(processes.hidden, 'process')} of other users may be leftover ranks", fix="run as root")
-    elif not processes.leftovers and processes.only_ours:
+    if processes.leftovers or processes.hidden or unreadable:
+        return
+    if processes.spared:
+        yield passed(
+            f"no sure leftover; {count(len(processes.spared), 'process')} detached or paused",
+            notable=True,
+            notes=tuple(f"{each.process.describe()}; {each.reason}" for each in processes.spared[:MOST_NAMED]),
+        )
+    elif processes.only_ours:
         yield passed("no rank of yours is left; other users' are hidden", notable=True)
-    elif not processes.leftovers:
+    else:
         yield passed("no rank of an earlier run is alive")
 
 

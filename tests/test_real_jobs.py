@@ -10,10 +10,13 @@ import pytest
 from tests.running import BIN, ROOT, environment, findings, free_port, preflight, wait_for
 
 RANK = """\
-import os, pathlib, subprocess, sys, time
+import os, pathlib, subprocess, sys, time, torch.distributed
+torch.distributed.init_process_group("gloo")
 daemon = subprocess.run(["sh", "-c", "setsid sleep 300 >/dev/null 2>&1 & echo $!"], capture_output=True, text=True)
 worker = os.fork()
-if worker:
+if not worker:
+    torch.multiprocessing._set_thread_name("pt_data_worker")
+else:
     pathlib.Path("pids.tmp" + os.environ["RANK"]).write_text(f"{os.getpid()} {worker} {daemon.stdout}")
     os.rename("pids.tmp" + os.environ["RANK"], "rank" + os.environ["RANK"])
 time.sleep(300)

@@ -7,14 +7,15 @@ import re
 import signal
 import stat
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from preflight.probes import _proc
+from preflight.clean.namespaces import Makers
 
 FOLDER = Path("/dev/shm")
 SETTLED = 2.0  # seconds since its last change, after which a file is not just being created
-_NAME = re.compile(r"nccl-[\w-]+|torch_(?P<creator>\d+)_[\d_]+")
+_NAME = re.compile(r"nccl-[\w-]+|torch_(?P<maker>\d+)_[\d_]+")
 
 
 class Segment(NamedTuple):
@@ -22,29 +23,35 @@ class Segment(NamedTuple):
     inode: int
     changed: float
     size: int
+    maker_unseen: bool  # the process in its name may be alive where we can't see it
 
 
-def orphaned(folder: Path = FOLDER) -> list[Segment]:
-    """The caller's own, that nothing uses."""
-    found = list(filter(None, map(_unused, sorted(folder.glob("*")))))
+def unused(folder: Path = FOLDER) -> list[Segment]:
+    """The caller's own files that nothing has open, and whose maker is not seen alive."""
+    makers = Makers(folder)
+    found = [segment for path in sorted(folder.glob("*")) if (segment := _unused(path, makers))]
     newest = max((segment.changed for segment in found), default=0)
     time.sleep(min(max(newest + SETTLED - time.time(), 0), SETTLED))
-    return [segment for segment in found if _unused(segment.path) == segment]
+    return [segment for segment in found if _unused(segment.path, makers) == segment]
 
 
-def remove(segment: Segment) -> bool:
-    """Unless it has changed, or come into use, since it was listed."""
-    with contextlib.suppress(OSError):
-        if _unused(segment.path) == segment:
-            segment.path.unlink()
-            return True
-    return False
+def remove(segments: Sequence[Segment], folder: Path = FOLDER) -> int:
+    """Remove those that have neither changed nor come into use since they were listed. Returns how many."""
+    makers = Makers(folder)
+    removed = 0
+    for segment in segments:
+        with contextlib.suppress(OSError):
+            if _unused(segment.path, makers) == segment:
+                segment.path.unlink()
+                removed += 1
+    return removed
 
 
-def _unused(path: Path) -> Segment | None:
-    name = _NAME.fullmatch(path.name)
-    # A batch on its way from a live worker may be open nowhere.
-    if not name or (name["creator"] and (creator := _proc.stat(int(name["creator"]))) and creator.state != "Z"):
+def _unused(path: Path, makers: Makers) -> Segment | None:
+    if not (name := _NAME.fullmatch(path.name)):
+        return None
+    maker = name["maker"]
+    if maker and int(maker) in makers.alive:  # a batch on its way from a live worker may be open nowhere
         return None
     try:
         status = path.lstat()
@@ -53,7 +60,8 @@ def _unused(path: Path) -> Segment | None:
         _try_lease(path)
     except OSError:
         return None
-    return Segment(path, status.st_ino, status.st_ctime, status.st_blocks * 512)
+    maker_unseen = bool(maker) and not makers.all_visible
+    return Segment(path, status.st_ino, status.st_ctime, status.st_blocks * 512, maker_unseen)
 
 
 def _try_lease(path: Path) -> None:

@@ -66,6 +66,11 @@ def _clean_processes(call: Call, consent: bool | None, all_users: bool) -> int:
     found = call.prepare().engine.get(Processes)
     if found.hidden:
         _say(f"{count(found.hidden, 'process')} of other users may be leftovers, but only root can tell.")
+    if found.spared:
+        _say("Left alone:")
+    for spared in found.spared:
+        _say(spared.process.describe(), "  ")
+        _say(spared.reason, "    ")
     if not found.leftovers:
         _say("No leftover ranks.")
         return 0
@@ -134,12 +139,18 @@ def _confirm_gpus(call: Call, ended: Sequence[Leftover], before: Gpus) -> None:
 
 def _clean_files(consent: bool | None) -> int:
     """Returns how many remain."""
-    if not (files := segments.orphaned()):
+    unused = segments.unused()
+    files = [each for each in unused if not each.maker_unseen]
+    if doubtful := [each for each in unused if each.maker_unseen]:
+        total = size(sum(each.size for each in doubtful))
+        _say(f"Left alone in {segments.FOLDER}, since a job in another container may own them, {total} in all:")
+        _say(listing(each.path.name for each in doubtful), "  ")
+    if not files:
         return 0
     _say(f"Unused files of yours in {segments.FOLDER}, {size(sum(each.size for each in files))} in all:")
     _say(listing(each.path.name for each in files), "  ")
     if not _agrees(f"Remove {count(len(files), 'file')}?", consent):
         return len(files)
-    removed = sum(map(segments.remove, files))
+    removed = segments.remove(files)
     _say(f"Removed {count(removed, 'file')}.")
     return len(files) - removed

@@ -38,8 +38,18 @@ class Leftover:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Spared:
+    """An orphaned or suspended process that is not known to be a leftover, so nobody is told to end it."""
+
+    process: Process
+    reason: str
+    unreadable: bool = False  # it changed its title, and its variables could not be read
+
+
+@dataclass(frozen=True, kw_only=True)
 class Processes:
     leftovers: tuple[Leftover, ...] = ()
+    spared: tuple[Spared, ...] = ()
     ranks: tuple[int, ...] = ()  # the pids that bear a launcher's marks, of running jobs too
     hidden: int = 0  # other users' processes that may be ranks, but that we may not look into
     only_ours: bool = False  # hidepid hides other users' processes altogether

@@ -14,6 +14,7 @@ from preflight.text import KiB, MiB
 NEEDED, RPATH, RUNPATH = 1, 15, 29
 TABLE_LIMIT = 32 * MiB
 WEAK = 2
+LOAD = 1
 SCAN_LIMIT = 256 * MiB
 CHUNK, LONGEST_TEXT = 256 * KiB, KiB
 SYSTEM_FOLDERS = ("/lib64", "/usr/lib64", "/lib", "/usr/lib")
@@ -55,6 +56,19 @@ def symbols(library: Path, prefix: str, *, defined: bool) -> set[str]:
     starts = (at for at, kind, section in rows if (section if defined else not section and kind >> 4 != WEAK))
     wanted = prefix.encode()
     return {os.fsdecode(names[at : names.find(b"\0", at)]) for at in starts if names.startswith(wanted, at)}
+
+
+def symbol_offset(library: Path, name: str) -> int | None:
+    """How far from the start of the loaded file a symbol lies, if the file defines it."""
+    with _open(library) as file:
+        sections = _sections(file)
+        names = _table(file, *sections.get(b".dynstr", (0, 0)), 1)
+        rows = struct.iter_unpack("<I2xHQ8x", _table(file, *sections.get(b".dynsym", (0, 0)), 24))
+        offset, number = struct.unpack("<32xQ16xH", os.pread(file.fileno(), 58, 0))
+        segments = struct.iter_unpack("<I12xQ32x", _table(file, offset, 56 * number, 56))
+    base = min((address for kind, address in segments if kind == LOAD), default=0)
+    wanted = os.fsencode(name) + b"\0"
+    return next((address - base for at, section, address in rows if section and names.startswith(wanted, at)), None)
 
 
 def unnamed(library: Path, names: set[str]) -> set[str]:

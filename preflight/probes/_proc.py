@@ -36,6 +36,7 @@ class Stat(NamedTuple):
     session: int
     started: int
     resident: int
+    has_terminal: bool
 
 
 class Socket(NamedTuple):
@@ -71,6 +72,7 @@ def stat(pid: int) -> Stat | None:
         int(fields[3]),
         int(fields[19]),
         pages * os.sysconf("SC_PAGESIZE"),
+        int(fields[4]) != 0,
     )
 
 
@@ -80,6 +82,20 @@ def command(pid: int) -> list[str]:
 
 def variables(pid: int) -> dict[str, str]:
     return dict(entry.partition("=")[::2] for entry in os.fsdecode(read(pid, "environ") or b"").split("\0"))
+
+
+def executable(pid: int) -> str | None:
+    """The path of the program that it runs, which no change of title touches."""
+    try:
+        return os.readlink(f"/proc/{pid}/exe")
+    except OSError:
+        return None
+
+
+def thread_names(pid: int) -> Iterator[bytes]:
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            yield read(pid, f"task/{thread}/comm") or b""
 
 
 def descriptors(pid: int) -> Iterator[str]:

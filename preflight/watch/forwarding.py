@@ -21,6 +21,16 @@ class Received(NamedTuple):
     time: float
 
 
+def _command_line(pid: int) -> list[str]:
+    """Read a new child's arguments, which the kernel shows only a moment after its exec."""
+    until = time.monotonic() + WINDOW
+    while _proc.read(pid, "cmdline") == b"" and time.monotonic() < until:
+        if (status := _proc.stat(pid)) and status.state == "Z":
+            break
+        time.sleep(0.001)
+    return _proc.command(pid)
+
+
 class SignalForwarder:
     """Make it as soon as the job has started. `notify` hears of each signal that we get, before the job does."""
 
@@ -33,7 +43,7 @@ class SignalForwarder:
         self._suspending: int | None = None  # the signal that asked us to stop, until SIGCONT
         self._detector: GroupSignalDetector | None = None
         with contextlib.suppress(OSError):  # without it, every signal counts as sent to us alone
-            self._detector = GroupSignalDetector(_proc.command(pid))
+            self._detector = GroupSignalDetector(_command_line(pid))
 
     def wait(self) -> int:
         """Wait for the job's end. Returns its exit code, negative for a signal."""

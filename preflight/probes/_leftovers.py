@@ -1,0 +1,156 @@
+"""Sorts orphaned and suspended processes into those that may be ended and those that must be left."""
+
+import fnmatch
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from preflight.facts.processes import Leftover, Spared
+from preflight.probes import _proc, _ranks
+from preflight.probes._proc import Stat
+
+NOTEBOOKS = ("ipykernel", "jupyter")
+
+UNPROVEN = "it holds no GPU and no rendezvous port, and may be a helper, such as an uploader"
+HELPS_A_LIVE_RANK = "the rank that started it may still be running"
+PAUSED = "a scheduler or a person has paused its job, and may resume it"
+LAUNCHES = "it is the launcher of another job"
+UNREADABLE = "it changed its title, and whether a launcher started it could not be read"
+
+
+class Marked(NamedTuple):
+    """A rank, or a process that inherited a rank's variables."""
+
+    status: Stat
+    variables: Mapping[str, str]
+
+
+class LeftoverSearch:
+    """`unreadable` are Pythons whose title hides their variables. `ours` is the caller's environment."""
+
+    def __init__(
+        self,
+        marked: Mapping[int, Marked],
+        unreadable: Sequence[Stat],
+        ours: Mapping[str, str],
+        never_stale: Sequence[str],
+    ) -> None:
+        self.leftovers: list[Leftover] = []
+        self.spared: list[Spared] = []
+        self._marked = marked
+        self._unreadable = unreadable
+        self._ours = ours
+        self._protected = (*never_stale, *NOTEBOOKS)
+        self._children: dict[int, list[Marked]] = defaultdict(list)
+        for each in marked.values():
+            self._children[each.status.parent].append(each)
+
+    def run(self) -> None:
+        topmost = [each for each in self._marked.values() if each.status.parent not in self._marked]
+        orphans = [each for each in topmost if _is_orphan(each.status)]
+        live = [each for each in topmost if each not in orphans]
+        for orphan in orphans:
+            self._judge_orphan(orphan, live)
+        for parent in filter(None, map(_proc.stat, sorted({each.status.parent for each in live}))):
+            if parent.state == "T" and _proc.is_launcher(parent):
+                self._judge_suspended(parent)
+        for status in self._unreadable:
+            if _is_orphan(status) and _computes(status.pid) and not self._is_protected([status]):
+                self._spare(status, UNREADABLE)
+
+    def _judge_orphan(self, orphan: Marked, live: Sequence[Marked]) -> None:
+        family = self._family([orphan])
+        if self._is_protected([each.status for each in family]):
+            return
+        if orphan.status.state == "T" and _ranks.in_another_scheduler_job(orphan.variables, self._ours):
+            self._spare(orphan.status, PAUSED)
+        elif self._may_help_a_live_rank(orphan, live):
+            self._spare(orphan.status, HELPS_A_LIVE_RANK)
+        else:
+            self._judge_member(orphan, parent="gone", suspended=False)
+
+    def _judge_suspended(self, launcher: Stat) -> None:
+        """Only a job that was stopped as Ctrl-Z does it is a leftover."""
+        ranks = self._children[launcher.pid]
+        if self._is_protected([launcher, *(each.status for each in self._family(ranks))]):
+            return
+        scheduled = any(_ranks.in_another_scheduler_job(each.variables, self._ours) for each in ranks)
+        paused_whole = not launcher.has_terminal and all(each.status.state == "T" for each in ranks)
+        if scheduled or paused_whole:
+            self._spare(launcher, PAUSED)
+            return
+        self._add(launcher, "launcher", suspended=True)
+        for rank in ranks:
+            self._add(rank.status, "rank", suspended=True)
+            for child in self._children[rank.status.pid]:
+                self._judge_member(child, parent="ended", suspended=True)
+
+    def _judge_member(self, member: Marked, parent: Literal["gone", "ended", "spared"], suspended: bool) -> None:
+        """Judge a process of a job that is over, and then its children."""
+        status = member.status
+        children = self._children[status.pid]
+        own_identity = _ranks.identity(member.variables)
+        starts_ranks = any(_ranks.identity(each.variables) != own_identity for each in children)
+        if starts_ranks or _proc.is_launcher(status):
+            self._spare(status, LAUNCHES)
+            return
+        is_loader = _ranks.is_loader(status)
+        is_leftover = parent != "spared" if is_loader else self._does_a_ranks_work(member)
+        if is_leftover:
+            is_worker = is_loader or parent == "ended"
+            self._add(status, "worker" if is_worker else "rank", suspended)
+        else:
+            self._spare(status, UNPROVEN)
+        for child in children:
+            self._judge_member(child, "ended" if is_leftover else "spared", suspended)
+
+    def _does_a_ranks_work(self, member: Marked) -> bool:
+        pid = member.status.pid
+        holds_port = member.variables.get("MASTER_PORT") in map(str, self._listening(pid))
+        return holds_port or _computes(pid) or _ranks.was_launched_as_rank(pid, member.variables)
+
+    def _may_help_a_live_rank(self, orphan: Marked, live: Sequence[Marked]) -> bool:
+        """A rank's detached helper inherits its variables, and is adopted as an orphaned rank is."""
+        started = orphan.status.started
+        for rank in live:
+            same_rank = _ranks.identity(rank.variables) == _ranks.identity(orphan.variables)
+            if rank.status.started <= started and (same_rank or orphan.status.session == rank.status.pid):
+                return True
+        older = [each for each in self._unreadable if each.started <= started]
+        return any(not _is_orphan(each) and _computes(each.pid) for each in older)
+
+    def _family(self, roots: Sequence[Marked]) -> list[Marked]:
+        members = list(roots)
+        for member in members:
+            members += self._children[member.status.pid]
+        return members
+
+    def _is_protected(self, members: Sequence[Stat]) -> bool:
+        lines = [" ".join(_proc.command(member.pid)) for member in members]
+        return any(fnmatch.fnmatchcase(line, f"*{pattern}*") for line in lines for pattern in self._protected)
+
+    @cached_property
+    def _ports(self) -> dict[str, int]:
+        return {socket.inode: socket.port for socket in _proc.sockets()}
+
+    def _listening(self, pid: int) -> tuple[int, ...]:
+        return tuple(sorted({self._ports[target] for target in _proc.descriptors(pid) if target in self._ports}))
+
+    def _add(self, status: Stat, kind: Literal["rank", "worker", "launcher"], suspended: bool) -> None:
+        if process := _proc.describe(status.pid, self._ours):
+            ports = self._listening(status.pid)
+            self.leftovers.append(Leftover(process=process, kind=kind, suspended=suspended, ports=ports))
+
+    def _spare(self, status: Stat, reason: str) -> None:
+        if process := _proc.describe(status.pid, self._ours):
+            self.spared.append(Spared(process=process, reason=reason, unreadable=reason == UNREADABLE))
+
+
+def _is_orphan(status: Stat) -> bool:
+    parent = _proc.stat(status.parent)
+    return parent is not None and _ranks.only_adopted(status, parent)
+
+
+def _computes(pid: int) -> bool:
+    return bool(_proc.has_gpu_open(pid)) or _ranks.is_in_process_group(pid)
