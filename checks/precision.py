@@ -106,6 +106,7 @@ def settings_agree(job: Job, training: Training, python: PythonEnv | None, model
             fix = "Say that the CPU is meant:\n  --use_cpu True"
             yield flagged("bf16 is set, but there is no GPU", certain=bf16.certain, cause=cause, fix=fix)
         return
+    training = training.for_model(model.config) if model else training
     weights = _loaded_dtype(training, version, model)
     plain = training.certain("weights_dtype") and training.certain("precision") and not training.deepspeed
     if (

@@ -81,6 +81,7 @@ class Script:
     imports: frozenset[str] = frozenset()  # the top-level libraries that it may import
     missing: tuple[Import, ...] = ()
     declared: frozenset[str] = frozenset()  # its own options, by name_like_this
+    changed: frozenset[str] = frozenset()  # the options that it may set anew after parsing them
     parser: Parser | None = None  # None where unknown flags are let through, or not all flags were seen
     unknown_keywords: tuple[Keyword, ...] = ()
     opens_config: bool = False  # it is seen to read the file of `Arguments`
@@ -90,6 +91,7 @@ class Script:
     arguments_complete: bool = False  # what is not in `arguments` keeps the library's default
     argument_spelling: str | None = None  # how to add one: a template of {name}, itself a template of the value
     values: Mapping[str, Setting] = field(default_factory=dict)  # by field of `Training`
+    model_changer: str | None = None  # where code that was not followed gets the model before it trains
     deepspeed: Setting | None = None  # the config that it hands to deepspeed.initialize
     backend: str | None = None  # "gloo" or "nccl", where every process group is seen to use that one
     distributed: bool | None = None  # False where it is seen never to make a process group

@@ -1,7 +1,7 @@
 """What is trained, and how: from the flags, the config files and the script."""
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -103,6 +103,7 @@ class Training:
     pure: bool = False  # no autocast and no fp32 master copy
     weights_dtype: Dtype | Literal["auto"] | None = None  # asked for at load; None leaves it to transformers
     low_cpu_mem_usage: bool = False
+    remote_code: bool = False  # the load may run code that comes with the model
     device_map: str | None = None  # "auto" or the like spreads the model; "device" loads straight to the rank's GPU
     optimizer: str | None = None  # transformers' names; None for the installed version's default
     micro_batch: int = 1
@@ -134,6 +135,14 @@ class Training:
 
     def certain(self, name: str) -> bool:
         return name in self.sources and self.sources[name].kind != "guess"
+
+    def for_model(self, config: Mapping[str, Any]) -> "Training":
+        """This job, given the model's config.json. A model that brings its own code may cast itself to 16 bits."""
+        own_code = self.remote_code and "auto_map" in config
+        settled = self.weights_dtype in ("fp16", "bf16") or self.is_option("weights_dtype")
+        if settled or not own_code:
+            return self
+        return replace(self, sources={**self.sources, "weights_dtype": Source("guess", "the model's own code")})
 
     def is_option(self, name: str) -> bool:
         """Whether one of our own options set it, which describes the job and doesn't change it."""

@@ -76,6 +76,7 @@ NAMES: dict[str, tuple[Callable[[Any], Any], str]] = {
     "double_quantization": (switch, "use_bnb_nested_quant bnb_4bit_use_double_quant double_quant use_nested_quant"),
     "weights_dtype": (load_dtype, "torch_dtype dtype model_dtype"),
     "low_cpu_mem_usage": (switch, "low_cpu_mem_usage"),
+    "remote_code": (switch, "trust_remote_code"),
     "optimizer": (text, "optim"),
     "micro_batch": (
         positive,
@@ -110,6 +111,14 @@ LORA_CHOICES = "finetuning_type peft_method tuner_type train_type sft_type adapt
 FOUR_BITS = "load_in_4bit q_lora use_qlora qlora use_4bit use_4bit_quantization"
 EIGHT_BITS = "load_in_8bit use_8bit use_8bit_quantization"
 FLASH_SWITCHES = "use_flash_attn flash_attn use_flash_attention use_flash_attention_2 flash_attention"
+# The switches that make a job smaller.
+SAVING_SWITCHES = frozenset(
+    " ".join((LORA_SWITCHES, FOUR_BITS, EIGHT_BITS, NAMES["gradient_checkpointing"][1], NAMES["fused_loss"][1])).split()
+)
+# TRL's trainers that generate their own text, so that no max_length limits it.
+GENERATING_TRAINERS = ("GRPO", "RLOO", "PPO", "OnlineDPO", "NashMD", "XPO")
+# The two halves of GRPO's sequences, and their defaults [trl 0.14 to 0.18, trainer/grpo_config.py].
+GENERATED_HALVES = {"max_prompt_length": 512, "max_completion_length": 256}
 
 # The defaults of transformers' TrainingArguments that matter here; the same from 4.28 to 5.27 [training_args.py].
 TRAINER_DEFAULTS: dict[str, Any] = {

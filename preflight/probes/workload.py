@@ -20,7 +20,7 @@ def workload(
     return Workload(
         model=model,
         shape=shape,
-        training=training,
+        training=training.for_model(model.config),
         ranks=max(job.nproc_per_node, 1),
         nodes=max(job.nnodes, 1),
         on_cpu=job.on_cpu,

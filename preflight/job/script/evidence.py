@@ -19,14 +19,22 @@ class Evidence:
         self.reader, self.calls = reader, reader.calls
         self.trainers = [call for call in self.calls if _is_trainer(call)]
         self.trainer = max(self.trainers, key=lambda call: call.reach.certain, default=None)
-        self.values: dict[str, Setting] = {}  # this and the next three are as in `Script`
+        self.values: dict[str, Setting] = {}  # this and the next four are as in `Script`
         self.arguments: dict[str, Setting] = {}
         self.complete = False
         self.spelling: str | None = None
+        self.model_changer: str | None = None
 
     def named(self, names: str) -> list[Call]:
         wanted = names.split()
         return [call for call in self.calls if call.name in wanted]
+
+    def left_off(self, names: str) -> bool:
+        """Whether the script looks at one of these switches, whose value was not seen and is not on by default."""
+        read = {name: value for name, value in self.reader.switches.items() if name in names.split()}
+        defaults = [cls.members[name] for cls in self.reader.classes for name in read if name in cls.members]
+        known = [option for value in (*read.values(), *defaults) for option in options(value) if values.scalar(option)]
+        return any(values.truth(value) is None for value in read.values()) and not any(known)
 
     def take(self, field: str, call: Call, value: Any, read: Read = None, sure: bool = True, key: str = "") -> None:
         self.values[field] = setting(value, call, read, key).guessed(not sure)

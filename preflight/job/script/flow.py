@@ -36,6 +36,7 @@ class Call:
         self.target, self.args, self.keywords, self.where, self.reach = target, args, keywords, where, reach
         self.library, self.name = target.library, target.last
         self.result: Any = UNKNOWN
+        self.exposed: list[Any] = []  # what it may change, where we don't know what it does
 
     def get(self, names: str, position: int | None = None, default: Any = None) -> Any:
         """The argument under one of these names, or at this position."""

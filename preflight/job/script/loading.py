@@ -4,10 +4,11 @@ import itertools
 from typing import Any
 
 from preflight.facts.script import Pretrained
+from preflight.facts.training import Setting, Source
 from preflight.job import vocabulary
 from preflight.job.script.evidence import Evidence, setting
 from preflight.job.script.flow import Call
-from preflight.job.script.modules import FAMILIAR
+from preflight.job.script.unfollowed import changer_of_model, is_part
 from preflight.job.script.values import MORE, Either, Thing, each, options, truth
 
 NOT_MODELS = ("Tokenizer", "Processor", "Config", "Extractor", "Scheduler")
@@ -17,6 +18,7 @@ PATCHES = {
     "attention": ("sdpa", "flash_attn", "xformers", "unsloth"),
     "fused_loss": (True, "liger_kernel", "cut_cross_entropy", "unsloth"),
 }
+CASTS = ("half", "bfloat16", "float", "to")
 DTYPE_KEYWORD_SINCE = (4, 56)  # before this transformers it is torch_dtype
 
 
@@ -39,7 +41,10 @@ def read_loading(evidence: Evidence) -> None:
     take("attention", load, _attention(load), vocabulary.attention, sure, "attn_implementation")
     if not any(word in load.target.name for word in GENERATIVE) and load.library != "trl":
         take("objective", load, "other", sure=sure)
+    take("remote_code", load, truth(load.get("trust_remote_code")) is not False)
+    evidence.model_changer = changer_of_model(evidence, load)
     _read_changes(evidence, load)
+    _read_checkpointing(evidence)
     _read_tuning(evidence, load, sure)
 
 
@@ -123,16 +128,50 @@ def _read_changes(evidence: Evidence, load: Call) -> None:
         if unset and evidence.reader.libraries.keys() & libraries:
             take(field, load, value, sure=False)
     for call in evidence.calls:
-        if call.name in ("gradient_checkpointing_enable", "apply_activation_checkpointing"):
-            take("gradient_checkpointing", call, True)
-        elif call.name == "prepare_model_for_kbit_training" and call.get("use_gradient_checkpointing") is None:
-            take("gradient_checkpointing", call, True, sure=False)
-        elif call.library == "liger_kernel":
-            take("fused_loss", call, True)
-        elif call.target.owner is load.result and call.name in ("half", "bfloat16", "float", "to"):
-            casts = [word for word in (call.name, *call.args, call.get("dtype")) if isinstance(word, str)]
+        if call.library == "liger_kernel":
+            take("fused_loss", call, _is_likely(evidence, call, "fused_loss"))
+        elif call.name in CASTS and is_part(call.target.owner, load.result):
+            casts = [word for word in (call.name, *call.handed()) if isinstance(word, str)]
             if cast := next(filter(None, map(vocabulary.dtype, casts)), None):
                 take("weights_dtype", call, cast, sure=False)
+            elif "dtype" in call.keywords or any("dtype" in getattr(each, "last", "") for each in call.handed()):
+                evidence.values["weights_dtype"] = evidence.values["weights_dtype"].guessed()
+
+
+def _is_likely(evidence: Evidence, call: Call, field: str) -> bool:
+    """Whether the call is reached, taking a switch for this field as off where its value was not seen."""
+    return call.reach.certain or not evidence.left_off(vocabulary.NAMES[field][1])
+
+
+def _read_checkpointing(evidence: Evidence) -> None:
+    field = "gradient_checkpointing"
+    found = []
+    if where := evidence.reader.sets_checkpointing:
+        found.append(Setting(not evidence.left_off(vocabulary.NAMES[field][1]), Source("guess", where)))
+    for call in evidence.calls:
+        if call.name == "gradient_checkpointing_disable":
+            found = [each.guessed() for each in found]
+        elif (on := _turns_checkpointing_on(call)) is not False:
+            found.append(setting(_is_likely(evidence, call, field), call).guessed(on is None))
+    if found:
+        evidence.values[field] = max(found, key=lambda each: (each.certain, each.value))
+
+
+def _turns_checkpointing_on(call: Call) -> bool | None:
+    """None where it may."""
+    if call.name in ("gradient_checkpointing_enable", "apply_activation_checkpointing"):
+        return True
+    if call.name == "_set_gradient_checkpointing":
+        return truth(call.get("enable value", 0, True))
+    if call.name.startswith("prepare_model_for_"):
+        asked = call.get("use_gradient_checkpointing", 1, True)
+    elif call.name in ("from_pretrained", "get_peft_model"):
+        asked = call.keywords.get("gradient_checkpointing", call.keywords.get("use_gradient_checkpointing"))
+    elif call.name == "checkpoint_wrapper" or call.target.name.startswith("torch.utils.checkpoint."):
+        asked = True
+    else:
+        asked = "checkpointing" in call.name and "disable" not in call.name
+    return False if truth(asked) is False else None
 
 
 def _read_tuning(evidence: Evidence, load: Call, sure: bool) -> None:
@@ -142,19 +181,37 @@ def _read_tuning(evidence: Evidence, load: Call, sure: bool) -> None:
     adapters += [trainer] if trainer and by_trainer is not False else []
     if not adapters:
         hidden = reader.freezes or reader.unread or any(_may_change(call, load) for call in evidence.calls)
-        evidence.take("tuning", load, "full", sure=sure and not hidden)
+        evidence.take("tuning", load, "full", sure=sure and not hidden and not evidence.model_changer)
         return
     call = max(adapters, key=lambda each: each.reach.certain)
     sure = call is not trainer or bool(by_trainer)
-    evidence.take("tuning", call, "lora", sure=sure)
     for made in (configs := evidence.named("LoraConfig"))[:1]:
         evidence.take("lora_rank", made, made.get("r", None, 8), vocabulary.positive, not configs[1:], "r")
         evidence.take("lora_targets", made, made.get("target_modules"), vocabulary.targets, not configs[1:])
+    if _adapter_is_unasked(evidence, call):
+        evidence.take("tuning", call, "full", sure=False)
+        return
+    evidence.take("tuning", call, "lora", sure=sure)
     _read_quantization(evidence, load, call, sure)
+
+
+def _adapter_is_unasked(evidence: Evidence, adapter: Call) -> bool:
+    """Whether the adapter depends on settings that were not seen. A flag that asks for it still overrules this."""
+    if adapter is evidence.trainer:
+        config = adapter.get("peft_config")
+        if truth(config) is None and not any(truth(option) for option in options(config)):
+            return not evidence.named("LoraConfig")
+        surely_added = adapter.reach.certain and bool(truth(config))
+    else:
+        surely_added = adapter.reach.certain
+    return not surely_added and evidence.left_off(vocabulary.LORA_SWITCHES)
 
 
 def _read_quantization(evidence: Evidence, load: Call, adapter: Call, sure: bool) -> None:
     given = load.get("quantization_config")
+    if evidence.left_off(f"{vocabulary.FOUR_BITS} {vocabulary.EIGHT_BITS}"):
+        evidence.values["tuning"] = evidence.values["tuning"].guessed()
+        return
     for settings in (*(config.attrs for config in options(given) if isinstance(config, Thing)), load.keywords):
         for bits in (4, 8):
             if (on := truth(settings.get(f"load_in_{bits}bit", False))) is not False:
@@ -178,4 +235,4 @@ def _may_change(call: Call, load: Call) -> bool:
     """Whether the call may freeze the model, or adapt it where we can't see."""
     if "freeze" in call.name or "adapter" in call.name or (call.name == "requires_grad_" and call.args != [True]):
         return True
-    return (call.library not in FAMILIAR or call.library == "peft") and load.result in call.handed()
+    return call.library == "peft" and load.result in call.handed()

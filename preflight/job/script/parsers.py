@@ -39,6 +39,16 @@ class Parsers:
         self.strict: list[Parser] = []
         self.opens_config = False
         self._parsers: dict[Thing, Declared] = {}
+        self._parsed: list[tuple[Thing, dict[Any, Any]]] = []  # each result, and what it held at first
+
+    def changed(self) -> frozenset[str]:
+        """The options that may no longer hold what the command line gave them."""
+        return frozenset(
+            name
+            for result, first in self._parsed
+            for name, value in first.items()
+            if isinstance(name, str) and not values.same(value, result.attrs.get(name))
+        )
 
     def handle(self, call: Call) -> Any:
         """The call's result, or ABSENT where it is not a parser's."""
@@ -94,6 +104,7 @@ class Parsers:
         self.declared |= own | set(space.attrs)
         for result in (space, *results):
             result.made = result.parsed = True
+            self._parsed.append((result, dict(result.attrs)))
             if unsure or MORE in parser.defaults or call.get("namespace") is not None:
                 self.reader.blur(result.attrs)
             if result.cls and isinstance(result.cls.member("__post_init__"), Function):

@@ -36,12 +36,16 @@ LOCALLY_FIRST = ("is_local_main_process", "is_local_process_zero", "should_save"
 SET_BY_LAUNCHERS = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "OMP_NUM_THREADS")
 EXTENDS_PATH = ("sys.path.", "site.", "os.system", "subprocess.", "pip.", "runpy.", "builtins.exec")
 CHANGES_PATH = ("rootutils", "pyrootutils")
+CALLS_ITS_ARGUMENT = ("builtins.map", "builtins.filter")
 
 
 class Reader(Imports):
     def __init__(self, job: Job, arguments: Arguments, modules: Modules, cwd: Path, until: float) -> None:
         super().__init__(modules, cwd, until)
         self.arguments = arguments
+        self.calls_before_training: int | None = None  # None until a Trainer has surely started
+        self.switches: dict[str, Any] = {}  # the options of vocabulary.SAVING_SWITCHES that it looks at
+        self.sets_checkpointing: str | None = None  # where it turns that on by an attribute of a module
         # On several nodes the other rank is one of the second node, where it differs from its local rank.
         self.far_rank = (
             job.nproc_per_node + (job.nproc_per_node > 1) if job.min_nodes > 1 and job.nproc_per_node else None
@@ -59,6 +63,18 @@ class Reader(Imports):
         self.library("os").attrs["environ"] = self.environ
         self.library("sys").attrs["argv"] = list(self.argv)
         self.library("typing").attrs["TYPE_CHECKING"] = False
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        found = super().attribute(owner, name)
+        if name in vocabulary.SAVING_SWITCHES:
+            self.switches[name] = found
+        return found
+
+    def note_attribute(self, owner: Any, name: str, value: Any, where: str) -> None:
+        if name != "gradient_checkpointing" or values.truth(value) is False:
+            return
+        if not any(_is_settings(option) for option in values.options(owner)):
+            self.sets_checkpointing = where
 
     def library_attribute(self, thing: Thing, name: str) -> Any:
         stranger = name == "local_rank" and thing.library not in MODELLED  # a flag of that name may stay -1 everywhere
@@ -89,7 +105,7 @@ class Reader(Imports):
         return {name: either(values.tagged(flag.value, flag), UNKNOWN) for name, flag in flags.items()}
 
     def call_library(self, target: Thing, args: list[Any], keywords: dict[Any, Any], where: str) -> Any:
-        if target.library == "builtins" or target.name in PURE:
+        if (target.library == "builtins" or target.name in PURE) and target.name not in CALLS_ITS_ARGUMENT:
             result = self._builtin(target, args, keywords)
             if result is not ABSENT:
                 return result
@@ -99,11 +115,14 @@ class Reader(Imports):
         call.result.attrs |= keywords
         call.result.made |= call.name[:1].isupper() or call.name == "from_pretrained"
         self.calls.append(call)
+        self._expose(call)
         for handler in (self.parsers.handle, self._wrapper, self._trl, self._standard):
             if (result := handler(call)) is not ABSENT:
                 call.result = result
                 return result
-        self._hand_over(call)
+        for argument in (*args, *keywords.values()):  # a library may call the functions that it is given
+            if isinstance(argument, Function | Method):
+                self.call_back(argument)
         return call.result
 
     def _builtin(self, target: Thing, args: list[Any], keywords: dict[Any, Any]) -> Any:
@@ -197,6 +216,8 @@ class Reader(Imports):
 
     def _train(self, trainer: Thing) -> None:
         """The Trainer calls its own overridden methods and its callbacks."""
+        if self.reach.certain and self.calls_before_training is None:
+            self.calls_before_training = len(self.calls)
         known = {name: trainer.attrs[name] for name in ("model", "args") if name in trainer.attrs}
         callbacks = trainer.attrs.get("callbacks")
         added = [arg for call in self.calls if call.name == "add_callback" for arg in call.args]
@@ -242,14 +263,30 @@ class Reader(Imports):
             near = [self.cwd, *list(self.modules.search[0].parents)[:2]]
             self.modules.search += [Path(os.path.normpath(self.cwd / folder))] if isinstance(folder, str) else near
 
-    def _hand_over(self, call: Call) -> None:
-        """A library may call the functions that it is given, and an unfamiliar one may change the settings."""
-        unfamiliar = call.library not in FAMILIAR and not call.name.endswith("Trainer")
-        for argument in (*call.args, *call.keywords.values()):
-            if isinstance(argument, Function | Method):
-                self.call_back(argument)
-            elif unfamiliar and isinstance(argument, Thing) and (argument.parsed or is_arguments(argument)):
-                self.blur(argument.attrs)
+    def _expose(self, call: Call) -> None:
+        """Code that we don't know may change the settings that it gets hold of, until training starts."""
+        if self.calls_before_training is not None:
+            return
+        owner = call.target.owner
+        if is_arguments(owner) and call.name.startswith("set_"):  # as in TrainingArguments.set_dataloader
+            call.exposed = [owner]
+        elif call.library not in FAMILIAR and call.library != "builtins" and call.name not in WRAPPERS.split():
+            receivers = [owner] if _is_settings(owner) else []
+            call.exposed = values.reachable([*receivers, *call.args, *call.keywords.values()])
+        for item in call.exposed:
+            if _is_settings(item):
+                self.blur(item.attrs)
+            elif isinstance(item, dict) and item is not self.environ:
+                self.blur(item)
+            elif item is self.library("sys").attrs["argv"] and isinstance(item, list):
+                item.append(MORE)
+
+
+def _is_settings(value: Any) -> bool:
+    """Whether it holds parsed flags or a Trainer's arguments, or is a dataclass of the script's."""
+    if not isinstance(value, Thing):
+        return False
+    return value.parsed or is_arguments(value) or bool(value.cls and value.cls.fields and not value.cls.base)
 
 
 def _default(thing: Thing, name: str, trl: tuple[int, ...] | None) -> Any:

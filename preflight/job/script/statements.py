@@ -14,7 +14,14 @@ EXITS = ("sys.exit", "builtins.exit", "builtins.quit", "os._exit")
 class Statements(Calls):
     freezes = False  # whether it may freeze or recast some parameters by hand
 
+    def __init__(self, until: float) -> None:
+        super().__init__(until)
+        self.classes: list[Class] = []
+
     def import_names(self, node: ast.Import | ast.ImportFrom, scope: Scope) -> None:
+        raise NotImplementedError
+
+    def note_attribute(self, owner: Any, name: str, value: Any, where: str) -> None:
         raise NotImplementedError
 
     def block(self, body: list[ast.stmt], scope: Scope) -> Exit:
@@ -66,7 +73,7 @@ class Statements(Calls):
                 scope.outer.update(names)
             case ast.Delete(targets):
                 for target in targets:
-                    self.assign(target, UNKNOWN, scope)
+                    self.assign(target, values.ABSENT if isinstance(target, ast.Subscript) else UNKNOWN, scope)
             case _ if hasattr(node, "handlers"):  # also `except*`, which Python 3.10 has no class for
                 return self._try(cast(ast.Try, node), scope)
         return None
@@ -87,7 +94,9 @@ class Statements(Calls):
                 self.assign(inner, UNKNOWN, scope)
             case ast.Attribute(owner, name):
                 self.freezes |= name in ("requires_grad", "data") and value is not True
-                self.store(self.value(owner, scope), name, value)
+                holder = self.value(owner, scope)
+                self.note_attribute(holder, name, value, scope.where(target))
+                self.store(holder, name, value)
             case ast.Subscript(owner, key):
                 self.store(self.value(owner, scope), self.value(key, scope), value)
 
@@ -190,6 +199,7 @@ class Statements(Calls):
         for member in inner.names.values():
             if isinstance(member, Function) and member.scope is inner:
                 member.scope, member.cls = scope, made  # a method doesn't see its class's names
+        self.classes.append(made)
         return made
 
 

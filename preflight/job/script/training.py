@@ -8,7 +8,7 @@ from preflight.job.arguments import file_settings, literally
 from preflight.job.script.evidence import Evidence, setting
 from preflight.job.script.flow import Call
 from preflight.job.script.parsers import is_arguments
-from preflight.job.script.values import ABSENT, MORE, Text, Thing, options, truth
+from preflight.job.script.values import ABSENT, MORE, Number, Text, Thing, options, same, truth
 
 OBJECTIVES = {"": "sft", "Seq2Seq": "sft", "SFT": "sft", "CPO": "orpo", "RLOO": "grpo", "GKD": "distill"}
 OBJECTIVES |= {name: name.lower() for name in ("DPO", "KTO", "ORPO", "GRPO", "PPO", "Reward")}
@@ -87,9 +87,27 @@ def _read_loop(evidence: Evidence) -> None:
             take("precision", call, call.get("dtype", None, "fp16"), vocabulary.dtype, sure=False)
         elif (precision := call.get("param_dtype mixed_precision")) is not None:
             take("precision", call, precision, lambda word: vocabulary.dtype(word) or "fp32")
-    for call in evidence.named("DataLoader")[:1]:
-        take("micro_batch", call, call.get("batch_size", 1, 1), vocabulary.positive, key="batch_size")
-        take("loader_workers", call, call.get("num_workers", None, 0), vocabulary.natural, key="num_workers")
+    _read_loader(evidence)
+
+
+def _read_loader(evidence: Evidence) -> None:
+    """Of several loaders, the one that shuffles is taken for the training's."""
+    loaders = evidence.named("DataLoader StatefulDataLoader")
+    candidates = [call for call in loaders if truth(call.get("shuffle", 2))] or loaders
+    if not candidates:
+        return
+    call = candidates[0]
+    size = _batch_size(call)
+    sure = size is not None and all(same(size, _batch_size(other)) for other in candidates)
+    evidence.take("micro_batch", call, size, vocabulary.positive, sure, key="batch_size" if size is not None else "")
+    evidence.take("loader_workers", call, call.get("num_workers", None, 0), vocabulary.natural, key="num_workers")
+
+
+def _batch_size(loader: Call) -> Any:
+    """None where the data set or a sampler makes the batches."""
+    if "batch_sampler" in loader.keywords and loader.keywords["batch_sampler"] is not None:
+        return None
+    return loader.get("batch_size", 1, 1)
 
 
 def _read_strategy(evidence: Evidence) -> None:
@@ -127,11 +145,26 @@ def _read_lengths(evidence: Evidence) -> None:
     defaults = evidence.reader.parsers.defaults
     if length := vocabulary.first(defaults, vocabulary.NAMES["seq_len"][1], vocabulary.positive):
         evidence.values["seq_len"] = length.guessed()
+    if cut := _cut_at_block_size(evidence):
+        evidence.take("packed", cut, False, sure=False)
     for call in evidence.calls:
         if call.name == "ConstantLengthDataset" or call.keywords.get("padding") == "max_length":
             evidence.take("packed", call, True, sure=False)
             if isinstance(limit := call.get("max_length seq_length"), int):
                 evidence.take("seq_len", call, limit, vocabulary.positive, sure=False, key="max_length")
+
+
+def _cut_at_block_size(evidence: Evidence) -> Call | None:
+    """The call that takes block_size as a mere limit. Elsewhere that name means text joined into full blocks."""
+    if any(b"group_texts" in source for source in evidence.reader.modules.sources):
+        return None
+    for call in evidence.calls:
+        holders = [call.keywords, *(thing.attrs for thing in call.handed() if is_arguments(thing))]
+        limits = [holder.get(name) for holder in holders for name in ("max_length", "max_seq_length")]
+        origins = [limit.origin for limit in limits if isinstance(limit, Number)]
+        if any("block_size" in (origin.spelling or "").replace("-", "_") for origin in origins):
+            return call
+    return None
 
 
 def _read_data(evidence: Evidence) -> None:

@@ -114,6 +114,26 @@ def options(value: Any) -> tuple[Any, ...]:
     return tuple(leaf for each in value.options for leaf in options(each)) if isinstance(value, Either) else (value,)
 
 
+def reachable(roots: Iterable[Any]) -> list[Any]:
+    """The objects and containers that code can get hold of, given these values."""
+    found: dict[int, Any] = {}
+    pending = list(roots)
+    while pending and len(found) < MOST_ITEMS:
+        item = pending.pop()
+        if scalar(item) or id(item) in found:
+            continue
+        found[id(item)] = item
+        if isinstance(item, Either):
+            pending += item.options
+        elif isinstance(item, list | tuple):
+            pending += item
+        elif isinstance(item, dict):
+            pending += item.values()
+        elif isinstance(item, Thing) and (item.cls or item.last.endswith("Trainer")):
+            pending += item.attrs.values()
+    return list(found.values())
+
+
 def same(one: Any, other: Any) -> bool:
     return one is other or (scalar(one) and type(one) is type(other) and one == other)
 

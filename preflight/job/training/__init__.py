@@ -62,7 +62,7 @@ def read_training(
 
 def _honoured(arguments: Arguments, script: Script | None) -> dict[str, Setting]:
     """A flag is a guess until the script is seen to declare it, or to hand it to a Trainer."""
-    declared = script.declared - SHOWN_BY_USE - {"bf16", "fp16"} if script else frozenset()
+    declared = script.declared - script.changed - SHOWN_BY_USE - {"bf16", "fp16"} if script else frozenset()
     if script and script.trainer:
         declared -= {"batch_size", *vocabulary.TRAINER_DEFAULTS}
     opened = bool(script and script.opens_config)

@@ -13,6 +13,8 @@ PARALLELISM = {
     "pipeline parallelism": "pp_size pipeline_parallel_size pipeline_model_parallel_size",
     "sequence parallelism": "cp_size sp_size context_parallel_size sequence_parallel_size",
 }
+TURNED_ON_BY_EITHER = ("gradient_checkpointing", "fused_loss")  # by the Trainer's argument, or by a call
+DECIDED_BY_THE_SCRIPT = ("micro_batch", "optimizer")  # its own loader or optimizer need not obey the flag
 TRAINER_NAMES = {
     "micro_batch": "per_device_train_batch_size",
     "eval_batch": "per_device_eval_batch_size",
@@ -37,7 +39,9 @@ def read(draft: Draft) -> None:
         draft.values["seq_len"] = Setting(halves[0].value + halves[1].value, halves[0].source).guessed()
     if "attention" not in draft.values:
         draft.set("attention", switched_on(given, words.FLASH_SWITCHES), "flash")
-    if draft.argument("block_size") or draft.argument("group_texts"):
+    _read_generated_length(draft, given)
+    script_shows_packing = draft.script is not None and "packed" in draft.script.values
+    if draft.argument("group_texts") or (draft.argument("block_size") and not script_shows_packing):
         draft.values.setdefault("packed", Setting(True, Source("guess", "block_size")))
     draft.set("fused_loss", first(given, "loss_type", lambda kind: kind == "chunked_nll" or None))
     _read_trl_loss(draft)
@@ -48,6 +52,21 @@ def read(draft: Draft) -> None:
     _read_precision(draft, given)
     _read_data(draft, given)
     _read_unmodelled(draft, given)
+
+
+def _read_generated_length(draft: Draft, given: dict[str, Setting]) -> None:
+    """GRPO's sequences are a prompt and its completion."""
+    trainer = draft.script.trainer if draft.script else None
+    halves = {name: first(given, name, words.positive) for name in words.GENERATED_HALVES}
+    only_length = halves["max_completion_length"] and "seq_len" not in draft.values and not draft.recipe
+    if trainer not in ("trl.GRPOTrainer", "trl.RLOOTrainer") and not only_length:
+        return
+    length = sum(half.value if half else words.GENERATED_HALVES[name] for name, half in halves.items())
+    basis = halves["max_completion_length"] or halves["max_prompt_length"]
+    source = basis.source if basis else Source("default", "TRL")
+    draft.values["seq_len"] = Setting(length, source).guessed(
+        not all(half and half.certain for half in halves.values())
+    )
 
 
 def defaults(draft: Draft) -> dict[str, Setting]:
@@ -62,7 +81,8 @@ def defaults(draft: Draft) -> dict[str, Setting]:
             if (version or since) >= since and (name != "loss_type" or trainer == "trl.SFTTrainer"):
                 found[name] = Setting(value, Source("default", "TRL")).guessed(version is None)
         del found["learning_rate"]  # each trainer has its own
-        if any(name in draft.given for name in words.NAMES["seq_len"][1].split()):
+        generates = trainer.removeprefix("trl.").removesuffix("Trainer") in words.GENERATING_TRAINERS
+        if generates or any(name in draft.given for name in words.NAMES["seq_len"][1].split()):
             del found["max_length"]
         if switched_on(draft.given, "fp16"):
             found["bf16"] = found["bf16"]._replace(value=False)
@@ -146,9 +166,25 @@ def read_script(draft: Draft) -> None:
             draft.set(field, each, (*(draft.value(field) or ()), *each.value))
         elif field in ("strategy", "precision") and read and read.value not in ("ddp", "fp32"):
             draft.set(field, each if each.certain and each.value not in ("ddp", "fp32") else None)
+        elif field == "gradient_checkpointing" and read and read.value and not each.certain:
+            continue  # it is on either way
         elif each.certain or read is None or read.source.kind == "default":
             spelling = each.spelling or (read.spelling if read and read.value == each.value else None)
             draft.set(field, each._replace(spelling=spelling))
+        elif field in TURNED_ON_BY_EITHER and not read.value and read.certain:
+            draft.set(field, each)
+        elif field in DECIDED_BY_THE_SCRIPT and each.value != read.value:
+            draft.set(field, read.guessed())
+    if draft.script and draft.script.model_changer:
+        _doubt_the_model(draft, draft.script.model_changer)
+
+
+def _doubt_the_model(draft: Draft, where: str) -> None:
+    """Code that was not followed may cast, freeze, quantise or patch the model. It is not taken to undo a saving."""
+    for field in ("weights_dtype", "tuning", "attention", *TURNED_ON_BY_EITHER):
+        read = draft.values.get(field)
+        if read and read.certain and read.value not in (True, "flash", "qlora"):
+            draft.values[field] = read._replace(source=Source("guess", where))
 
 
 def settle(draft: Draft) -> None:
@@ -173,7 +209,7 @@ def settle(draft: Draft) -> None:
 
 def _surely_unsharded(draft: Draft) -> bool:
     script = draft.script
-    if not script or script.unread or script.deepspeed or draft.value("unmodelled"):
+    if not script or script.unread or script.model_changer or script.deepspeed or draft.value("unmodelled"):
         return False
     asked = [draft.given[name] for name in ("fsdp", "deepspeed") if name in draft.given]
     seen = draft.complete if script.trainer else script.uses_accelerate
