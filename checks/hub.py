@@ -26,7 +26,7 @@ TRACKERS = {
 def model_download(files: ModelFiles, answer: HubAnswer, disk: CacheDisk, use: ModelUse) -> Iterator[Finding]:
     """What the ranks fetch or send over HTTP can be reached."""
     if not files.download:
-        yield passed(f"{files.name} is cached") if files.cache else skipped("the model is not fetched")
+        yield _not_fetched(files)
     elif answer.outcome == "unasked":
         yield unknown(f"{files.name} is not cached; the Hub was not asked: {answer.detail}")
     elif use.described:  # the job may load another copy
@@ -38,6 +38,14 @@ def model_download(files: ModelFiles, answer: HubAnswer, disk: CacheDisk, use: M
         yield unknown(f"{files.name} is only partly cached: see model-files")
     else:
         yield _refusal(files, answer, use)
+
+
+def _not_fetched(files: ModelFiles) -> Finding:
+    if not files.cache:
+        return skipped("the model is not fetched")
+    if files.unread:
+        return unknown(f"{files.name} may be only partly cached: see model-files")
+    return passed(f"{files.name} is cached")
 
 
 def _refusal(files: ModelFiles, answer: HubAnswer, use: ModelUse) -> Finding:
@@ -121,9 +129,10 @@ def _room(files: ModelFiles, answer: HubAnswer, disk: CacheDisk, use: ModelUse) 
         return unknown(f"{files.name} can be downloaded; the room for it is not known")
     if needed <= room.free:
         return passed(f"{size(needed)} to download; {size(room.free)} free", data=data, notable=True)
+    takes_all = use.weights and not (answer.model and answer.model.parts)  # and not a variant, or only some parts
     return flagged(
         f"the model needs {size(needed)}; its cache has {size(room.free)} free",
-        certain=use.hub and room.literal,
+        certain=use.hub and room.literal and takes_all,
         fault="environment",
         cause=f"The download of {files.name} into {files.cache} would end in 'No space left on device'.",
         fix=fix,
@@ -135,7 +144,7 @@ def _room(files: ModelFiles, answer: HubAnswer, disk: CacheDisk, use: ModelUse) 
 def datasets_and_uploads(traffic: HubTraffic, use: ModelUse, job: Job, training: Training) -> Iterator[Finding]:
     for answer in traffic.datasets:
         if answer.outcome == "available":
-            yield passed(f"the dataset {answer.name} can be downloaded")
+            yield passed(f"the Hub offers the dataset {answer.name}")
         elif answer.outcome == "unasked":
             yield unknown(f"the dataset {answer.name} is not cached; the Hub was not asked: {answer.detail}")
         else:
@@ -148,7 +157,7 @@ def datasets_and_uploads(traffic: HubTraffic, use: ModelUse, job: Job, training:
 
 def _upload(answer: HubAnswer, use: ModelUse, training: Training) -> Finding:
     if answer.outcome == "available":
-        return passed("the token for push_to_hub is accepted")
+        return passed("the token for push_to_hub is valid", notes=("its rights to the repository were not tried",))
     if answer.outcome == "unasked":
         return unknown(f"push_to_hub was not tried: {answer.detail}")
     reason = f"{answer.detail} is set" if answer.outcome == "offline" else answer.detail

@@ -19,14 +19,14 @@ def model_files(files: ModelFiles, use: ModelUse, answer: HubAnswer | None) -> I
     if damage:
         yield _damaged(damage, files, use)
     elif to_fetch and not (answer and answer.outcome == "available") and not use.described:
-        yield _unfinished(to_fetch, files, use, offline=bool(answer and answer.outcome == "offline"))
+        yield _unfinished(to_fetch, files, use, answer)
     elif files.download:
         yield skipped(f"{files.name} is yet to be downloaded")
     elif files.unread:
         yield unknown(files.unread[0])
     elif files.model is None or files.model.folder is None:
         yield skipped(f"{files.name} is only a description of the model")
-    elif files.lookalike and not use.described:
+    elif files.lookalike and use.weights:  # otherwise the script may expand it
         yield warned(
             f"the shell left {files.name} as it is",
             cause="The loader expands neither ~ nor variables, so it would take this for a name on the Hub.",
@@ -41,7 +41,7 @@ def model_files(files: ModelFiles, use: ModelUse, answer: HubAnswer | None) -> I
     else:
         shards = files.model.shards
         yield passed(
-            f"{count(len(shards), 'weight file')} of {size(sum(shards))}, whole",
+            f"{count(len(shards), 'weight file')} of {size(sum(shards))}, none cut short",
             data={"folder": str(files.model.folder), "shards": len(shards), "size": sum(shards)},
             notes=() if files.tokenizer else ("no tokenizer is there; the script is not seen to need one from there",),
         )
@@ -53,7 +53,7 @@ def _damaged(damage: Sequence[Damage], files: ModelFiles, use: ModelUse) -> Find
     summary = f"{files.name if whole else first.path.name} {first.detail}"
     if whole and not use.weights and (use.described or first.kind == "no-weights"):
         return unknown(summary, cause="The job is not seen to load weights from there.")
-    certain = any(_surely_read(each, use) for each in damage)
+    certain = any(_surely_read(each, use) for each in damage) and not _in_parts(files)
     cause = "Every rank would stop in from_pretrained." if certain else "If the job loads it, every rank would stop."
     if files.adapter and first.path.parent != files.adapter:
         cause += f" {files.name} is the base model of the adapter in {files.adapter}."
@@ -61,6 +61,11 @@ def _damaged(damage: Sequence[Damage], files: ModelFiles, use: ModelUse) -> Find
         cause += f" Also at fault: {listing(others, 3)}."
     data = {"files": [{"path": str(each.path), "kind": each.kind} for each in damage]}
     return flagged(summary, certain=certain, cause=cause, fix=_mend(damage, files, use), data=data)
+
+
+def _in_parts(files: ModelFiles) -> bool:
+    """Whether this is a diffusers model, any part or variant of which a script may replace."""
+    return bool(files.model and files.model.parts)
 
 
 def _surely_read(damage: Damage, use: ModelUse) -> bool:
@@ -80,7 +85,9 @@ def _mend(damage: Sequence[Damage], files: ModelFiles, use: ModelUse) -> str:
     if first.kind == "no-weights":
         return "Name the folder that holds config.json and the weights, as save_pretrained writes them."
     if files.cache and first.kind != "forbidden":
-        names = [each.path.name for each in damage if each.path.parent == first.path.parent]
+        top = files.model and files.model.folder
+        part = f"{first.path.parent.name}/" if _in_parts(files) and first.path.parent != top else ""
+        names = [part + each.path.name for each in damage if each.path.parent == first.path.parent]
         return f"Download it again:\n  {files.download_command(use.tool, *names)} --force-download"
     return _usual_fix(first)
 
@@ -96,11 +103,16 @@ def _usual_fix(damage: Damage) -> str:
     return fixes.get(damage.kind, f"Copy or download it again, after looking for a full disk:\n  df -h {folder}")
 
 
-def _unfinished(lacking: Sequence[Damage], files: ModelFiles, use: ModelUse, *, offline: bool) -> Finding:
+def _unfinished(lacking: Sequence[Damage], files: ModelFiles, use: ModelUse, answer: HubAnswer | None) -> Finding:
+    offline = bool(answer and answer.outcome == "offline")
     names = listing(("the weights" if each.kind == "no-weights" else each.path.name for each in lacking), 3)
+    if not use.weights and any(each.kind == "no-weights" for each in lacking):
+        return unknown(f"the cache has no usual weights of {files.name}; the job may load other files")
+    if answer and answer.outcome == "unasked":
+        return unknown(f"the cache lacks {names}, which the job would fetch; the Hub was not asked: {answer.detail}")
     return flagged(
         f"the download of {files.name} is unfinished",
-        certain=offline and use.hub,
+        certain=offline and use.hub and use.weights and not _in_parts(files),
         fault="environment",
         cause=f"The cache lacks {names}, and " + ("the job is offline." if offline else "the Hub may not supply that."),
         fix=f"Finish it where the Hub can be reached:\n  HF_HUB_OFFLINE=0 {files.download_command(use.tool)}",

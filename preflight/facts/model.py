@@ -31,6 +31,7 @@ class Model:
     format: Format | None = None
     shards: tuple[int, ...] = ()  # the size of each weight file
     quantized_bits: int | None = None  # the checkpoint itself is quantised
+    parts: tuple[str, ...] = ()  # of a diffusers model, those that have weights, as "unet" and "vae"
 
     @property
     def declared_dtype(self) -> Dtype | None:

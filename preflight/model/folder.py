@@ -1,5 +1,6 @@
 """Reads a model's folder as from_pretrained would pick from it."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,17 +10,19 @@ from typing import Any
 from preflight.facts.model import Damage, DamageKind, Model, ModelFiles
 from preflight.files import CONFIG_LIMIT, BadFile, read_bytes, read_json
 from preflight.model.headers import LFS_POINTER, Damaged, Tensor, read_shard
+from preflight.model.pipeline import DIFFUSERS_WEIGHTS, PIPELINE_INDEXES, entry_of_part
 from preflight.model.weights import ENTRY_FILES, described, format_of
 from preflight.plugins import Unavailable
 from preflight.text import KiB, MiB, listing
 
 INDEX_LIMIT = 64 * MiB
+MOST_SUBFOLDERS = 64  # that are looked into for the parts of a pipeline
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # From the VOCAB_FILES_NAMES of transformers' tokenizers, and the families that need no vocabulary.
 VOCABULARIES = (
     "tokenizer.json", ".model", "vocab.json", "vocab.txt", ".tiktoken", "tekken.json", ".spm", ".tokenizer",
-    "vocab-src.json",
+    "vocab-src.json", "vocab.pkl", "vocab.bin", "vocab.bpe", ".model.v1", ".model.v2", ".model.v3", ".model.v7",
 )  # fmt: skip
 BYTEWISE = ("byt5", "myt5", "canine", "perceiver", "dia")
 
@@ -39,6 +42,8 @@ class Folder:
 
     def files(self, name: str) -> ModelFiles:
         """The full model that is here."""
+        if parts := self._diffusers_parts():
+            return self._pipeline(name, parts)
         config = self.json("config.json")
         explicit = config.get("transformers_weights")
         entry = self._first((explicit,) if isinstance(explicit, str) else ENTRY_FILES)
@@ -73,6 +78,49 @@ class Folder:
                 raise Damaged("forbidden" if "permission" in str(fault) else kind, path, str(fault)) from None
         return {}
 
+    def _diffusers_parts(self) -> list["Folder"]:
+        """The folders with the weights of a diffusers model: this one, or its subfolders. None for any other model."""
+        if self.names & {*ENTRY_FILES}:
+            return []
+        if self._has_diffusers_weights():
+            return [self]
+        indexed = bool(self.names & PIPELINE_INDEXES)
+        if "config.json" in self.names and not indexed:
+            return []
+        paths = (self.path / name for name in sorted(self.names) if "." not in name)
+        folders = [Folder(path) for path in itertools.islice(filter(os.path.isdir, paths), MOST_SUBFOLDERS)]
+        # A script that loads part by part never fetches the index into the cache.
+        if indexed or any(folder._has_diffusers_weights() for folder in folders):
+            return [folder for folder in folders if "config.json" in folder.names or entry_of_part(folder.names)]
+        return []
+
+    def _has_diffusers_weights(self) -> bool:
+        return any(name.startswith(DIFFUSERS_WEIGHTS) for name in self.names)
+
+    def _pipeline(self, name: str, parts: list["Folder"]) -> ModelFiles:
+        """A part without weights is no fault, since a script may leave it out or take it from elsewhere."""
+        shards: list[int] = []
+        tensors: dict[str, Tensor] = {}
+        weighted = []
+        for part in parts:
+            if entry := entry_of_part(part.names):
+                sizes, found = part._weights(entry)
+                shards += sizes
+                tensors |= {f"{part.path.name}.{key}": tensor for key, tensor in found.items()}
+                weighted.append(part.path.name)
+            else:
+                part.unread.append(f"{name} holds no weights for {part.path.name}, which the job may not need")
+        if not weighted:
+            return ModelFiles(name=name, damage=(Damage("no-weights", self.path, "has no weights in any part"),))
+        model = Model(name=name, origin="folder", folder=self.path, shards=tuple(shards), parts=tuple(weighted))
+        return ModelFiles(
+            name=name,
+            model=described(model, tensors),
+            damage=tuple(damage for part in parts for damage in part.damage),
+            unread=tuple(reason for part in parts for reason in part.unread),
+            tokenizer=True,  # it is a part like the others, which a script names itself
+        )
+
     def _result(self, name: str, model: Model | None) -> ModelFiles:
         vocabularies = sorted(file for file in self.names if file.endswith(VOCABULARIES))
         # tokenizer.json is preferred, so the others may be pointers without harm.
@@ -87,6 +135,9 @@ class Folder:
     def _needs_no_vocabulary(self) -> bool:
         """Whether the tokenizer works on bytes, or is the model's own code."""
         settings = Folder(self.path).json("tokenizer_config.json")
+        config = Folder(self.path).json("config.json")
+        if "AutoTokenizer" in str(config.get("auto_map")) or str(config.get("model_type")).startswith(BYTEWISE):
+            return True
         return "auto_map" in settings or str(settings.get("tokenizer_class")).lower().startswith(BYTEWISE)
 
     def _first(self, entries: tuple[str, ...]) -> str | None:

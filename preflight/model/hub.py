@@ -8,6 +8,7 @@ from urllib.parse import quote
 from preflight.facts.model import HubAnswer, Model, Outcome
 from preflight.facts.request import Deadline
 from preflight.model.folder import ADAPTER_CONFIG
+from preflight.model.pipeline import DIFFUSERS_WEIGHTS, PIPELINE_INDEXES, plain_shards
 from preflight.model.settings import HubSettings
 from preflight.model.weights import described, format_of, main_dtype, quantized_bits
 from preflight.web import Reply, get_all, get_anonymously, host_of
@@ -33,6 +34,17 @@ def ask(name: str, revision: str, settings: HubSettings, deadline: Deadline) -> 
     answer = answer_from(name, config, settings)
     if config.status == 404 and sizes:  # a mirror may not send the error code
         answer = replace(answer, outcome="available", detail="")
+    if answer.outcome == "no-repository" and config.status == 404 and "x-error-code" not in config.headers:
+        (index,) = get(settings, deadline, f"{files}/model_index.json")  # nor list the files
+        if index.status == 200:
+            answer, sizes = answer_from(name, index, settings), {"model_index.json": len(index.body)}
+    if sizes.keys() & PIPELINE_INDEXES:
+        (whole_tree,) = get(settings, deadline, f"{api}/tree/{at}?recursive=true")
+        sizes = _sizes(whole_tree.json())
+        return replace(answer, model=_pipeline(name, sizes, plain_shards(sizes))), None
+    if any(path.startswith(DIFFUSERS_WEIGHTS) for path in sizes):  # one part, in a repository of its own
+        sizes = {f"model/{path}": size for path, size in sizes.items()}
+        return replace(answer, model=_pipeline(name, sizes, plain_shards(sizes))), None
     if ADAPTER_CONFIG in sizes and "config.json" not in sizes:
         match get(settings, deadline, f"{files}/{ADAPTER_CONFIG}")[0].json():
             case {"base_model_name_or_path": str(base)}:
@@ -76,6 +88,11 @@ def _sizes(tree: Any) -> dict[str, int]:
             case {"path": str(path), "size": int(length)}:
                 sizes[path] = length
     return sizes
+
+
+def _pipeline(name: str, sizes: dict[str, int], shards: list[str]) -> Model:
+    parts = tuple(dict.fromkeys(shard.partition("/")[0] for shard in shards))
+    return Model(name=name, origin="hub", shards=tuple(sizes[shard] for shard in shards), parts=parts or ("unlisted",))
 
 
 def _model(name: str, config: Any, info: Any, sizes: dict[str, int]) -> Model | None:

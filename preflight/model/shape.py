@@ -37,6 +37,8 @@ DEFAULTS: dict[str, Config] = {
 
 def shape_of(model: Model) -> Shape:
     """Exact for the families in `FAMILIES`; any other keeps its true count and takes a look-alike's shape."""
+    if model.parts:
+        raise Unavailable(f"{model.name} is a diffusers model, whose memory is not modelled")
     config = model.config
     family = str(config.get("model_type"))
     try:

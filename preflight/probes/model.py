@@ -10,7 +10,7 @@ from preflight.facts.request import Deadline, Environ, Options
 from preflight.facts.script import Script
 from preflight.facts.training import Training
 from preflight.model.locate import locate
-from preflight.model.settings import HubSettings
+from preflight.model.settings import ROUTE_VARIABLES, HubSettings
 from preflight.plugins import Unavailable, probe
 
 TOKEN_ARGUMENTS = ("token", "hf_token", "hf_hub_token", "use_auth_token")
@@ -71,7 +71,7 @@ def _may_redirect(training: Training, script: Script | None) -> bool:
             return True
     if script is None:  # a framework has keys of its own for these
         return True
-    changed = any(name.startswith(HUB_PREFIXES) for name in script.environment)
+    changed = any(name.startswith(HUB_PREFIXES) or name.upper() in ROUTE_VARIABLES for name in script.environment)
     return changed or bool(script.imports & {"huggingface_hub", "dotenv", "modelscope"})
 
 
