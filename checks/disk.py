@@ -15,6 +15,7 @@ from ._checkpoints import Sizes, number_written, sizes_of
 
 FEWEST_INODES = 10  # a checkpoint's folder and files
 ENDLESS = 3  # with no limit and a run of unknown length, room for fewer checkpoints than this is a risk
+HIGHEST_REACHED = 5  # a higher save_total_limit is a safeguard, which a run of unknown length may never reach
 SAVES_AT_THE_END = (4, 42)  # from this transformers on, the last step always writes a checkpoint
 
 
@@ -82,6 +83,8 @@ def _peak(sizes: Sizes, training: Training, earlier: tuple[int, ...]) -> tuple[i
     takes = f"A checkpoint takes about {size(each)}"
     if written == 0:
         return sizes.final, f"The model takes about {size(sizes.final)}."
+    if limit and written is None and limit > HIGHEST_REACHED:
+        return ENDLESS * each, f"{takes}, and up to {limit} are kept; how many the run writes is not known."
     if limit and (written is None or written > limit):
         kept = max(limit, 2) if training.arguments.get("load_best_model_at_end") is True else limit
         at_once = min(kept + 1, written or kept + 1)
@@ -91,7 +94,7 @@ def _peak(sizes: Sizes, training: Training, earlier: tuple[int, ...]) -> tuple[i
         return written * each + sizes.final, f"{takes}, and the run writes {written} and the final model."
     if not training.uses_trainer and "saves_checkpoints" not in training.sources:
         return sizes.final, f"The model alone takes about {size(sizes.final)}; how often the script saves is not seen."
-    return ENDLESS * each, f"{takes}, and none is ever deleted."
+    return ENDLESS * each, f"{takes}, and none is ever deleted; how many the run writes is not known."
 
 
 def _fix(sizes: Sizes, training: Training, room: int) -> str:

@@ -23,7 +23,8 @@ SAME_NAME = (
     "timm tokenizers torch torchaudio torchvision tqdm transformers trl typer tyro unsloth vllm wandb xformers"
 )
 DISTRIBUTIONS |= {name: name.replace("_", "-") for name in SAME_NAME.split()}
-FLASH = ("flash-attn", "flash-attn-3", "flash-attn-4", "kernels")  # with `kernels`, transformers takes one from the Hub
+# With `kernels`, transformers takes one from the Hub; on Ascend it uses that of torch-npu.
+FLASH = ("flash-attn", "flash-attn-3", "flash-attn-4", "kernels", "torch-npu")
 # The least flash-attn, from each transformers on [modeling_utils.py of 4.46 and 5.27].
 FLASH_MINIMUM = (((5, 27), (2, 3, 3)), ((4, 46), (2, 1, 0)))
 NEEDS_ACCELERATE = (4, 29)  # the Trainer, from this transformers on
@@ -40,8 +41,11 @@ class Need(NamedTuple):
 def imports_resolve(script: Script, python: PythonEnv) -> Iterator[Finding]:
     """The job's Python has what the script imports and the flags need, in versions that fit together."""
     missing = [each for each in script.missing if each.certain or each.module in DISTRIBUTIONS]
-    if not missing:
-        yield passed(f"the imports of {count(len(script.files), 'file')} resolve", notes=script.unread)
+    if not missing and script.missing:
+        modules = listing((each.module for each in script.missing), 3)
+        yield unknown(f"{modules} can't be found; the job may not import it, or may find it elsewhere")
+    elif not missing:
+        yield passed(f"the imported packages of {count(len(script.files), 'file')} are there", notes=script.unread)
     elif python.may_change:
         yield unknown(f"{missing[0].module} is not installed yet; the wrapper may install it")
     else:
@@ -111,7 +115,8 @@ def _needs(job: Job, training: Training, python: PythonEnv, script: Script | Non
     if (python.version("transformers") or ()) >= NEEDS_ACCELERATE:
         yield Need("the Trainer", ("accelerate",), training.certain("uses_trainer"))
     optimizer = training.optimizer or ""
-    if any(word in optimizer for word in ("8bit", "paged", "bnb")) and "torch" not in optimizer:
+    from_torchao = "torch" in optimizer or optimizer.startswith("ao_")
+    if any(word in optimizer for word in ("8bit", "paged", "bnb")) and not from_torchao:
         yield Need(optimizer, ("bitsandbytes",), training.seen("optimizer"))
     if (liger := training.argument("use_liger_kernel")) and liger.value is True:
         yield Need("use_liger_kernel", ("liger-kernel", "liger-kernel-nightly"), liger.certain)
@@ -150,7 +155,7 @@ def versions_fit(
             data={"unmet": [each._asdict() for each in unmet]},
         )
     elif "torch" in python.packages:
-        yield passed("the training packages fit together")
+        yield passed("the job's training packages declare no conflict")
 
 
 @check("packages")

@@ -40,6 +40,8 @@ def judge(cwd, free, *, earlier=(), kind="ext4", inodes=10**6, **job):
         ({"arguments": {"save_steps": 0.1}}, 124),
         ({"arguments": {"max_steps": 10_000, "save_steps": 100}}, 1204),
         ({}, 36),
+        ({"save_total_limit": 100}, 36),
+        ({"save_total_limit": 9, "arguments": {"max_steps": 10_000}}, 120),
         ({"saves_checkpoints": False}, 4),
         ({"uses_trainer": False, "guessed": ["saves_checkpoints"]}, 4),
     ],
@@ -88,6 +90,12 @@ def test_other_nodes_write_only_their_shards(tmp_path):
     assert judge(tmp_path, 1, **job).status is Status.SKIP
     assert judge(tmp_path, 1, **job, **sharded).data["needed"] == 6 * GB
     assert judge(tmp_path, 1, kind="lustre", **job, **sharded).data["needed"] == 24 * GB
+
+
+def test_a_file_system_without_a_count_of_inodes(tmp_path, monkeypatch):
+    ceph = os.statvfs_result((4096, 4096, 2**40, 2**39, 2**39, 1000, -1, -1, 0, 255))
+    monkeypatch.setattr(os, "statvfs", lambda path: ceph)
+    assert verdict("disk", tmp_path, model="1B", output_dir="out").status is Status.PASS
 
 
 def test_what_is_not_named_is_unknown(tmp_path):

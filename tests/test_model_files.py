@@ -198,3 +198,23 @@ def test_data_that_the_script_may_find(tmp_path):
     shutil.copy(tmp_path / "m/config.json", tmp_path / "corpus/a.json")
     names = ("stream.jsonl", "a.json", "~/corpus/a.json")
     assert judge(tmp_path, data_files=names, arguments={"data_dir": "corpus"}).status is Status.PASS
+
+
+def test_a_tilde_that_the_script_may_expand(tmp_path):
+    write_model(tmp_path / "m")
+    assert judge(tmp_path, model="~/m", guessed=["model"]).status is Status.PASS
+
+
+def test_a_cache_of_other_files_is_no_unfinished_download(tmp_path):
+    folder = cache_model(tmp_path / CACHE)[0].parent
+    for path in folder.glob("model*"):
+        path.unlink()
+    (folder / "consolidated.00.pth").touch()
+    assert problems(tmp_path, model="org/model", guessed=["model"], env={"HF_HUB_OFFLINE": "1"}) == []
+
+
+def test_data_that_the_script_may_unpack_is_no_stop(tmp_path):
+    write_model(tmp_path / "m")
+    job = {"data_files": ("rows.jsonl",)}
+    assert judge(tmp_path, **job).status is Status.FAIL
+    assert judge(tmp_path, **job, given=script_of(tmp_path, "import tarfile")).status is Status.WARN

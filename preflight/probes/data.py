@@ -16,6 +16,8 @@ from preflight.model.locate import absence
 from preflight.plugins import probe
 
 OPTIONAL = ("eval", "valid", "test")  # such files may be opened only when asked for
+# A script that imports one of these may fetch or unpack its data before it reads it.
+FETCHERS = {"boto3", "s3fs", "gcsfs", "gdown", "wget", "kagglehub", "requests", "urllib", "tarfile", "zipfile"}
 PARQUET_END = (b"PAR1", b"PARE")
 
 
@@ -23,6 +25,7 @@ PARQUET_END = (b"PAR1", b"PARE")
 def data_files(training: Training, job: Job, environ: Environ, script: Script | None) -> DataFiles:
     opened = training.certain("data_files") and not (script and script.changes_folder)
     optional = [value for name, value in training.arguments.items() if name.startswith(OPTIONAL)]
+    may_fetch = bool(script and script.imports & FETCHERS)
     found, damage, doubtful = [], [], []
     for name in training.data_files:
         path = environ.path(name)
@@ -36,6 +39,8 @@ def data_files(training: Training, job: Job, environ: Environ, script: Script | 
             continue  # a dataset's name
         if not fault:
             found.append(name)
+        elif may_fetch and fault.kind == "absent":
+            doubtful.append(fault)
         elif opened and name.endswith(DATA_SUFFIXES) and name not in optional:
             damage.append(fault)
         else:

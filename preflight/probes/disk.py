@@ -51,7 +51,8 @@ def room_at(path: Path) -> Room:
         obstacle = "" if os.access(nearest, os.W_OK | os.X_OK) else f"you may not write to {nearest}"
     blocks = usage.f_bfree if os.geteuid() == 0 else usage.f_bavail  # some are reserved for root
     free = blocks * usage.f_frsize if usage.f_blocks else None
-    return Room(path, *_mount_of(nearest), free, usage.f_favail if usage.f_files else None, obstacle)
+    counts_inodes = usage.f_files > 0 and 0 <= usage.f_favail <= usage.f_files  # CephFS gives -1 for "no limit"
+    return Room(path, *_mount_of(nearest), free, usage.f_favail if counts_inodes else None, obstacle)
 
 
 def _mount_of(path: Path) -> tuple[str, str]:

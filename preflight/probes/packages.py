@@ -16,7 +16,7 @@ OWNERS = ("transformers", "accelerate", "peft", "trl", "deepspeed", "datasets", 
 TARGETS = (*OWNERS, "torch", "tokenizers", "huggingface-hub", "safetensors", "numpy", "pydantic", "pyarrow")
 # transformers checks these against its own table when it is imported [dependency_versions_check.py].
 ENFORCED = ("tokenizers", "huggingface-hub", "safetensors", "numpy", "accelerate")
-ON_PATH = ("deepspeed", "peft", "bitsandbytes", "flash_attn", "liger_kernel", "accelerate")
+ON_PATH = ("deepspeed", "peft", "bitsandbytes", "flash_attn", "liger_kernel", "accelerate", "wandb", "tensorboard")
 BOUNDS = {">=": operator.gt, ">": operator.gt, "<": operator.lt, "<=": operator.lt, "!=": operator.ne}
 
 
