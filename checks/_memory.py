@@ -36,7 +36,7 @@ def settling(workload: Workload) -> str:
 def not_modelled(workload: Workload, estimate: Estimate) -> Finding | None:
     """What to say where the job uses something that makes this estimate wrong."""
     if features := affecting(workload.training, estimate):
-        return unknown(f"{listing(features)} {'is' if len(features) == 1 else 'are'} not modelled")
+        return unknown(f"not modelled: {listing(features)}")
     return None
 
 

@@ -63,6 +63,7 @@ def ranks_fit(
     need, free = gpu_need(workload), free_of(used[0])
     status = need.free.within(free)
     when_idle = min(gpu.total or 0 if _held(gpu) else free_of(gpu) for gpu in used)
+    escape = _way_out(job, workload, gpus, used, memory, need.free.low) if status is Status.FAIL else ""
     surely_too_large = status is Status.FAIL and has_gpu_floor(workload.training)
     if not surely_too_large and (gap := not_modelled(workload, "gpu")):
         finding = gap
@@ -76,8 +77,8 @@ def ranks_fit(
         finding = _occupied(summary, job, gpus, short, need.free.high, holders, processes)
         finding = replace(finding, status=Status.WARN if job.per_task else status)  # a sibling may be unseen
     else:
-        finding = _too_large(job, workload, need, used[0], memory, holders, sum(not _held(g) for g in gpus.devices))
-    if finding.status is Status.FAIL and (escape := _way_out(job, workload, gpus, used, memory, need.free.low)):
+        finding = _too_large(job, workload, need, used[0], memory, holders, gpus, bool(escape))
+    if escape and finding.status is not Status.UNKNOWN:
         finding = replace(finding, status=Status.WARN, cause=f"{finding.cause} {escape}")
     data = {**figures(need.free, free), "allocated": need.allocated, "gpu": used[0].index}
     yield replace(finding, data=data, notes=tuple(notes))
@@ -143,7 +144,7 @@ def _only_if_guessed_right(
     if not fields:
         return None
     costly = without(workload, fields)
-    summary = f"a rank needs about {size(_expected(costly))} of {size(room(costly))}"
+    summary = share(_expected(costly), room(costly))
     return resting_on(workload, fields, summary, 'expect "CUDA out of memory"')
 
 
@@ -175,10 +176,12 @@ def _too_large(
     gpu: Gpu,
     memory: HostMemory | None,
     holders: GpuHolders | None,
-    idle: int,
+    gpus: Gpus,
+    may_escape: bool,
 ) -> Finding:
     free = free_of(gpu)
-    certain = need.free.low > (gpu.total or free if job.per_task else free)
+    idle = sum(not _held(each) for each in gpus.devices)
+    certain = need.free.low > (gpu.total or free if job.per_task else free) and not may_escape
     largest = sorted(PARTS, key=need.parts.__getitem__, reverse=True)[:3]
     parts = listing(f"{name} {size(need.parts[name])}" for name in largest if need.parts[name])
     outcome = "would" if certain else "will probably" if need.free.expected > free else "may"

@@ -21,8 +21,6 @@ from preflight.text import GiB, count, size
 
 from ._memory import figures, host_room, needs, not_modelled, resting_on, settling, smallest_change, undecided
 
-LEAN_LOADING = "That is if every rank loads it into host RAM. With a device_map, or on one rank, it takes far less."
-
 
 @check("host-memory")
 def node_fits(
@@ -54,8 +52,6 @@ def node_fits(
         swap = ""
         if memory.swap_free and with_swap >= max(peak.low, free + GiB):
             swap = " Swap may carry it through, slowly."
-        if workload.described and phase == "loading" and host.loading(setup_of(workload)):
-            change = f"{LEAN_LOADING}\n{change}".rstrip()
         finding = flagged(
             f"{phase} {needs(peak, free)}; {host_room(memory)}",
             certain=certain,
@@ -93,7 +89,7 @@ def _only_if_guessed_right(workload: Workload, free: int) -> Finding | None:
     fields = deciding_guesses(workload, lambda reading: expected(reading) - free)
     if not fields:
         return None
-    summary = f"the node needs about {size(expected(without(workload, fields)))} of {size(free)}"
+    summary = share(expected(without(workload, fields)), free)
     return resting_on(workload, fields, summary, "the kernel may kill a rank: exitcode -9 (SIGKILL), no traceback")
 
 

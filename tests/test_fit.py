@@ -101,11 +101,11 @@ def test_any_hardware_is_read_or_refused(text):
             assert "such as" in str(wanted)
 
 
-def test_without_a_command_an_unknown_way_of_loading_fails_nothing(fit):
+def test_without_a_command_an_unknown_way_of_loading_is_the_leanest(fit):
     """PEFT's manual reports this run on eight GPUs of 80 GB."""
     job = "--tuning", "lora", "--strategy", "fsdp", "--weights-dtype", "bf16", "--gradient-checkpointing"
     answer = fit("llama-2-70b", "--gpus", "8x80GiB", "--ram", "1024GiB", *job)
-    assert answer["verdict"] == "warn" and answer["host"]["ranges"]["load"]["low"] < 8 * GiB
+    assert answer["verdict"] == "pass" and "it takes 1 TiB" in " ".join(answer["assumptions"])
 
 
 @pytest.mark.parametrize(

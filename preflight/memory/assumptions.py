@@ -1,12 +1,13 @@
 """What an estimate rests on, in words."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from preflight.facts.workload import Workload
 from preflight.memory import host
 from preflight.memory.optimizers import name_of
 from preflight.memory.setup import loaded_dtype, setup_of
-from preflight.text import listing
+from preflight.text import listing, size
 
 TUNINGS = {"full": "a full finetune", "lora": "LoRA", "qlora": "QLoRA"}
 
@@ -31,8 +32,9 @@ def assumptions(workload: Workload) -> Iterator[str]:
     training, shape, setup = workload.training, workload.shape, setup_of(workload)
     if guessed := guesses(workload):
         yield f"Not seen, so assumed: {listing(f'{words} ({option})' for option, words in guessed.items())}."
-    if workload.described and host.loading(setup):
-        yield "Every rank is taken to load the model into host RAM. A leaner way of loading may take next to none."
+    plain_load = host.loading(setup_of(replace(workload, described=False)))
+    if plain_load > host.loading(setup):
+        yield f"Loading is taken to be lean. If every rank loads into RAM, it takes {size(plain_load)}."
     if training.seq_len and not training.packed:
         yield f"Every sequence is taken to reach the limit of {training.seq_len} tokens."
     if absent := [name for name in ("transformers", "torch") if getattr(workload, name) is None]:

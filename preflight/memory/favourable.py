@@ -66,8 +66,7 @@ def _leanest_load(workload: Workload) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     if not training.certain("weights_dtype"):
         changes |= {"weights_dtype": "auto", "device_map": "device"}
-    placement_guessed = "device_map" in training.sources and not training.certain("device_map")
-    if workload.described or placement_guessed:
+    if "device_map" in training.sources and not training.certain("device_map"):
         changes["device_map"] = "device"
     if "low_cpu_mem_usage" in training.sources and not training.certain("low_cpu_mem_usage"):
         changes["low_cpu_mem_usage"] = True

@@ -14,7 +14,8 @@ def one_load(setup: Setup) -> float:
     stored = setup.shape.parameters * WIDTH[stored_dtype(workload)]
     unmapped = model.format == "bin" and not since(workload, ".bin files are mapped")
     shard = max(model.shards, default=min(stored, OLD_SHARD)) * unmapped
-    if setup.quantized or training.device_map or _built_partitioned(setup):  # tensors go on to the GPU one by one
+    leanest = workload.described and not workload.on_cpu  # no option says how the job loads
+    if leanest or setup.quantized or training.device_map or _built_partitioned(setup):  # tensors go on to the GPU
         return shard
     whole = setup.shape.parameters * setup.loaded
     lean = training.low_cpu_mem_usage or since(workload, "loading is always lean")

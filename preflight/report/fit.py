@@ -51,7 +51,8 @@ def as_table(report: Report, fit: Breakdown | None, verbose: bool) -> str:
     answer = _answer(problems, fit)
     opening = [*wrap(f"{answer.verdict}: {answer.detail}", rest="  "), *wrap(report.title)]
     if fit is None:
-        return _joined(opening, [line for finding in problems for line in _problem(finding, fit)])
+        distinct = {finding.summary: finding for finding in problems}.values()
+        return _joined(opening, [line for finding in distinct for line in _problem(finding, fit)])
     return _joined(
         opening,
         _gpu(fit, fit.gpu, verbose) if fit.gpu else (),
