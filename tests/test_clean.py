@@ -225,3 +225,20 @@ def test_sigkill_follows_and_a_reused_pid_is_spared(pidfd, monkeypatch):
         assert child.poll() is None
         assert ending.end([status], grace=0.1) == []
         assert child.wait() == -signal.SIGKILL
+
+
+def test_real_ranks_that_changed_their_title_go_with_their_loaders(inside, tmp_path):
+    (tmp_path / "retitled.py").write_text(
+        "import os, setproctitle, signal, subprocess, sys, torch\n"
+        "torch.distributed.init_process_group('gloo')\n"
+        "subprocess.Popen([sys.executable, '-u', 'rank.py', 'uploader'], start_new_session=True)\n"
+        "setproctitle.setproctitle('trainer')\n"
+        "batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1)); next(batches)\n"
+        "print(batches._workers[0].pid, file=open('worker.pid', 'w'), flush=True)\n"
+        "print(os.getpid(), file=open('rank.pid', 'w'), flush=True); signal.pause()\n"
+    )
+    said = inside(f"""
+        {PYTHON} -m torch.distributed.run --master-port 29500 retitled.py & await rank; await uploader
+        kill -KILL $!; wait; preflight clean --yes; state rank worker uploader
+        """)
+    assert "Ended 2 processes" in said and said.endswith("exit=0 rank gone worker gone uploader alive")

@@ -4,6 +4,8 @@ import contextlib
 import fcntl
 import os
 import re
+import select
+import shlex
 import signal
 import subprocess
 import sys
@@ -338,3 +340,28 @@ def test_measurements_decide_only_what_the_output_leaves_open():
     assert told(sigkill, oom_kills=0).confidence == "low"
     assert told("ncclSystemError: System call failed", shm=Use(64 * MiB, 64 * MiB)).cause == "shm"
     assert told("", shm=Use(MiB, 64 * MiB)).cause == "unknown"
+
+
+def test_a_terminals_keys_reach_the_job_once(tmp_path):
+    (tmp_path / "job.sh").write_text("exec " + shlex.join(watching(*reporting(signal.SIGINT, signal.SIGCONT))))
+    master, slave = os.openpty()
+
+    def type_and_read(keys, until):
+        os.write(master, keys)
+        seen = b""
+        while not re.search(until, seen):
+            assert select.select([master], [], [], 60)[0], seen
+            seen += os.read(master, 4096)
+        time.sleep(0.6)  # longer than a signal is held back
+        return seen
+
+    shell = ["setsid", "--ctty", "bash", "--norc", "--noediting", "+o", "history"]
+    with started(shell, stdin=slave, stdout=slave, stderr=slave, start_new_session=False, cwd=tmp_path):
+        os.close(slave)
+        type_and_read(b"sh job.sh\n", rb"\d+\r\n")
+        seen = type_and_read(b"\x03", rb"2\r\n")
+        seen += type_and_read(b"\x1a", rb"Stopped")
+        seen += type_and_read(b"fg\n", rb"18\r\n")
+        seen += type_and_read(b"\x04", rb"exited with status 0")
+    os.close(master)
+    assert re.findall(rb"(\d+)\r\n", seen.partition(b"preflight:")[0]) == [b"2", b"18"]

@@ -107,7 +107,7 @@ class LeftoverSearch:
 
     def _does_a_ranks_work(self, member: Marked) -> bool:
         pid = member.status.pid
-        holds_port = member.variables.get("MASTER_PORT") in map(str, self._listening(pid))
+        holds_port = member.variables.get("MASTER_PORT", "") in map(str, self._listening(pid))
         return holds_port or _computes(pid) or _ranks.was_launched_as_rank(pid, member.variables)
 
     def _may_help_a_live_rank(self, orphan: Marked, live: Sequence[Marked]) -> bool:
