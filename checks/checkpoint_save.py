@@ -26,8 +26,12 @@ def all_ranks_gather(job: Job, training: Training, script: Script | None) -> Ite
         yield _hang(max(hanging, key=lambda save: save.certain), job, training, script)
     elif partial:
         yield _partial(partial[0], training, script)
-    elif script and (script.saves or script.trainer):
-        yield passed("every rank reaches the script's saves")
+    elif script and script.unread:
+        yield unknown("part of the script was not read, so not all its saves were seen")
+    elif script and script.saves:
+        yield passed("no save that was read leaves a rank waiting")
+    elif script and script.trainer:
+        yield passed("no save was seen besides the Trainer's own")
     elif script is None and (fsdp or training.strategy == "zero3"):
         yield unknown("the script was not read, so its saves were not seen")
 

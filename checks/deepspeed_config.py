@@ -60,7 +60,24 @@ def config_is_consistent(job: Job, training: Training, python: PythonEnv | None)
         ),
         *_mismatches(used, expected, sure, only_batch=False),
     ]
-    yield from findings or [passed("agrees with the Trainer's arguments" if by_trainer else "its batch sizes add up")]
+    yield from findings or [_no_conflict(job, training, used, expected)]
+
+
+def _no_conflict(job: Job, training: Training, used: DeepSpeed, expected: dict[str, Expected]) -> Finding:
+    """Says what was compared, and no more."""
+    fixed = [key for key in (TOTAL, *MIRRORED) if used.get(key) not in (None, "auto")]
+    if not training.certain("deepspeed"):
+        return passed("no conflict in the config as it was read; the job may change it")
+    if TOTAL in fixed and (job.world_size is None or training.unmodelled):
+        return unknown(f"{TOTAL} was not checked: the ranks that share a batch are not known")
+    if expected:
+        unseen = [key for key in fixed if key not in expected]
+        if unseen:
+            return unknown(f"the Trainer's value for {unseen[0]} was not seen")
+        return passed("no conflict with the Trainer's arguments that were read")
+    if all(isinstance(used.get(key), int) for key in (TOTAL, MICRO, STEPS)) and not used.get("elasticity.enabled"):
+        return passed("its batch sizes add up")
+    return passed("no conflict within the config")
 
 
 def _name(used: DeepSpeed) -> str:
@@ -101,6 +118,8 @@ def _batch(
     job: Job, training: Training, used: DeepSpeed, expected: dict[str, Expected], by_plugin: bool, sure: bool
 ) -> Iterator[Finding]:
     """DeepSpeed's own assertion, after "auto" is filled in."""
+    if used.get("elasticity.enabled"):  # DeepSpeed then picks all three
+        return
     name, ranks = _name(used), job.world_size
     sizes = {key: used.config.get(key, 1 if key == STEPS and by_plugin else None) for key in (TOTAL, MICRO, STEPS)}
     if sizes[TOTAL] is None and sizes[MICRO] is None:

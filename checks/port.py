@@ -30,7 +30,9 @@ def port_is_free(job: Job | None, port: Port, master: Master | None, processes: 
 
 @check("port")
 def no_fixed_port(job: Job) -> Iterator[Finding]:
-    if not job.binds_a_fixed_port:
+    if job.spawned_at and not job.binds_a_fixed_port:
+        yield unknown(f"the script starts its own ranks ({job.spawned_at})", fix="pass --master-port")
+    elif not job.binds_a_fixed_port:
         picks = job.rendezvous != "none"
         yield passed(f"{job.launcher.name} picks a free port" if picks else "a single process binds no port")
 

@@ -58,3 +58,22 @@ def test_accelerates_accumulation_must_be_the_trainers(tmp_path):
     [finding] = project.judge(config_is_consistent)
     assert finding.fix.endswith("--gradient_accumulation_steps 4")
     assert not project.read(line="--gradient_accumulation_steps 4", accelerate=launched).judge(config_is_consistent)
+
+
+def test_a_config_that_the_script_edits_is_no_failure(tmp_path):
+    edit = "training.deepspeed_plugin.deepspeed_config['train_batch_size'] = 112\n"
+    source = TRAINER.replace("model = ", edit + "model = ")
+    assert {each.status for each in judge(tmp_path, TRIPLE, source, nproc_per_node=7)} == {Status.WARN}
+
+
+@pytest.mark.parametrize("write", ["open('made.json', 'w')", "pathlib.Path('made.json').write_text('')", "pass"])
+def test_a_config_that_the_script_writes_need_not_exist(tmp_path, write):
+    project = Project(tmp_path).read(f"import pathlib\n{write}\n", TRAINER, line="--deepspeed made.json")
+    assert bool(project.training.problems) == (write == "pass")
+
+
+def test_a_total_that_was_not_checked_is_unknown(tmp_path):
+    judge(tmp_path, TRIPLE)
+    line = "--deepspeed ds.json --per_device_train_batch_size 1 --gradient_accumulation_steps 16"
+    [finding] = Project(tmp_path).read(line=line, nproc_per_node=None).findings(config_is_consistent)
+    assert finding.status is Status.UNKNOWN

@@ -30,6 +30,9 @@ def judge(project):
         "p.parse_args([])",
         "class Lax(argparse.ArgumentParser):\n def error(self, message): pass\nLax().parse_args()",
         "for n in ('local-rank', 'local_rank', 'learning_rate', 'learn'): p.add_argument('--' + n)\np.parse_args()",
+        "kept = sys.argv\nsys.argv = kept[:1]\np.parse_args()\nsys.argv = kept",
+        "p.error = print\np.parse_args()",
+        "list(map(p.add_argument, ['--local-rank', '--local_rank', '--learning_rate', '--learn']))\np.parse_args()",
         "del sys.argv[1]\np.parse_args()",
         "sys.argv = sys.argv[:1]\np.parse_args()",
         "argparse.ArgumentParser(parents=[p], add_help=False, allow_abbrev=False).parse_args()",
@@ -42,8 +45,27 @@ def test_a_flag_fails_exactly_when_argparse_refuses_it(tmp_path, rest, given):
     assert [each.status for each in findings] == [Status.FAIL] * bool(real.returncode)
 
 
-def test_a_library_may_add_flags(tmp_path):
-    assert not judge(Project(tmp_path).read(PARSER, "import house\nhouse.extend(p)\np.parse_args()", line="--other"))
+@pytest.mark.parametrize("given", ["p", "{'all': [p]}", "p.add_argument", "sys.argv"])
+def test_a_library_may_add_flags(tmp_path, given):
+    rest = f"import house\nhouse.extend({given})\np.parse_args()"
+    assert not judge(Project(tmp_path).read(PARSER, rest, line="--other"))
+
+
+@pytest.mark.parametrize(
+    ("change", "python", "fails"),
+    [
+        ("", {}, True),
+        ("", {"may_change": True}, False),
+        ("del given['old']", {}, False),
+        ("import house\nhouse.modernise(given)", {}, False),
+        ("os.system('pip install transformers==4.30')", {}, False),
+    ],
+)
+def test_a_keyword_fails_only_if_it_reaches_this_version(tmp_path, change, python, fails):
+    project = Project(tmp_path)
+    project.write(project.site / "transformers/training_args.py", "class TrainingArguments:\n    output_dir: str")
+    project.read(HEAD, "given = {'old': 1}\n", change, "\nTrainingArguments(**given)", python=python)
+    assert bool(judge(project)) is fails
 
 
 @pytest.mark.parametrize(("version", "refused"), [("4.45.2", True), ("4.46.0", False)])

@@ -77,6 +77,18 @@ def test_look_alikes_pass(project, ending):
     assert statuses(project.read(TRAINER, ending, line=FSDP)) == [Status.PASS]
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        FIRST + "model.save_pretrained('x')\nelse:\n " + SAVE,
+        "import house\n" + FIRST + SAVE + "else:\n house.take_part(model)",
+        "torch.FSDP.set_state_dict_type(model, torch.StateDictType.LOCAL_STATE_DICT)\n" + FIRST + SAVE,
+    ],
+)
+def test_a_gather_that_may_work_is_no_failure(project, ending):
+    assert statuses(project.read(TRAINER, ending, line=FSDP)) == [Status.WARN]
+
+
 def test_a_save_before_training_gathers_nothing(project):
     assert statuses(project.read(HEAD, LOAD, FIRST + "model.save_pretrained('x')\n", TRAIN, line=FSDP)) == [Status.PASS]
 

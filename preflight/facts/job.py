@@ -74,6 +74,7 @@ class Job:
     on_cpu: bool = False  # no GPU is used: ranks talk through gloo
     devices_note: str = ""  # where the launcher overrules CUDA_VISIBLE_DEVICES, how, and what to type instead
     per_task: bool = False  # srun or mpirun starts the ranks, and this is one of them: it may see only its own GPU
+    spawned_at: str = ""  # where the script itself starts the ranks, as in "train.py:40"
     doubt: str = ""  # why what we see here may not be what the job will meet, so that nothing here may stop it
     env: Mapping[str, str] = field(default_factory=dict, repr=False)  # as the ranks will see it
     accelerate: AccelerateSettings | None = None
@@ -108,6 +109,16 @@ class Launch:
 
     job: Job | None  # None where the launcher would refuse to start
     problems: tuple[Problem, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spawn:
+    """The ranks that a script starts by itself. Not applicable where it is not seen to start any."""
+
+    where: str
+    ranks: int | None = None  # None where their number was not seen
+    spelling: str = ""  # the script's own flag for that number, as in "--world_size {}"
+    gpus: int | None = None  # what torch.cuda.device_count() was taken to give
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -93,6 +93,8 @@ class Script:
     values: Mapping[str, Setting] = field(default_factory=dict)  # by field of `Training`
     model_changer: str | None = None  # where code that was not followed gets the model before it trains
     deepspeed: Setting | None = None  # the config that it hands to deepspeed.initialize
+    edits_deepspeed: bool = False  # it may change DeepSpeed's config after that was loaded
+    written_files: frozenset[str] = frozenset()  # the base names of those that it is seen to write
     backend: str | None = None  # "gloo" or "nccl", where every process group is seen to use that one
     distributed: bool | None = None  # False where it is seen never to make a process group
     gloo_group: bool = False  # it may make a gloo group, perhaps beside NCCL's

@@ -7,7 +7,7 @@ from dataclasses import replace
 from preflight.facts.command import Command, Executable
 from preflight.facts.gpus import Gpus
 from preflight.facts.host import Host
-from preflight.facts.job import Job, Launch, Launcher, ScriptFile
+from preflight.facts.job import Job, Launch, Launcher, ScriptFile, Spawn
 from preflight.facts.network import Interfaces
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.request import Environ, Options
@@ -94,10 +94,17 @@ def _with_options(job: Job, options: Options) -> Job:
 
 
 @probe(portable=True, essential=True)
-def job(launch: Launch) -> Job:
+def job(launch: Launch, spawn: Spawn | None) -> Job:
     if launch.job is None:
         raise Unavailable("the launcher would not start", "mend the command")
-    return launch.job
+    return _with_spawn(launch.job, spawn) if spawn else launch.job
+
+
+def _with_spawn(job: Job, spawn: Spawn) -> Job:
+    job = replace(job, spawned_at=spawn.where, launcher=replace(job.launcher, ranks=spawn.spelling))
+    if "nproc_per_node" in job.sources:  # our own option
+        return job
+    return replace(job, nproc_per_node=spawn.ranks, sources={**job.sources, "nproc_per_node": spawn.where})
 
 
 @probe

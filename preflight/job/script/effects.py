@@ -57,7 +57,9 @@ def deepspeed_config(evidence: Evidence) -> Setting | None:
     if call is None:
         return None
     config, args = call.get("config config_params"), call.get("args", 0)
-    divided = call.get("mpu") is not None or bool(evidence.named("PipelineModule"))  # fewer ranks share the batch
+    divided = call.get("mpu mesh_param") is not None or bool(
+        evidence.named("PipelineModule")
+    )  # fewer ranks share the batch
     flag = evidence.reader.arguments.flags.get("deepspeed_config")
     if config is None and flag and isinstance(args, values.Thing) and args.parsed:
         return flag.guessed(divided or not call.reach.certain)

@@ -48,7 +48,8 @@ class Modules:
         self._editable: dict[str, str] | None = None
 
     def version(self, package: str) -> tuple[int, ...] | None:
-        return self.python.version(package) if self.python else None
+        """None also where a wrapper may install another before the job starts."""
+        return self.python.version(package) if self.python and not self.python.may_change else None
 
     def find(self, name: str, folders: Iterable[Path] | None = None) -> list[Path]:
         """A module's file or a package's __init__.py; else the folders of a namespace package; else nothing."""
@@ -87,6 +88,8 @@ class Modules:
 
     def trainer_fields(self, cls: str) -> frozenset[str]:
         """The fields of the installed transformers' TrainingArguments or Seq2SeqTrainingArguments; else none."""
+        if self.python and self.python.may_change:
+            return frozenset()
         files = {"TrainingArguments": ["training_args"]}
         files["Seq2SeqTrainingArguments"] = ["training_args", "training_args_seq2seq"]
         found = self.find("transformers")

@@ -31,9 +31,10 @@ class Declared:
 
 
 class Parsers:
-    def __init__(self, reader: Imports, arguments: Arguments, local_rank: Any) -> None:
+    def __init__(self, reader: Imports, arguments: Arguments, local_rank: Any, argv: list[Any]) -> None:
         """`local_rank` is the value of the flag that the launcher adds, if it adds one."""
         self.reader, self.arguments, self.local_rank = reader, arguments, local_rank
+        self._argv = argv  # as launched
         self.declared: set[str] = set()
         self.defaults: dict[str, Setting] = {}  # of the options that were not given
         self.strict: list[Parser] = []
@@ -64,12 +65,19 @@ class Parsers:
             return call.result
         if isinstance(owner := call.target.owner, Thing) and owner in self._parsers:
             return self._method(self._parsers[owner], call)
-        if call.library != "builtins":  # a library may add options of its own
+        for argument in (*call.handed(), *call.exposed):  # a library may add options of its own
+            if isinstance(argument, Thing):
+                self._open(argument)
+                self._open(argument.owner)  # through a method, as in partial(parser.add_argument)
+        if call.library != "builtins":
             for argument in call.handed():
                 if isinstance(argument, Thing) and argument in self._parsers:
-                    self._parsers[argument].open = True
                     return argument
         return self._fire(call) if call.target.name == "fire.Fire" else ABSENT
+
+    def _open(self, thing: Any) -> None:
+        if isinstance(thing, Thing) and thing in self._parsers:
+            self._parsers[thing].open = True
 
     def _method(self, parser: Declared, call: Call) -> Any:
         if call.name.startswith("parse_"):
@@ -109,7 +117,9 @@ class Parsers:
                 self.reader.blur(result.attrs)
             if result.cls and isinstance(result.cls.member("__post_init__"), Function):
                 self.reader.call(self.reader.attribute(result, "__post_init__"), [], {}, call.where)
-        if not (unsure or from_file or parser.open):
+        argv_kept = self.reader.library("sys").attrs["argv"] == self._argv
+        patched = bool({"error", "exit"} & parser.made.result.attrs.keys())
+        if argv_kept and not (unsure or from_file or parser.open or patched):
             self._note_strict(parser, call, flags, own)
         if call.name.startswith("parse_known"):
             return space, UNKNOWN
@@ -131,6 +141,9 @@ class Parsers:
         modules = self.reader.modules
         fields = [modules.trainer_fields(base.last) if base.library == "transformers" else () for base in libraries]
         names = own.union(*fields, ["local_rank"] * any(map(is_arguments, libraries)) if not all(fields) else ())
+        for cls in parser.types:  # a field may be declared under an `if`
+            if isinstance(cls, Class):
+                names |= {name for name, member in cls.members.items() if not isinstance(member, Function)}
         names |= {f"no_{name}" for name in names}
         flags = flags | {f"--{name}" for name in names} | {"-h", "--help"}
         if (modules.version("transformers") or HYPHENS_SINCE) >= HYPHENS_SINCE:

@@ -36,13 +36,20 @@ LOCALLY_FIRST = ("is_local_main_process", "is_local_process_zero", "should_save"
 SET_BY_LAUNCHERS = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "OMP_NUM_THREADS")
 EXTENDS_PATH = ("sys.path.", "site.", "os.system", "subprocess.", "pip.", "runpy.", "builtins.exec")
 CHANGES_PATH = ("rootutils", "pyrootutils")
+DEVICES = "CUDA_VISIBLE_DEVICES"
 CALLS_ITS_ARGUMENT = ("builtins.map", "builtins.filter")
 
 
 class Reader(Imports):
-    def __init__(self, job: Job, arguments: Arguments, modules: Modules, cwd: Path, until: float) -> None:
+    def __init__(
+        self, job: Job, arguments: Arguments, modules: Modules, cwd: Path, until: float, gpus: int | None
+    ) -> None:
         super().__init__(modules, cwd, until)
         self.arguments = arguments
+        self.gpus = gpus
+        self.workers: dict[Call, list[Call]] = {}  # each call that starts processes, and the calls made in them
+        self.assigned: set[str] = set()  # the names of the libraries' objects in which it sets something
+        self.may_install = False  # it runs pip
         self.calls_before_training: int | None = None  # None until a Trainer has surely started
         self.switches: dict[str, Any] = {}  # the options of vocabulary.SAVING_SWITCHES that it looks at
         self.sets_checkpointing: str | None = None  # where it turns that on by an attribute of a module
@@ -53,13 +60,16 @@ class Reader(Imports):
         self.rank = ranked(0, self.far_rank or 1) if job.distributed else UNKNOWN
         self.local_rank = ranked(0, 1) if job.distributed and job.nproc_per_node != 1 else UNKNOWN
         injected = self.local_rank if job.program.injected else None
-        self.parsers = Parsers(self, arguments, injected)
         self.environ: dict[Any, Any] = {**job.env, **dict.fromkeys(SET_BY_LAUNCHERS, UNKNOWN)}
-        self.environ |= {"RANK": fold(str, self.rank), "LOCAL_RANK": fold(str, self.local_rank)}
-        self.environ |= {"WORLD_SIZE": str(job.world_size)} if job.distributed and job.world_size else {}
+        if job.spawned_at:  # no launcher sets these
+            self.environ |= {"RANK": UNKNOWN, "LOCAL_RANK": UNKNOWN}
+        else:
+            self.environ |= {"RANK": fold(str, self.rank), "LOCAL_RANK": fold(str, self.local_rank)}
+            self.environ |= {"WORLD_SIZE": str(job.world_size)} if job.distributed and job.world_size else {}
         self.environ |= {MORE: UNKNOWN} if job.launcher.name != "torchrun" else {}
         self.inherited = dict(self.environ)
         self.argv = [job.program.script, *[f"{job.program.injected}=0"][: injected is not None], *job.program.arguments]
+        self.parsers = Parsers(self, arguments, injected, self.argv)
         self.library("os").attrs["environ"] = self.environ
         self.library("sys").attrs["argv"] = list(self.argv)
         self.library("typing").attrs["TYPE_CHECKING"] = False
@@ -69,6 +79,15 @@ class Reader(Imports):
         if name in vocabulary.SAVING_SWITCHES:
             self.switches[name] = found
         return found
+
+    def store(self, owner: Any, key: Any, value: Any) -> None:
+        self.assigned |= {option.name for option in values.options(owner) if isinstance(option, Thing)}
+        super().store(owner, key, value)
+
+    def device_count(self) -> Any:
+        """What torch.cuda.device_count() gives."""
+        same_devices = self.environ.get(DEVICES) is self.inherited.get(DEVICES)
+        return self.gpus if self.gpus and same_devices else UNKNOWN
 
     def note_attribute(self, owner: Any, name: str, value: Any, where: str) -> None:
         if name != "gradient_checkpointing" or values.truth(value) is False:
@@ -105,7 +124,8 @@ class Reader(Imports):
         return {name: either(values.tagged(flag.value, flag), UNKNOWN) for name, flag in flags.items()}
 
     def call_library(self, target: Thing, args: list[Any], keywords: dict[Any, Any], where: str) -> Any:
-        if (target.library == "builtins" or target.name in PURE) and target.name not in CALLS_ITS_ARGUMENT:
+        recorded = target.name in CALLS_ITS_ARGUMENT or target.last in ("write_text", "write_bytes")
+        if (target.library == "builtins" or target.name in PURE) and not recorded:
             result = self._builtin(target, args, keywords)
             if result is not ABSENT:
                 return result
@@ -116,7 +136,7 @@ class Reader(Imports):
         call.result.made |= call.name[:1].isupper() or call.name == "from_pretrained"
         self.calls.append(call)
         self._expose(call)
-        for handler in (self.parsers.handle, self._wrapper, self._trl, self._standard):
+        for handler in (self.parsers.handle, self._wrapper, self._trl, self._start_processes, self._standard):
             if (result := handler(call)) is not ABSENT:
                 call.result = result
                 return result
@@ -228,12 +248,35 @@ class Reader(Imports):
                 if hook and isinstance(method := self.attribute(thing, name), Method):
                     self.call_back(method, known)
 
+    def _start_processes(self, call: Call) -> Any:
+        """Follow the function that new processes run, with the arguments that they get."""
+        if call.name in ("spawn", "start_processes") and call.target.name.startswith("torch.multiprocessing."):
+            function, first, rest = call.get("fn", 0), [self.local_rank], call.get("args", 1, ())
+        elif call.name == "notebook_launcher":
+            function, first, rest = call.get("function", 0), [], call.get("args", 1, ())
+        elif call.name == "Process" and call.library in ("torch", "multiprocessing", "multiprocess"):
+            function, first, rest = call.get("target", 1), [], call.get("args", 3, ())
+        else:
+            return ABSENT
+        if isinstance(function, Function) and function.node in self._stack:  # it starts itself, so isn't read again
+            function = UNKNOWN
+        args = [*first, *(rest if isinstance(rest, list | tuple) else [MORE])]
+        before = len(self.calls)
+        if call.name == "Process":  # it may never be started
+            self.maybe(lambda: self.call(function, args, spread(call.get("kwargs", 4, {})), call.where))
+        else:
+            self.call(function, args, {}, call.where)
+        self.workers[call] = self.calls[before:]
+        return UNKNOWN
+
     def _standard(self, call: Call) -> Any:
         name, first = call.target.name, call.args[0] if call.args else None
         if name in SAME and call.args:
             return call.args[-1] if name == "typing.cast" else first if len(call.args) == 1 else UNKNOWN
         if name == "builtins.open":
             call.result.attrs["file"] = call.get("file", 0)
+        if name == "torch.cuda.device_count":
+            return self.device_count()
         if name == "os.getenv":
             return self._method(self.environ, "get", [*call.args, *call.keywords.values()], {})
         if name == "dataclasses.field":
@@ -258,6 +301,8 @@ class Reader(Imports):
     def _extend_path(self, call: Call) -> None:
         """Where we can't compute the folder, it is usually one above the script."""
         self.path_extended = True
+        words = [word for text in call.handed() if isinstance(text, str) for word in text.split()]
+        self.may_install |= call.library == "pip" or "install" in words
         if call.target.name.startswith("sys.path.") and call.args:
             folder = call.args[-1]
             near = [self.cwd, *list(self.modules.search[0].parents)[:2]]

@@ -6,6 +6,7 @@ from typing import Any
 from preflight.facts.script import Save
 from preflight.job.script.evidence import Evidence
 from preflight.job.script.flow import Call, Guard
+from preflight.job.script.modules import FAMILIAR
 from preflight.job.script.values import UNKNOWN, Thing, options, truth
 
 WRAPS = ("FullyShardedDataParallel", "fully_shard", "prepare", "prepare_model", "initialize")
@@ -21,7 +22,22 @@ def find_saves(evidence: Evidence) -> tuple[Save, ...]:
     # A call that the other ranks make in a branch of their own is reached by all.
     sides = {(save.call, guard.first) for save, guard in found if guard}
     shared = {name for name, first in sides if (name, not first) in sides}
-    return tuple(dict.fromkeys(save._replace(guard=None) if save.call in shared else save for save, _ in found))
+    # Another call there, or unread code, may be their part of the same gather.
+    busy = {guard for _, guard in found if guard}
+    busy |= {call.reach.guard for call in evidence.calls if call.reach.guard and _may_gather(call)}
+    saves = []
+    for save, guard in found:
+        if save.call in shared:
+            saves.append(save._replace(guard=None))
+        elif guard and guard._replace(first=not guard.first) in busy:
+            saves.append(save._replace(certain=False))
+        else:
+            saves.append(save)
+    return tuple(dict.fromkeys(saves))
+
+
+def _may_gather(call: Call) -> bool:
+    return call.library not in FAMILIAR and any(_is_model(argument) for argument in call.handed())
 
 
 def _saves(evidence: Evidence) -> Iterator[tuple[Save, Guard | None]]:
@@ -29,19 +45,23 @@ def _saves(evidence: Evidence) -> Iterator[tuple[Save, Guard | None]]:
     trainers = [call.result for call in evidence.trainers]
     scopes = evidence.named("state_dict_type")
     lasting: Call | None = None
+    surely_wrapped = False
     for call in evidence.calls:
         owner, guard = call.target.owner, call.reach.guard
         if call.name in WRAPS and call.library in ("torch", "accelerate", "deepspeed"):
             wrapped += filter(_is_model, options(call.get("model module", int(call.name == "initialize"))))
             wrapped += [arg for arg in call.args[1:] if _is_model(arg) and arg.last == "from_pretrained"]
+            surely_wrapped |= call.reach.certain
         elif call.name == "train" and owner in trainers:
             wrapped += [owner, *filter(_is_model, options(owner.attrs.get("model")))]
+            surely_wrapped |= call.reach.certain
         elif call.name == "set_state_dict_type":
             lasting = call
         elif wrapped and (name := _name_of(call, wrapped)):
             around = next((scope for scope in scopes if scope.result in call.reach.contexts), lasting)
             where = guard.where if guard else None
-            yield Save(name, call.where, call.reach.certain, where, *_state_dict_type(around)), guard
+            certain = call.reach.certain and surely_wrapped and not _may_be_local(around)
+            yield Save(name, call.where, certain, where, *_state_dict_type(around)), guard
 
 
 def _is_model(value: Any) -> bool:
@@ -64,6 +84,13 @@ def _name_of(call: Call, wrapped: list[Any]) -> str | None:
     if name == "GatheredParameters" and truth(call.get("enabled", None, True)) is False:
         return None
     return name if name in FUNCTIONS and call.library in ("torch", "deepspeed") else None
+
+
+def _may_be_local(setter: Call | None) -> bool:
+    """A LOCAL_STATE_DICT holds one rank's own shards, and needs no other rank."""
+    if setter is None:
+        return False
+    return getattr(setter.get("state_dict_type", 1), "last", "") not in ("FULL_STATE_DICT", "SHARDED_STATE_DICT")
 
 
 def _state_dict_type(call: Call | None) -> tuple[Any, bool]:

@@ -1,6 +1,7 @@
 """Joins the flags, the config files, the script's evidence and our own options into one `Training`."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -87,7 +88,8 @@ def _config_problems(arguments: Arguments, script: Script | None) -> list[Proble
     opened = bool(script and script.opens_config)
     named = any(arguments.file in words for words in arguments.words.values())  # else a .json may be its output
     absent = arguments.refusal == "does not exist" and (named or not str(arguments.file).endswith(".json"))
-    if not arguments.refusal or not (opened or absent):
+    written = bool(script and os.path.basename(arguments.file or "") in script.written_files)
+    if not arguments.refusal or written or not (opened or absent):
         return []
     return [
         Problem(

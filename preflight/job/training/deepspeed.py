@@ -29,6 +29,8 @@ def read(draft: Draft) -> None:
     if given is None:
         return
     config, path = given.value, None
+    if draft.is_written(config):
+        config = None
     if isinstance(config, str):
         path = draft.environ.path(config) if os.path.exists(draft.environ.path(config)) else None
         config = _load(draft, given, reader)
@@ -47,6 +49,8 @@ def read(draft: Draft) -> None:
     if path:
         spelling = '"stage": {}  # in ' + literally(path.name)
         draft.values["deepspeed"] = draft.values["deepspeed"]._replace(spelling=spelling)
+    if draft.script and draft.script.edits_deepspeed:
+        draft.values["deepspeed"] = draft.values["deepspeed"].guessed()
     _take_fields(draft, given, used)
 
 
@@ -134,6 +138,8 @@ def _take_fields(draft: Draft, given: Setting, used: DeepSpeed) -> None:
             draft.values[field] = Setting(size, given.source, f'"{key}": {{}}').guessed(field == "micro_batch")
     if (vocabulary.positive(used.get("tensor_parallel.autotp_size")) or 1) > 1:
         draft.set("unmodelled", given, (*(draft.value("unmodelled") or ()), "tensor parallelism"))
+    if (vocabulary.positive(used.get("sequence_parallel_size")) or 1) > 1:
+        draft.set("unmodelled", given, (*(draft.value("unmodelled") or ()), "sequence parallelism"))
 
 
 def _load(draft: Draft, given: Setting, reader: Reader | None) -> Any:

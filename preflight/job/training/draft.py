@@ -1,5 +1,6 @@
 """A `Training` in the making."""
 
+import os
 from typing import Any
 
 from preflight.facts.command import Problem
@@ -34,6 +35,10 @@ class Draft:
         """Take a setting, or another value from the same source."""
         if basis:
             self.values[field] = basis if value is ... else Setting(value, basis.source)
+
+    def is_written(self, file: object) -> bool:
+        """Whether the script itself writes a file of this name, so that it need not be right yet."""
+        return bool(self.script and isinstance(file, str) and os.path.basename(file) in self.script.written_files)
 
     def launched(self, value: Any, variable: str) -> Setting:
         """A setting of accelerate's, which counts only where the script uses accelerate."""

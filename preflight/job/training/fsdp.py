@@ -93,6 +93,8 @@ def _read_config(draft: Draft) -> dict[str, Any]:
     if not (given := draft.given.get("fsdp_config")):
         return {}
     config = given.value
+    if draft.is_written(config):
+        return {"unread": True}
     try:
         if isinstance(config, str):
             config = json.loads(config) if config.startswith("{") else read_json(draft.environ.path(config))
@@ -100,7 +102,8 @@ def _read_config(draft: Draft) -> dict[str, Any]:
         name, why = shorten(given.value, 40), refusal if isinstance(refusal, BadFile) else "is not valid JSON"
         cause = "The Trainer reads --fsdp_config as strict JSON, and each rank would stop there."
         fix = f"Correct {quote(name)} or its path."
-        draft.problems.append(Problem(summary=f"{name} {why}", cause=cause, fix=fix, certain=given.certain))
+        certain = given.certain and not (draft.script and draft.script.changes_folder)
+        draft.problems.append(Problem(summary=f"{name} {why}", cause=cause, fix=fix, certain=certain))
     except (Unavailable, RecursionError):
         pass
     if not isinstance(config, dict):

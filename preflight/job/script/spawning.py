@@ -1,0 +1,98 @@
+"""Where a script that plain Python runs starts ranks of its own, and how many."""
+
+import re
+from typing import Any
+
+from preflight.facts.job import Spawn
+from preflight.job import vocabulary
+from preflight.job.script.evidence import Evidence
+from preflight.job.script.flow import Call
+from preflight.job.script.modules import FAMILIAR
+from preflight.job.script.values import MORE, Number, fold, options
+
+LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric"}
+LIGHTNING_AUTO_SINCE = (2, 0)  # before, its Trainer took one CPU unless told otherwise
+# Calls that start ranks whose number on this node is not read, by library.
+OTHER_STARTERS = {
+    "torch": ("elastic_launch", "launch_agent"),
+    "ray": ("TorchTrainer", "remote"),
+    "torch_xla": ("spawn", "launch"),
+    "submitit": ("submit",),
+    "ignite": ("Parallel", "spawn"),
+    "detectron2": ("launch",),
+    "pyspark": ("TorchDistributor",),
+}
+LAUNCH_COMMAND = re.compile(r"(^|[\s/])(torchrun|deepspeed|mpirun|accelerate launch|torch\.distributed\.\w+)(\s|$)")
+GROUP_MAKERS = ("init_process_group", "init_distributed", "init_device_mesh", "Accelerator")
+
+
+def find_spawn(evidence: Evidence) -> Spawn | None:
+    """None where the script is not seen to start other ranks."""
+    starts = [(call, _ranks(evidence, call)) for call in evidence.calls if _starts_ranks(evidence, call)]
+    if not starts:
+        made_elsewhere = evidence.named("instantiate LightningCLI")
+        if made_elsewhere and evidence.reader.libraries.keys() & LIGHTNING:
+            return Spawn(where=made_elsewhere[0].where)
+        return None
+    call, ranks = starts[0]
+    agreed = all(other == ranks for _, other in starts)
+    if not agreed or not vocabulary.positive(ranks) or not any(each.reach.certain for each, _ in starts):
+        return Spawn(where=call.where)
+    if ranks == 1:
+        return None
+    spelling = ranks.origin.spelling if isinstance(ranks, Number) else None
+    return Spawn(where=call.where, ranks=int(ranks), spelling=spelling or "")
+
+
+def _starts_ranks(evidence: Evidence, call: Call) -> bool:
+    if call in evidence.reader.workers:
+        return _may_be_ranks(evidence, call)
+    if call.library in LIGHTNING:
+        return call.name in ("Trainer", "Fabric")
+    if call.target.name.startswith(("os.system", "os.exec", "subprocess.")):
+        return bool(LAUNCH_COMMAND.search(" ".join(word for word in call.handed() if isinstance(word, str))))
+    return call.target.name == "torch.distributed.run.main" or call.name in OTHER_STARTERS.get(call.library, ())
+
+
+def _may_be_ranks(evidence: Evidence, start: Call) -> bool:
+    """Processes are also started to prepare data or to upload, and those make no process group."""
+    inside = evidence.reader.workers[start]
+    if start.name == "notebook_launcher" or _makes_group(evidence, start):
+        return True
+    return start.name != "Process" and any(call.library not in FAMILIAR for call in inside)
+
+
+def _makes_group(evidence: Evidence, start: Call) -> bool:
+    return any(call.name in GROUP_MAKERS or call in evidence.trainers for call in evidence.reader.workers[start])
+
+
+def _ranks(evidence: Evidence, call: Call) -> Any:
+    """The number of ranks that a call starts; anything but an int where that is not known."""
+    if call.library in LIGHTNING:
+        return _lightning_ranks(evidence, call)
+    if call.name == "notebook_launcher":
+        return call.get("num_processes", 2) if call.get("num_nodes", None, 1) == 1 else None
+    if call not in evidence.reader.workers or call.name == "Process" or not _makes_group(evidence, call):
+        return None
+    ranks = call.get("nprocs", 2, 1)
+    in_environment = fold(int, evidence.reader.environ["WORLD_SIZE"])
+    groups = [each for each in evidence.reader.workers[call] if each.name == "init_process_group"]
+    worlds = [group.get("world_size", 3, in_environment) for group in groups] or [in_environment]
+    return ranks if all(world == ranks for world in worlds) else None  # else other nodes may hold more of them
+
+
+def _lightning_ranks(evidence: Evidence, call: Call) -> Any:
+    if MORE in call.keywords or call.args or call.get("num_nodes", None, 1) != 1:
+        return None
+    devices = call.get("devices gpus", None, "auto")
+    if devices in (1, "1"):
+        return 1
+    if any(kind not in ("auto", "gpu", "cuda") for kind in options(call.get("accelerator", None, "auto"))):
+        return None
+    if devices == [0]:
+        return 1
+    version = evidence.reader.modules.version(call.library.replace("_", "-"))
+    takes_all = devices in (-1, "-1") or (devices == "auto" and (version or (0,)) >= LIGHTNING_AUTO_SINCE)
+    if takes_all:
+        return evidence.reader.device_count()
+    return devices  # a list picks certain GPUs, which need not be the first ones
