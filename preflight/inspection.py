@@ -120,7 +120,13 @@ class Inspection:
         ]
 
     def _secrets(self) -> set[str]:
-        return secrets_in(self.environ.variables, self.command.words)
+        """Those of the caller, and those that the job's own files set."""
+        secrets = secrets_in(self.environ.variables, self.command.words)
+        if job := self.engine.known(Job):
+            secrets |= secrets_in(job.env)
+        if training := self.engine.known(Training):
+            secrets |= secrets_in({name: value for name, value in training.arguments.items() if isinstance(value, str)})
+        return secrets
 
     def _judge(self, checks: list[Check[...]]) -> list[Finding]:
         return [self._softened(finding) for finding in self.engine.judge(checks, also=(Job, Training, Host))]

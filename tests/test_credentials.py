@@ -49,9 +49,10 @@ def test_nor_does_one_that_only_a_projects_file_names(tmp_path):
     assert other.requests and "Authorization" not in heard(other)
 
 
-def test_a_token_that_the_script_puts_in_an_address_is_not_sent(tmp_path):
+@pytest.mark.parametrize("token", ["os.environ['HF_TOKEN']", "os.getenv('HF_TOKEN')[3:]", repr(TOKEN)])
+def test_a_token_that_the_script_puts_in_an_address_is_not_sent(tmp_path, token):
     with server(repository()) as other:
-        findings = check(tmp_path, f"os.environ['HF_ENDPOINT'] = '{other.url}/' + os.environ['HF_TOKEN']")
+        findings = check(tmp_path, f"os.environ['HF_ENDPOINT'] = '{other.url}/' + {token}")
     assert statuses(findings) == {"unknown"} and not other.requests
 
 
@@ -79,3 +80,9 @@ def test_an_expired_browser_login_is_left_for_the_job_to_renew(tmp_path, expires
     )
     with server(GATED) as hub:
         assert statuses(check(tmp_path, HF_ENDPOINT=hub.url, HF_TOKEN="")) == {status}
+
+
+def test_a_snapshot_holds_no_password_of_a_proxy():
+    address = "http://me:12/notAReal#1@127.0.0.1:9"
+    done = preflight("snapshot", env=environment(https_proxy=address, NCCL_NOTE=address, PREFLIGHT_TIMEOUT="120"))
+    assert "NCCL_NOTE" in done.stdout and "notAReal" not in done.stdout + done.stderr

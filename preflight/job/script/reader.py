@@ -15,6 +15,7 @@ from preflight.job.script.imports import Imports
 from preflight.job.script.modules import FAMILIAR, MODELLED, Modules
 from preflight.job.script.parsers import Parsers, is_arguments
 from preflight.job.script.values import ABSENT, MORE, UNKNOWN, Function, Method, Thing, each, either, fold, ranked
+from preflight.redaction import secrets_in
 
 PURE: dict[str, Any] = {
     **{f"builtins.{kind.__name__}": kind for kind in (int, float, str, len, min, max)},
@@ -67,6 +68,8 @@ class Reader(Imports):
             self.environ |= {"RANK": fold(str, self.rank), "LOCAL_RANK": fold(str, self.local_rank)}
             self.environ |= {"WORLD_SIZE": str(job.world_size)} if job.distributed and job.world_size else {}
         self.environ |= {MORE: UNKNOWN} if job.launcher.name != "torchrun" else {}
+        # The script must not get to build an address that we ask, or a name that we show, out of a secret.
+        self.environ |= {name: Thing("?") for name, value in job.env.items() if secrets_in({name: value})}
         self.inherited = dict(self.environ)
         self.argv = [job.program.script, *[f"{job.program.injected}=0"][: injected is not None], *job.program.arguments]
         self.parsers = Parsers(self, arguments, injected, self.argv)
