@@ -171,3 +171,13 @@ def test_what_start_up_code_may_supply_is_not_missing(tmp_path, name, text):
     assert summaries(project.read("import acme.tools"))
     project.write(project.site / name, text)
     assert summaries(project.read()) == []
+
+
+def test_flash_attention_on_ascend_needs_no_flash_attn(tmp_path):
+    source = HEAD + LOAD.replace(")", ", attn_implementation='flash_attention_2')") + TRAIN
+    assert judge(Project(tmp_path / "nvidia", flash_attn="").read(source))
+    assert not judge(Project(tmp_path / "ascend", flash_attn="", torch_npu="2.7.1").read(source))
+
+
+def test_an_optimizer_of_torchao_needs_no_bitsandbytes(tmp_path):
+    assert not judge(Project(tmp_path, bitsandbytes="").read(HEAD + LOAD + TRAIN, line="--optim ao_adamw_8bit"))
