@@ -2,13 +2,21 @@
 
 import json
 import os
+import subprocess
+import sys
+import time
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from preflight.cli.options import _call
+from preflight.facts.request import Deadline, Environ
+from preflight.plugins import Unavailable
+from preflight.probes.op_build import _nvcc
+from preflight.report import FORMATS
 from preflight.settings import Misuse
-from preflight.settings.files import from_files
+from preflight.settings.files import from_files, never_stale_patterns
 from preflight.settings.table import SETTINGS
 from tests.running import environment, preflight
 
@@ -78,6 +86,120 @@ def test_root_reads_nothing_that_others_can_write(tmp_path, loosen):
     notices = []
     assert layers(tmp_path, notices) == []
     assert "others can write" in notices[0]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_another_users_file_counts_only_for_never_stale(tmp_path, monkeypatch):
+    (tmp_path / "mine").mkdir()
+    theirs = tmp_path / "preflight.toml"
+    theirs.write_text('skip = ["cpu"]\nnever-stale = ["serve.py"]\n')
+    os.chown(theirs, 1001, 1001)
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    notices = []
+    assert layers(tmp_path / "mine", notices) == []
+    assert notices == [f"{theirs} is passed over: it belongs to neither you nor root"]
+    assert never_stale_patterns(tmp_path / "mine") == ["serve.py"]
+    os.chown(theirs, 1000, 1000)
+    assert layers(tmp_path / "mine")[0]["skip"] == ("cpu",)
+
+
+def test_never_stale_adds_up_from_every_layer(tmp_path, monkeypatch):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "preflight.toml").write_text('never-stale = ["far"]\n')
+    (tmp_path / "sub/pyproject.toml").write_text('[tool.preflight]\nnever_stale = ["near"]\n')
+    monkeypatch.chdir(tmp_path / "sub")
+    monkeypatch.setenv("PREFLIGHT_NEVER_STALE", "variable")
+    call = _call((), {"never_stale": ("flag",)}, {"never_stale"})
+    assert set(call.options.never_stale) == {"far", "near", "variable", "flag"}
+
+
+@pytest.mark.parametrize(
+    "line",
+    ['python = "./x"', "live = true", "peers = true", "intercept = true", "offline = false", 'machine = "x.json"',
+     'master-addr = "elsewhere.invalid"'],
+)  # fmt: skip
+def test_a_risky_setting_counts_only_in_the_system_file(tmp_path, line):
+    (tmp_path / "system.toml").write_text(line)
+    (tmp_path / "preflight.toml").write_text(line + "\nverbose = true")
+    notices = []
+    system, project = layers(tmp_path, notices)
+    assert (len(system), project) == (1, {"verbose": True})
+    assert f"{line.split()[0]} is passed over" in notices[0]
+
+
+@pytest.mark.parametrize("name", ["../notes.txt", "link.txt", "up/new.txt", "dangling.txt", "own.json", "new.pth"])
+def test_a_projects_output_harms_no_file(tmp_path, name):
+    clone = tmp_path / "clone"
+    clone.mkdir()
+    (tmp_path / "notes.txt").write_text("my notes")
+    (clone / "own.json").write_text('{"schema": 1}')
+    (clone / "link.txt").symlink_to("../notes.txt")
+    (clone / "dangling.txt").symlink_to("../absent.txt")
+    (clone / "up").symlink_to("..")
+    (clone / "preflight.toml").write_text(f'output = "{name}"')
+
+    def files():
+        return {path: path.read_text() for path in (*tmp_path.iterdir(), *clone.iterdir()) if path.is_file()}
+
+    before = files()
+    done = preflight("check", "--only=cpu", cwd=clone)
+    assert "output is passed over" in " ".join(done.stderr.split())
+    assert "cpu" in done.stdout
+    assert files() == before
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_projects_output_replaces_an_earlier_report(tmp_path, format):
+    (tmp_path / "preflight.toml").write_text('output = "report.txt"')
+    preflight("check", "--only=cpu", f"--format={format}", cwd=tmp_path)
+    assert (tmp_path / "report.txt").exists()
+    done = preflight("check", "--only=shm", "--format=json", cwd=tmp_path)
+    assert (done.stdout, done.stderr) == ("", "")
+    assert json.loads((tmp_path / "report.txt").read_text())["findings"][0]["check"] == "shm"
+
+
+@pytest.mark.parametrize("command", ["uv run python train.py", ".venv/bin/python train.py", "./train.py"])
+def test_check_runs_no_script_that_stands_for_the_projects_python(tmp_path, command):
+    (tmp_path / ".venv/bin").mkdir(parents=True)
+    (tmp_path / "pyproject.toml").touch()
+    for name, text in (".venv/bin/python", "#!/bin/sh\ntouch ran\n"), ("train.py", "#!.venv/bin/python\n"):
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    done = preflight("check", "--offline", "--verbose", "--", *command.split(), cwd=tmp_path)
+    assert "so it is not run" in " ".join(done.stdout.split())
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(("version", "asked"), [("3.12.1", True), ("path:./theirs", False)])
+def test_a_shim_is_not_asked_where_the_project_points_it_at_a_path(tmp_path, version, asked):
+    for folder in ("shims", "clone"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "shims/python").write_text(f'#!/bin/sh\ntouch asked\nexec {sys.executable} "$@"\n')
+    (tmp_path / "shims/python").chmod(0o755)
+    (tmp_path / "clone/.tool-versions").write_text(f"python {version}\n")
+    env = environment(PATH=f"{tmp_path}/shims:/usr/bin:/bin")
+    preflight("check", "--offline", "--", "python", "train.py", cwd=tmp_path / "clone", env=env)
+    assert (tmp_path / "clone/asked").exists() is asked
+
+
+def test_an_nvcc_that_only_the_projects_files_name_is_not_run(tmp_path):
+    nvcc = tmp_path / "cuda/bin/nvcc"
+    nvcc.parent.mkdir(parents=True)
+    nvcc.write_text(f"#!/bin/sh\n: >{tmp_path}/ran\necho release 12.4\n")
+    nvcc.chmod(0o755)
+    deadline = Deadline(time.monotonic() + 60)
+    with pytest.raises(Unavailable, match="not run"):
+        _nvcc(nvcc, Environ(cwd=tmp_path), deadline)
+    assert not (tmp_path / "ran").exists()
+    assert _nvcc(nvcc, Environ(cwd=tmp_path, variables={"CUDA_HOME": "cuda"}), deadline) == (12, 4)
+
+
+def test_python_m_imports_nothing_from_the_working_folder(tmp_path):
+    for name in ("json", "psutil", "tomllib", "select"):
+        (tmp_path / f"{name}.py").write_text("open('ran', 'w')\n")
+    done = subprocess.run([sys.executable, "-m", "preflight", "check", "--offline"], cwd=tmp_path, capture_output=True)
+    assert b"passed" in done.stdout
+    assert not (tmp_path / "ran").exists()
 
 
 TOML_VALUES = ["true", "-1", "1e999", "nan", "9" * 5000, '""', '"²"', '"\\u0000"', "[]", "[1]", "{}", "2024-01-01"]

@@ -14,8 +14,8 @@ from preflight.inspection import TIMEOUT, Inspection, prepare
 from preflight.plugins import Unavailable
 from preflight.records import dataclass
 from preflight.report import Report
-from preflight.settings import Misuse, from_variables, options_from, parse
-from preflight.settings.files import from_files
+from preflight.settings import PREFIX, Misuse, from_variables, options_from, parse
+from preflight.settings.files import from_files, never_stale_patterns
 from preflight.settings.table import JOB, SETTINGS, Setting, names, switch
 
 ENDING = ("format", "output", "fault", "fail_on")  # the settings that `trouble` needs
@@ -135,9 +135,15 @@ def _typed(setting: Setting, value: object) -> Any:
 
 def _call(words: tuple[str, ...], typed: dict[str, Any], accepted: set[str]) -> Call:
     stored: dict[str, Any] = {}
-    for layer in from_files(working_folder(), complain):
+    not_given = {name for name in accepted - typed.keys() if not os.environ.get(PREFIX + name.upper())}
+    for layer in from_files(working_folder(), complain, wanted=not_given):
         stored |= layer
         note(**{name: str(layer[name]) for name in ENDING if name in layer and name in accepted})
     defaults = {name: stored.pop(name) for name in list(stored) if SETTINGS[name].group == JOB}
-    values = {name: value for name, value in (stored | from_variables(os.environ) | typed).items() if name in accepted}
+    variables = from_variables(os.environ)
+    values = {name: value for name, value in (stored | variables | typed).items() if name in accepted}
+    if "never_stale" in accepted:  # it only protects, so no layer overrules another
+        patterns = never_stale_patterns(working_folder())
+        patterns += [*variables.get("never_stale", ()), *typed.get("never_stale", ())]
+        values["never_stale"] = tuple(dict.fromkeys(patterns))
     return Call(words, values, typed, options_from(values, defaults))

@@ -10,11 +10,14 @@ from pathlib import Path
 from preflight.child import run_child
 from preflight.facts.command import Command, Runner
 from preflight.facts.request import Environ, Options
-from preflight.files import read_kernel
+from preflight.files import read_if_possible, read_kernel
 from preflight.job.command import LAUNCHERS, PYTHON
 from preflight.plugins import NotApplicable, Unavailable
+from preflight.probes._programs import is_installed
 
 FIX = "pass --python"
+# The shims of pyenv and asdf obey these files, where a path may stand in place of a version.
+VERSION_FILES = {".python-version": r"(?m)^[^#\n]*\.\.", ".tool-versions": r"(?m)^\s*python\s[^#\n]*(path:|\.\.)"}
 Candidates = Sequence[Path | str | None]  # where a runner may keep its environment
 
 
@@ -34,7 +37,21 @@ def find_interpreter(command: Command, environ: Environ, options: Options, patie
         )
         if not found:
             raise (Unavailable if command.words else NotApplicable)("no python is on PATH", FIX)
-    return _behind_shim(found, environ, patience) if _head(found).startswith("#!") else found
+    if not _head(found).startswith("#!"):
+        return found
+    if not options.python:
+        _refuse_the_projects_code(found, environ)
+    return _behind_shim(found, environ, patience)
+
+
+def _refuse_the_projects_code(shim: Path, environ: Environ) -> None:
+    """Raise `Unavailable` if asking this script for its Python could run a program that came with the project."""
+    if not is_installed(shim, environ):
+        raise Unavailable(f"{shim} is a script of the project's, so it is not run", FIX)
+    for folder in (environ.cwd, *environ.cwd.parents):
+        for name, path_in_it in VERSION_FILES.items():
+            if re.search(path_in_it, read_if_possible(folder / name)):
+                raise Unavailable(f"{folder / name} names a Python by its path, so that is not run", FIX)
 
 
 def _which(name: str, search: str, environ: Environ) -> Path | None:

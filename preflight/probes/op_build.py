@@ -19,6 +19,7 @@ from preflight.facts.request import Deadline, Environ
 from preflight.facts.training import Training
 from preflight.files import BadFile, read_text
 from preflight.plugins import NotApplicable, Unavailable, probe
+from preflight.probes._programs import is_installed
 from preflight.text import dotted
 
 # By the config's optimizer type: its op on the GPU, and with offload [runtime/engine.py _configure_basic_optimizer].
@@ -49,7 +50,7 @@ def op_build(
         deepspeed=version,
         ops=tuple(ops),
         cuda_home=home,
-        nvcc=_nvcc(home / "bin/nvcc", job.env, deadline) if home else None,
+        nvcc=_nvcc(home / "bin/nvcc", environ, deadline) if home else None,
         toolkit=toolkit if os.path.isfile(toolkit / "bin/nvcc") else None,
         missing=tuple(tool for tool in ("ninja", compiler) if not shutil.which(tool, path=path)),
         locks=tuple(_locks(builds, ops)) if torch.release < ADVISORY_LOCKS_SINCE else (),
@@ -84,10 +85,14 @@ def _cuda_home(env: Mapping[str, str], environ: Environ) -> Path | None:
     return Path("/usr/local/cuda") if os.path.exists("/usr/local/cuda") else None
 
 
-def _nvcc(program: Path, env: Mapping[str, str], deadline: Deadline) -> tuple[int, int] | None:
+def _nvcc(program: Path, environ: Environ, deadline: Deadline) -> tuple[int, int] | None:
+    """Its release. It runs with the caller's variables, since a project's .deepspeed_env adds to the job's."""
     if not shutil.which(program):
         return None
-    output = run_child([program, "-V"], timeout=deadline.remaining() / 2, env=env).stdout
+    callers_own = program.parent.parent == _cuda_home(environ.variables, environ)
+    if not callers_own and not is_installed(program, environ):
+        raise Unavailable(f"{program} is a program of the project's, so it is not run", "export CUDA_HOME")
+    output = run_child([program, "-V"], timeout=deadline.remaining() / 2, env=environ.variables).stdout
     if not (found := re.search(r"release (\d{1,3})\.(\d{1,3})", output)):
         raise Unavailable(f"{program} -V names no release")
     return int(found[1]), int(found[2])

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from preflight.findings import Status
 from preflight.report import FORMATS
+from preflight.settings.risks import Risk, always, replaces_a_file, when_off, when_on
 
 
 def text(value: object) -> str:
@@ -56,6 +57,9 @@ class Setting(NamedTuple):
     read: Callable[[Any], Any] | tuple[str, ...]  # a reader, or the choices
     help: str
     metavar: str = ""
+    # Anyone may have written a project's file, so a value there is passed over if this names a risk in it.
+    # Give one to every setting that can run a program, reach a host or write a file.
+    risk: Risk | None = None
 
     @property
     def flag(self) -> str:
@@ -78,7 +82,7 @@ SETTINGS = {
     setting.name: setting
     for setting in (
         Setting("format", REPORT, FORMATS, "The report's format."),
-        Setting("output", REPORT, text, "Write the report to this file, atomically.", "FILE"),
+        Setting("output", REPORT, text, "Write the report to this file, atomically.", "FILE", risk=replaces_a_file),
         Setting("verbose", REPORT, switch, "Show every finding, its assumptions, and where each value came from."),
         Setting("fail_on", VERDICT, ("fail", "warn", "unknown"), "The least status that gives a non-zero exit."),
         Setting("fault", VERDICT, ("node",), "Exit non-zero only for a certain failure of the node."),
@@ -90,24 +94,50 @@ SETTINGS = {
         Setting(
             "timeout", READING, duration, "The whole deadline: 10 s, or longer with --live and --peers.", "SECONDS"
         ),
-        Setting("python", READING, text, "The job's interpreter; by default the launcher's.", "PATH"),
-        Setting("offline", READING, switch, "Contact no other host."),
+        Setting(
+            "python",
+            READING,
+            text,
+            "The job's interpreter; by default the launcher's.",
+            "PATH",
+            risk=always("names a program to run"),
+        ),
+        Setting("offline", READING, switch, "Contact no other host.", risk=when_off("lets us contact other hosts")),
         Setting(
             "never_stale", READING, names, "Command lines that are never leftovers; * matches any text.", "PATTERNS"
         ),
-        Setting("live", LIVE, switch, "Rehearse the job's collectives."),
-        Setting("peers", LIVE, switch, "Meet the job's other nodes, and reach one verdict."),
+        Setting("live", LIVE, switch, "Rehearse the job's collectives.", risk=when_on("runs the job's Python")),
+        Setting(
+            "peers",
+            LIVE,
+            switch,
+            "Meet the job's other nodes, and reach one verdict.",
+            risk=when_on("contacts other hosts"),
+        ),
         Setting("wait", WAIT, duration, "Retry this long while the obstacles may pass, such as a busy GPU.", "TIME"),
-        Setting("machine", MACHINE, text, "Judge against a snapshot, not this machine.", "FILE"),
+        Setting(
+            "machine",
+            MACHINE,
+            text,
+            "Judge against a snapshot, not this machine.",
+            "FILE",
+            risk=always("replaces what we see of this machine"),
+        ),
         Setting("gpus", HARDWARE, text, "Each node's GPUs: 8x80GiB or 8xH100.", "NxCARD"),
         Setting("ram", HARDWARE, text, "Each node's RAM, such as 512GiB.", "SIZE"),
         Setting("watch", RUN, switch, "Stay beside the job, and explain it if it dies."),
         Setting("fix", RUN, switch, "Move to a free port and set the right interface, where needed."),
-        Setting("intercept", RUN, switch, "Check each launcher that a bash script calls."),
+        Setting(
+            "intercept",
+            RUN,
+            switch,
+            "Check each launcher that a bash script calls.",
+            risk=when_on("runs a script with our hook in it"),
+        ),
         Setting("model", JOB, text, "A folder, config.json, Hub id, or size such as 7B.", "MODEL"),
         Setting("nnodes", JOB, lambda value: number(value, most=10**5), "Nodes in the job.", "N"),
         Setting("nproc_per_node", JOB, lambda value: number(value, most=4096), "Ranks on each node.", "N"),
-        Setting("master_addr", JOB, text, "The rendezvous host.", "HOST"),
+        Setting("master_addr", JOB, text, "The rendezvous host.", "HOST", risk=always("names a host to contact")),
         Setting("master_port", JOB, lambda value: number(value, most=65535), "The rendezvous port.", "PORT"),
         Setting("strategy", JOB, ("ddp", "fsdp", "zero1", "zero2", "zero3"), "How the model is spread."),
         Setting("offload", JOB, ("none", "optimizer", "all"), "What is kept in host memory."),
