@@ -70,6 +70,10 @@ def launches(result):
         f"unset PYTHONPATH; bash -euc 'PYTHONPATH=. nohup torchrun {BAD}'",
         f"env PYTHONPATH=. python -m torch.distributed.run {BAD}",
         f"sh -c 'torchrun {BAD}'",
+        f"export PYTHONPATH=$PWD; torchrun {BAD} $PYTHONPATH",
+        f'export PYTHONPATH=$PWD; line=(other/torchrun {BAD}); "${{line[@]}}"',
+        f'export PYTHONPATH=$PWD; go() {{ "$@"; }}; go other/torchrun {BAD}',
+        f"export PYTHONPATH=$PWD BASH_ENV=/dev/null; echo 'torchrun {BAD}' >inner; bash inner",
         "accelerate launch --num_processes=many train.py",
         "tune run --nproc_per_node 2 lora_finetune_single_device --config x.yaml",
     ],
@@ -88,6 +92,11 @@ def test_a_bad_call_is_stopped_however_it_is_made(work, script):
         ("export PYTHONPATH=$PYTHONPATH:lib; torchrun train.py", {}),
         ("export PYTHONPATH=lib:$PYTHONPATH; torchrun train.py", {"PYTHONPATH": "/a:/b", "BASH_ENV": "$HOME/own.sh"}),
         ("PYTHONPATH=lib torchrun train.py", {}),
+        ("export PYTHONPATH=$PWD; torchrun $PYTHONPATH/train.py", {}),
+        ("PYTHONPATH=never-exported; torchrun train.py", {}),
+        ("set -u; export PYTHONPATH; true; PYTHONPATH=lib; torchrun train.py", {}),
+        ("true; PYTHONPATH=lib; torchrun train.py", {"PYTHONPATH": ""}),
+        ("set -a; A=1; torchrun train.py", {}),
     ],
 )
 def test_the_launcher_gets_what_it_would_have_got(work, script, env):
@@ -148,6 +157,37 @@ def test_other_commands_are_left_alone(work):
     assert "own hook" in plain.stdout
     assert (ours.returncode, ours.stdout) == (0, plain.stdout)
     assert ours.stderr.startswith(plain.stderr + "preflight: " + NONE_SEEN)
+
+
+@pytest.mark.parametrize("env", [{}, {"PYTHONPATH": "/usr", "BASH_ENV": "/dev/null"}])
+def test_the_script_sees_its_own_variables(work, env):
+    (work / "inner.sh").write_text('cd "$PYTHONPATH" && pwd\n')
+    (work / "show.py").write_text("import os; print(os.environ.get('PYTHONPATH'))\n")
+    script = """
+        set -eu
+        echo "${PYTHONPATH-unset} ${BASH_ENV-unset} $PATH"
+        env | grep -E '^(PYTHONPATH|BASH_ENV|PATH)=' | sort
+        python show.py
+        export PYTHONPATH=$PWD/bin
+        python show.py; (cd $PYTHONPATH; pwd)
+        name=PYTHONPATH; echo ${!name}; printenv $name
+        for folder in $PYTHONPATH; do echo $folder; done
+        mkdir -p $PYTHONPATH/made && echo $_
+        { echo kept; } >$PYTHONPATH/log; cat bin/log
+        sh inner.sh; bash inner.sh
+        inner() { local PYTHONPATH=other; python -V; echo $PYTHONPATH; }; inner; echo $PYTHONPATH
+        cat <<END
+        $PYTHONPATH\nEND
+        unset PYTHONPATH; PYTHONPATH=plain; python show.py; declare -p PYTHONPATH
+        RANDOM=1; echo $RANDOM; [[ ab =~ a(.) ]]; echo ${BASH_REMATCH[1]}; false || echo $?
+    """
+    ours, plain = (run(work, script, wrapped=wrapped, **env) for wrapped in (True, False))
+    assert plain.returncode == 0, plain.stderr
+    assert (ours.returncode, ours.stdout) == (0, plain.stdout), ours.stderr
+
+
+def test_another_shell_sees_its_own_pythonpath(work):
+    assert run(work, "cd $PYTHONPATH; pwd", shell="sh", PYTHONPATH="/usr").stdout == "/usr\n"
 
 
 def test_a_script_without_a_shebang_runs(work):

@@ -1,12 +1,14 @@
 """`preflight run --intercept`: runs a script so that each launcher that it calls is checked first.
 
 Every launcher is a Python program. So the script gets a `sitecustomize` on its PYTHONPATH, which sees each call
-however the shell made it, and no shell is parsed. `bash_env.sh` keeps it there when a script overwrites that variable.
+however the shell made it, and no shell is parsed. `bash_env.sh` puts it there only while the script isn't looking.
 """
 
 import contextlib
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,6 +16,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from preflight.files import read_if_possible
 from preflight.job.frameworks import training_commands
 from preflight.job.launchers import ALIASES, MODULES
 from preflight.watch.forwarding import SignalForwarder
@@ -21,6 +24,7 @@ from preflight.watch.signals import SignalQueue, die_of
 
 HERE = Path(__file__).resolve().parent
 PYTHONS = ("python", "python3", *(f"python3.{minor}" for minor in range(8, 16)))
+READS_PYTHONPATH = re.compile(r"\$\{?PYTHONPATH\b")
 LONGEST_SHEBANG = 127
 LINGER = 1.0  # seconds for a call that the script's last line put in the background
 NONE_SEEN = (
@@ -35,7 +39,7 @@ def intercept(words: Sequence[str], env: Mapping[str, str], forward: Sequence[st
     with tempfile.TemporaryDirectory(prefix="preflight-", ignore_cleanup_errors=True) as folder:
         commands = _commands()
         _write_shims(Path(folder, "bin"), [name for name in commands if "." not in name])
-        code = _run(words, {**env, **_variables(env, folder, commands, forward)}, queue)
+        code = _run(words, {**env, **_variables(env, folder, commands, forward), **_pythonpath(words, env)}, queue)
         until = time.monotonic() + LINGER * (code == 0)
         while not (seen := Path(folder, "seen").exists()) and time.monotonic() < until:
             time.sleep(0.02)
@@ -68,8 +72,21 @@ def _variables(
         "_PREFLIGHT_FOLDER": folder,
         "_PREFLIGHT_BASH_ENV": env.get("BASH_ENV", ""),
         "BASH_ENV": str(HERE / "bash_env.sh"),
-        "PYTHONPATH": f"{HERE}/hook:{env['PYTHONPATH']}" if env.get("PYTHONPATH") else f"{HERE}/hook/.",
+        "_PREFLIGHT_NAMES": " ".join(["python", *commands]),
     }
+
+
+def _pythonpath(words: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
+    """The hook's entry, for a shell that doesn't read `bash_env.sh`, unless the script would see it there."""
+    texts = [*words, *(read_if_possible(Path(shutil.which(word) or word)) for word in words)]
+    lines = (line for text in texts for line in text.splitlines())
+    if any(READS_PYTHONPATH.search(line) and "PYTHONPATH=" not in line for line in lines):
+        return {}
+    if env.get("PYTHONPATH"):
+        return {"PYTHONPATH": f"{HERE}/hook:{env['PYTHONPATH']}"}
+    if "PYTHONPATH" in env:  # it is empty, and would be given back as unset
+        return {}
+    return {"PYTHONPATH": f"{HERE}/hook/."}
 
 
 def _write_shims(folder: Path, names: Sequence[str]) -> None:

@@ -44,11 +44,26 @@ def unhook() -> str:
     folder, bash_env = (os.environ.pop(name, "") for name in ("_PREFLIGHT_FOLDER", "_PREFLIGHT_BASH_ENV"))
     if os.environ.get("BASH_ENV") != os.path.join(os.path.dirname(HERE), "bash_env.sh"):
         bash_env = os.environ.get("BASH_ENV", "")
-    for name, value in (("PYTHONPATH", own_pythonpath()), ("BASH_ENV", bash_env), (STATE, "")):
-        os.environ[name] = value
-        if not value:
+    put("PYTHONPATH", own_pythonpath())
+    put("BASH_ENV", bash_env)
+    for name in list(os.environ):
+        if name.startswith(("_PREFLIGHT_", "__preflight_")):  # the second are exported under `set -a`
             del os.environ[name]
     return folder
+
+
+def put(name: str, value: str) -> None:
+    """Set a variable, or remove it if the value is empty."""
+    if value:
+        os.environ[name] = value
+    else:
+        os.environ.pop(name, None)
+
+
+def may_start_a_launcher() -> bool:
+    """Whether this Python's arguments name one, as those of `poetry run torchrun` do."""
+    names = os.environ.get("_PREFLIGHT_NAMES", "").split()
+    return any(os.path.basename(word) in names for word in getattr(sys, "argv", [])[1:])
 
 
 def hand_over() -> None:
@@ -98,4 +113,7 @@ if __name__ == "sitecustomize":
         sys.stderr.write(
             f"preflight: this call goes unchecked, as preflight could not start ({type(error).__name__})\n"
         )
-    step_aside(own_pythonpath())
+    pythonpath = own_pythonpath()
+    if not may_start_a_launcher():
+        put("PYTHONPATH", pythonpath)
+    step_aside(pythonpath)
