@@ -5,29 +5,33 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from preflight import port_claim
 from preflight.facts.command import Command
 from preflight.facts.job import Job
 from preflight.facts.request import Options
 from preflight.findings import Finding, Status
 from preflight.inspection import Inspection, prepare
-from preflight.probes.port import SPARE_PORTS, first_free
+from preflight.probes.port import SPARE_PORTS, bind_error
 
-FIXABLE = ("port", "network")
 Words = tuple[str, ...]
+Change = tuple[Words, str]  # the new command, and a sentence on it
 
 
 def fixed(words: Sequence[str], options: Options) -> tuple[Words, list[str]]:
     """The command with each change that cures its finding, and a sentence on each."""
     current, changes = tuple(words), []
-    for id in filter(options.wants, FIXABLE):
+    for id, fix in (("port", _own_port), ("network", _right_variables)):
+        if not options.wants(id):
+            continue
         alone = replace(options, only=(id,), live=False, peers=False)
         inspection = prepare(current, alone)
-        for finding in _troubles(inspection):
-            if change := _change(finding, inspection):
-                if all(other.summary != finding.summary for other in _troubles(prepare(change[0], alone))):
-                    current = change[0]
-                    changes.append(f"{change[1]}, since {finding.summary}")
-                break
+        troubles = _troubles(inspection)
+        job = inspection.engine.known(Job)
+        if job is None or job.doubt or job.per_task:
+            continue
+        if change := fix(inspection, job, troubles):
+            current, sentence = change
+            changes.append(sentence)
     return current, changes
 
 
@@ -35,18 +39,38 @@ def _troubles(inspection: Inspection) -> list[Finding]:
     return [finding for finding in inspection.report().findings if finding.status in (Status.WARN, Status.FAIL)]
 
 
-def _change(finding: Finding, inspection: Inspection) -> tuple[Words, str] | None:
-    job, command = inspection.engine.known(Job), inspection.command
-    if job is None or job.doubt or job.per_task:
+def _own_port(inspection: Inspection, job: Job, troubles: list[Finding]) -> Change | None:
+    """Claim the job's port, or move the job if that is taken or claimed."""
+    if job.nnodes != 1 or not job.master_port:
         return None
-    if variables := finding.data.get("set"):
-        assignments = [f"{name}={value}" for name, value in variables.items()]
-        return _with_variables(command, assignments), f"setting {' '.join(assignments)}"
-    # At random, so that jobs which start together don't all move to the same port.
-    if "spare" in finding.data and job.nnodes == 1 and (port := first_free(random.sample(SPARE_PORTS, 100))):
-        moved = _with_port(command, job, port)
-        return (moved, f"using port {port}") if moved else None
-    return None
+    taken = [finding.summary for finding in troubles if "spare" in finding.data]
+    one_of_several_ranks = "RANK" in job.env  # started one by one, they must share the port
+    if not taken and (one_of_several_ranks or port_claim.claim(job.master_port)):
+        return None
+    reason = taken[0] if taken else f"another launch has claimed {job.master_port}"
+    free = (port for port in random.sample(SPARE_PORTS, 100) if not bind_error(port))
+    port = next(filter(port_claim.claim, free), None)
+    if not port or not (moved := _with_port(inspection.command, job, port)):
+        return None
+    again = prepare(moved, inspection.options)
+    if _troubles(again):
+        return None
+    moved_job = again.engine.known(Job)
+    if moved_job is None or moved_job.master_port != port:
+        return None
+    return moved, f"using port {port}, since {reason}"
+
+
+def _right_variables(inspection: Inspection, job: Job, troubles: list[Finding]) -> Change | None:
+    """Set the variables that the first such finding names, if that cures it."""
+    finding = next((finding for finding in troubles if finding.data.get("set")), None)
+    if finding is None:
+        return None
+    assignments = [f"{name}={value}" for name, value in finding.data["set"].items()]
+    changed = _with_variables(inspection.command, assignments)
+    if any(other.summary == finding.summary for other in _troubles(prepare(changed, inspection.options))):
+        return None
+    return changed, f"setting {' '.join(assignments)}, since {finding.summary}"
 
 
 def _with_variables(command: Command, assignments: list[str]) -> Words:

@@ -16,6 +16,8 @@ def pipe() -> list[int]:
 
 def tie(read_end: int, group: int, signal: int) -> None:
     """The group, which must hold `read_end`, gets the signal when the pipe's other end closes."""
+    if not hasattr(fcntl, "F_SETSIG"):  # only Linux has it; elsewhere, our exit handlers end the group
+        return
     fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)
     fcntl.fcntl(read_end, fcntl.F_SETSIG, signal)
     fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)

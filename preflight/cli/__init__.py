@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 
 COMMANDS = ("check", "run", "fit", "explain", "clean", "snapshot", "compare", "fleet", "list")
 SUPERVISED = ("check", "run", "fit", "snapshot", "list")
+PORTABLE = ("fit", "explain")  # the others need Linux
+ON_LINUX = sys.platform.startswith("linux")
 
 
 def main() -> NoReturn:
@@ -20,7 +22,9 @@ def main() -> NoReturn:
     try:
         if os.getpid() == 1 and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:  # the kernel would drop it
             signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
-        if name in SUPERVISED:
+        if not ON_LINUX:  # no worker: after a fork, the system libraries of macOS may crash
+            _refuse_unless_portable(name, arguments)
+        elif name in SUPERVISED:
             _supervised(name, arguments)
         _dispatch(name, arguments)
     except KeyboardInterrupt:  # die of the signal itself, so that a shell's loop stops too
@@ -31,6 +35,18 @@ def main() -> NoReturn:
         os._exit(128 + signal.SIGINT)  # a container's first process survives that
 
 
+def _refuse_unless_portable(name: str, arguments: Sequence[str]) -> None:
+    """Exit as for misuse if this command needs Linux. Its help is still shown."""
+    if not name or name in PORTABLE or list(arguments) in (["-h"], ["--help"]):
+        return
+    from preflight.cli import launching, trouble
+
+    if name == "run" and launching.disabled():
+        trouble.launch_unchecked(arguments)
+    message = f"{name} needs Linux: run it on the job's machine. Here, `preflight fit` and `preflight explain` work."
+    trouble.after_misuse(message, name, arguments)
+
+
 def _supervised(name: str, arguments: Sequence[str]) -> None:
     """Returns only where no worker can be had."""
     from preflight.cli import launching, trouble
@@ -38,12 +54,18 @@ def _supervised(name: str, arguments: Sequence[str]) -> None:
 
     if name == "run" and launching.disabled():
         trouble.launch_unchecked(arguments)
+    if name == "run":
+        from preflight import port_claim
+
+        port_claim.prepare()
     try:
         kind, *details = supervise(lambda: _dispatch(name, arguments), trouble.patience(arguments))
     except Lost as lost:
         kind, *details = _recover(str(lost), name, arguments)
     if kind == "exit":
         os._exit(details[0])
+    if name == "run":
+        port_claim.hand_to_job()
     if kind != "unsupervised":
         getattr(launching, kind)(*details)
 

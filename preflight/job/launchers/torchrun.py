@@ -185,7 +185,7 @@ def _ranks(text: str, context: Context) -> int | None:
             fix="Check CUDA_VISIBLE_DEVICES and the container's --gpus, or give a number:\n  --nproc_per_node=1",
         )
     if text in ("cpu", "auto"):
-        return len(os.sched_getaffinity(0)) if context.hostname else None
+        return len(os.sched_getaffinity(0)) if context.hostname and hasattr(os, "sched_getaffinity") else None
     if text in ("xpu", "npu", "mlu", "musa", "hpu"):
         return None
     try:
