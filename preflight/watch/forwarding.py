@@ -71,9 +71,10 @@ class SignalForwarder:
     def _receive(self) -> None:
         for number in self._queue.read():
             self._notify(number)
-            if number in SUSPENDING:
+            if number in SUSPENDING:  # a stop and SIGCONT each cancel the other on its way, as in the kernel
                 self._suspending = number
-            if number == signal.SIGCONT:  # it cancels a stop that is still on its way, as in the kernel
+                self._undecided = [each for each in self._undecided if each.number != signal.SIGCONT]
+            if number == signal.SIGCONT:
                 self._suspending = None
                 self._undecided = [each for each in self._undecided if each.number not in SUSPENDING]
             if number in PASSED_ON:
