@@ -32,18 +32,27 @@ def _command_line(pid: int) -> list[str]:
 
 
 class SignalForwarder:
-    """Make it as soon as the job has started. `notify` hears of each signal that we get, before the job does."""
+    """Make it as soon as the job has started. `notify` hears of each signal that we get, before the job does.
 
-    def __init__(self, pid: int, queue: SignalQueue, notify: Callable[[int], None] = lambda _: None) -> None:
+    A job that is ready for signals at once, as a shell is, needs a `detector` that was made before it.
+    """
+
+    def __init__(
+        self,
+        pid: int,
+        queue: SignalQueue,
+        notify: Callable[[int], None] = lambda _: None,
+        detector: GroupSignalDetector | None = None,
+    ) -> None:
         self._pid = pid
         self._queue = queue
         self._notify = notify
         self._undecided: list[Received] = []
         self._reached_group: dict[int, float] = {}  # when each signal last did
         self._suspending: int | None = None  # the signal that asked us to stop, until SIGCONT
-        self._detector: GroupSignalDetector | None = None
+        self._detector = detector
         with contextlib.suppress(OSError):  # without it, every signal counts as sent to us alone
-            self._detector = GroupSignalDetector(_command_line(pid))
+            self._detector = detector or GroupSignalDetector(_command_line(pid))
 
     def wait(self) -> int:
         """Wait for the job's end. Returns its exit code, negative for a signal."""
