@@ -1,6 +1,7 @@
 """For `peers`: what is not the same on every node."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from preflight.facts.peers import Node
 from preflight.findings import Finding, flagged
@@ -41,12 +42,21 @@ def differences(nodes: Sequence[Node]) -> Iterator[Finding]:
         more = f" So does {listing(list(splits)[1:], 5)}." if len(splits) > 1 else ""
         yield flagged(
             f"{name} differs on {names(odd, 2)}: {shorten(others[0][0], 20)}, not {shorten(usual, 20)}",
-            certain=subject == "rendezvous" or strict,
+            certain=strict or (subject == "rendezvous" and not _only_elastic_ranges(splits)),
             cause=f"{name} differs: {values}.{more} {consequence}",
             fix=f"Make {listing(splits, 5)} the same on every node.",
             fault="job" if subject in ("rendezvous", "job") else "environment",
             data={"differs": list(splits), "nodes": [node.name for node in odd]},
         )
+
+
+def _only_elastic_ranges(splits: Mapping[str, Iterable[str]]) -> bool:
+    """Whether the nodes differ only in their MIN:MAX, and some number of nodes suits them all."""
+    if list(splits) != ["the number of nodes"]:
+        return False
+    ranges = [re.fullmatch(r"(\d+):(\d+)", value) for value in splits["the number of nodes"]]
+    bounds = [(int(found[1]), int(found[2])) for found in ranges if found]
+    return len(bounds) == len(ranges) and max(low for low, _ in bounds) <= min(high for _, high in bounds)
 
 
 def _split(nodes: Iterable[Node], subject: str, name: str) -> dict[str, list[Node]]:

@@ -28,6 +28,7 @@ class Scene(NamedTuple):
     xids: Xids
     spot: bool  # there is no job
     talking: bool  # ranks will talk through NCCL
+    mps: bool = False  # the job may point itself to an MPS server
 
 
 def unreachable(gpu: Gpu, scene: Scene) -> Finding | None:
@@ -78,7 +79,7 @@ def compute_mode(gpu: Gpu, scene: Scene) -> Finding | None:
     fix = f"An admin changes the mode with:\n  sudo nvidia-smi -c DEFAULT -i {gpu.index}"
     if gpu.compute_mode == PROHIBITED:
         return flagged("compute mode is Prohibited", certain=not scene.spot, cause=cause, fix=fix, fault="node")
-    if gpu.compute_mode == EXCLUSIVE and gpu.users and not gpu.mps and not scene.spot:
+    if gpu.compute_mode == EXCLUSIVE and gpu.users and not (gpu.mps or scene.mps or scene.spot):
         summary = f"in exclusive mode, and held by pid {listing(user.pid for user in gpu.users)}"
         return failed(summary, cause=cause, fix=f"Wait with --wait 30m. {fix}", fault="environment", transient=True)
     return None

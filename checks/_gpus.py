@@ -6,20 +6,24 @@ from dataclasses import replace
 from preflight.facts.cuda import CudaDriver
 from preflight.facts.gpus import Gpu, Gpus
 from preflight.facts.job import Job
+from preflight.facts.network import uses_gloo
 from preflight.facts.rehearsal import Rehearsal
 from preflight.facts.script import Script
-from preflight.findings import Finding, Status
+from preflight.findings import Finding, Status, unknown
 from preflight.text import listing
 
+DEVICES = "CUDA_VISIBLE_DEVICES"
 NO_DEVICE = 100  # cuInit under a CUDA_VISIBLE_DEVICES that shows none
 
 
 def uses_gpus(job: Job | None, script: Script | None) -> bool:
-    """A spot check stands for any job that may come."""
+    """Whether the job may use NVIDIA GPUs. A spot check stands for any job that may come."""
     if job is None:
         return True
-    hidden = job.env.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not (job.on_cpu or hidden or (script and script.cpu_only))
+    devices = job.env.get(DEVICES)
+    if script:
+        devices = script.environment.get(DEVICES, devices)
+    return not (job.on_cpu or job.accelerator or devices in ("", "-1") or (script and script.cpu_only))
 
 
 def uses_nccl(job: Job | None, script: Script | None) -> bool:
@@ -27,9 +31,26 @@ def uses_nccl(job: Job | None, script: Script | None) -> bool:
     return job is None or (uses_gpus(job, script) and job.distributed and not without)
 
 
+def surely_uses_nccl(job: Job | None, script: Script | None) -> bool:
+    """Whether a fault of NCCL's must stop the job. A flag such as `--backend gloo` may turn it away from NCCL."""
+    return job is not None and uses_nccl(job, script) and not uses_gloo(job, None)
+
+
+def not_read(accelerator: str) -> Finding:
+    return unknown(f"{accelerator} are not checked", data={"accelerator": accelerator})
+
+
 def may_set(script: Script | None, *prefixes: str) -> bool:
     """Whether the script changes such a variable itself, after we have looked."""
-    return script is not None and any(name.startswith(prefixes) for name in script.environment)
+    if script is None:
+        return False
+    return script.sets_any_variable or any(name.startswith(prefixes) for name in script.environment)
+
+
+def may_choose_gpus(job: Job, script: Script | None) -> bool:
+    """Whether the script may take other GPUs than the first visible ones."""
+    lone_loop = job.nproc_per_node == 1 and script is not None and not script.uses_accelerate  # as with "cuda:3"
+    return lone_loop or may_set(script, DEVICES, "CUDA_DEVICE_ORDER")
 
 
 def judged_gpus(gpus: Gpus, job: Job | None, script: Script | None) -> tuple[tuple[Gpu, ...], bool]:
@@ -38,10 +59,12 @@ def judged_gpus(gpus: Gpus, job: Job | None, script: Script | None) -> tuple[tup
         return gpus.devices, True
     if job.per_task or job.nproc_per_node is None:
         visible = gpus.visible_to(job)
-        return visible, len(visible) == 1
+        return visible, len(visible) == 1 and not may_set(script, DEVICES)
     used = gpus.used_by(job)
-    settled = gpus.order_known(job.env) or len(used) == len(gpus.devices)
-    return used, settled and not may_set(script, "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+    if len(used) == len(gpus.devices):
+        return used, True
+    no_choice = len(used) == len(gpus.visible_to(job)) and not may_set(script, DEVICES, "CUDA_DEVICE_ORDER")
+    return used, gpus.order_known(job.env) and (no_choice or not may_choose_gpus(job, script))
 
 
 def served_cuda(gpus: Gpus, cuda: CudaDriver | None) -> tuple[int, int] | None:

@@ -1,8 +1,9 @@
 """For `peers`: the directions between nodes that are broken, by their cause."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 
-from preflight.facts.peers import Endpoint, Link, Peers
+from preflight.facts.peers import Endpoint, Link, Node, Peers
 from preflight.facts.rehearsal import VARIABLES, Rehearsal
 from preflight.findings import Finding, flagged
 from preflight.text import listing, quote
@@ -12,20 +13,45 @@ from ._nodes import grouped
 
 def broken_links(peers: Peers, rehearsal: Rehearsal | None) -> Iterator[Finding]:
     for (purpose, needed, wrong), links in grouped(peers.broken, _kind).items():
-        # A backend opens only some directions, so it may get by without these.
         proved = bool(rehearsal and rehearsal.proves(purpose, between_nodes=True))
+        fatal = _failed_for_real(rehearsal, purpose) or any(_surely_opened(link, peers) for link in links)
         summary, cause, fix = (_unnamed if purpose == "store" else _misplaced if wrong else _blocked)(links, peers)
         directions = [{"from": link.source, "to": link.target, "obstacle": link.obstacle} for link in links]
+        if proved:
+            cause += " The rehearsal got by all the same."
+        elif not needed:
+            cause += " The job is not seen to connect this way, so it may not matter."
+        elif not fatal:
+            cause += f" But {purpose} opens only some directions, and may get by: --live settles that."
         yield flagged(
             summary,
-            certain=needed and not proved,
-            cause=cause
-            + (" The rehearsal got by all the same." if proved else "")
-            + ("" if needed else " The job is not seen to connect this way, so it may not matter."),
+            certain=needed and fatal and not proved,
+            cause=cause,
             fix=fix,
             fault="environment",
             data={"broken": directions},
         )
+
+
+def _failed_for_real(rehearsal: Rehearsal | None, purpose: str) -> bool:
+    return bool(rehearsal and rehearsal.backend == purpose and rehearsal.spanned_nodes and not rehearsal.passed)
+
+
+def _surely_opened(link: Link, peers: Peers) -> bool:
+    """Whether the job can't do without this direction."""
+    purpose = link.endpoint.purpose
+    if purpose == "gloo":  # one connection joins each pair of ranks, and either may open it
+        reverse = (link.target, link.source, purpose)
+        return any((other.source, other.target, other.endpoint.purpose) == reverse for other in peers.broken)
+    if purpose == "nccl":  # every rank talks with the first, both ways, and calls the next [bootstrap.cc]
+        order = [node.name for node in sorted(peers.roster.nodes if peers.roster else (), key=_place)]
+        return order[0] in (link.source, link.target) or (link.source, link.target) in pairwise(order)
+    return True
+
+
+def _place(node: Node) -> tuple[int, list[str]]:
+    """Orders the nodes as their launcher will: by node rank, or under c10d by the name that each gives it."""
+    return node.rank or 0, [each.address for each in node.endpoints if each.purpose == "store"]
 
 
 def _kind(link: Link) -> tuple[str, bool, bool]:

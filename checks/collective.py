@@ -12,6 +12,7 @@ from preflight.text import count, listing, quote
 
 STALLED = 3.0  # seconds without progress; below this the ranks merely ran out of time
 HUNG = {"nccl": 20.0, "gloo": 10.0}  # from here on it is no slow start
+SLOW_STAGES = ("start", "device")  # a healthy driver or file system can hold these up for longer than we wait
 HUNG_PER_RANK = 0.1  # a larger group takes longer to set up
 SLOW_TIMES = 2.0  # a slow rank takes this many times its like's median
 SLOW_SECONDS = {"nccl": 0.02, "gloo": 0.25}  # and this much more: a busy CPU delays a healthy rank too
@@ -72,7 +73,7 @@ def _failure(rehearsal: Rehearsal, blocked: bool) -> Finding:
         data |= {"remedy": _setting(last.remedy), "bus_bandwidth": round(last.bus_bandwidth)}
     return flagged(
         summary,
-        certain=not rehearsal.doubt and (bool(error) or stalled >= hung),
+        certain=not rehearsal.doubt and (bool(error) or (stalled >= hung and stage not in SLOW_STAGES)),
         cause=f"{cause} {rehearsal.doubt}".strip(),
         fix=_fix(rehearsal, error),
         fault="environment",

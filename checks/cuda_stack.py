@@ -8,11 +8,11 @@ from preflight.facts.job import Job
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.script import Script
 from preflight.facts.training import Training
-from preflight.findings import Finding, failed, flagged, passed, skipped
+from preflight.findings import Finding, flagged, passed, skipped
 from preflight.plugins import check
 from preflight.text import count, dotted, listing, quote
 
-from ._gpus import judged_gpus, named, served_cuda, uses_gpus
+from ._gpus import judged_gpus, named, not_read, served_cuda, uses_gpus
 
 OLDEST_DRIVER = {11: "450.80.02", 12: "525.60.13", 13: "580"}  # by CUDA major [NVIDIA, CUDA Compatibility]
 WRONG_LIBCUDA = {  # cuda.h
@@ -30,9 +30,11 @@ def right_libcuda(
     """The driver, torch's CUDA and its compiled code fit the GPUs, and DeepSpeed can compile."""
     if not gpus.devices or not uses_gpus(job, script) or (job and torch and not torch.cuda):
         return
+    same_search_path = not (job and "$LD_LIBRARY_PATH" in job.sources)  # a launcher's file may give the ranks another
     if cuda.version is None:
-        yield failed(
+        yield flagged(
             "libcuda.so.1 is not installed here",
+            certain=same_search_path,
             cause="The job would find no GPU, though nvidia-smi works.",
             fix="On a bare host, an admin installs the driver's CUDA libraries. Start a container with:\n"
             "  -e NVIDIA_DRIVER_CAPABILITIES=compute,utility",
@@ -40,8 +42,9 @@ def right_libcuda(
         )
     elif cuda.error in WRONG_LIBCUDA:
         folder = quote((cuda.path or "").rpartition("/")[0] or "its folder")
-        yield failed(
+        yield flagged(
             f"the wrong libcuda is loaded: CUDA error {cuda.error}",
+            certain=same_search_path,
             cause=f"{cuda.path or 'libcuda.so.1'} {WRONG_LIBCUDA[cuda.error]}, so torch would find no GPU.",
             fix=f"Take {folder} out of LD_LIBRARY_PATH and /etc/ld.so.conf.d, so that the library of driver "
             f"{gpus.driver} is found. The candidates:\n  echo $LD_LIBRARY_PATH; ldconfig -p | grep libcuda.so",
@@ -67,7 +70,7 @@ def driver_serves_torch(
     needed = OLDEST_DRIVER.get(torch.cuda[0], f"for CUDA {torch.cuda[0]}")
     yield flagged(
         f"torch needs driver {needed} or newer, not {gpus.driver}",
-        certain=not python.may_change,
+        certain=cuda is not None and not python.may_change,  # a libcuda that we didn't hear may be a newer one
         cause=f"The job's torch {torch.version} is built for CUDA {dotted(torch.cuda)}, and this driver serves up to "
         f'{dotted(served)}. It would say "The NVIDIA driver on your system is too old" and find no GPU.',
         fix=f"{_reinstall(python, gpus.devices, served)}\nOr an admin upgrades the driver. On data-centre GPUs, "
@@ -88,6 +91,7 @@ def torch_has_code(
         return
     major, minor = capability = without[0].capability or (0, 0)
     compilable = kernels.compilable(capability)
+    sure |= not any(gpu.capability is None or kernels.native(gpu.capability, torch.cuda) for gpu in gpus.devices)
     effect = (
         "The driver must first compile every kernel from PTX, which takes minutes and may fail."
         if compilable
@@ -110,6 +114,9 @@ def torch_sees_gpus(
 ) -> Iterator[Finding]:
     """A CPU build of torch on a GPU machine is a mistake, unless the job asks for the CPU."""
     visible = gpus.visible_to(job) if job else gpus.devices
+    if job and job.accelerator:
+        yield not_read(job.accelerator)
+        return
     if torch.cuda:
         return
     if not torch.cpu_only or not visible or not uses_gpus(job, script):

@@ -40,7 +40,7 @@ def ops_can_compile(
         training.uses_trainer and not python.may_change and not may_set(script, "CUDA_", "PATH", "DS_", "CXX", "TORCH_")
     )
     problems = [*_toolkit(build, torch.cuda or (0, 0), job, sure), *_tools(build, python, sure), *_locks(build, sure)]
-    yield from problems or ([passed(f"DeepSpeed can compile {listing(build.ops)}")] if build.ops else [])
+    yield from problems or ([passed(f"DeepSpeed has the tools to compile {listing(build.ops)}")] if build.ops else [])
 
 
 def _toolkit(build: OpBuild, wanted: tuple[int, int], job: Job, sure: bool) -> Iterator[Finding]:

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+from preflight.facts.accelerators import other_accelerator
 from preflight.facts.gpus import Gpus
+from preflight.facts.host import GpuShare, Host
 from preflight.facts.job import Job
 from preflight.facts.network import uses_gloo
-from preflight.facts.python import Torch
+from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.request import Options
 from preflight.facts.script import Script
 from preflight.facts.training import Training
@@ -13,35 +15,92 @@ from preflight.findings import Finding, failed, flagged, passed, skipped, unknow
 from preflight.plugins import check
 from preflight.text import count, quote
 
-DEVICES = "CUDA_VISIBLE_DEVICES"
+from ._gpus import DEVICES, may_set, not_read
 
 
 @check("gpu-count")
 def enough_gpus(
-    job: Job | None, gpus: Gpus, options: Options, torch: Torch | None, training: Training | None, script: Script | None
+    job: Job | None,
+    gpus: Gpus,
+    options: Options,
+    host: Host | None,
+    python: PythonEnv | None,
+    torch: Torch | None,
+    training: Training | None,
+    script: Script | None,
 ) -> Iterator[Finding]:
     """Each rank needs a GPU of its own."""
     present = len(gpus.devices)
-    if options.expect_gpus and present < options.expect_gpus:
+    share = _share(host, job)
+    accelerator = job.accelerator if job else None
+    if job is None and not present:
+        accelerator = gpus.other or other_accelerator(python, torch, gpus)
+    expected = 0 if gpus.other else _must_be_seen(options.expect_gpus or 0, share, gpus)
+    if accelerator:
+        yield not_read(accelerator)
+    elif present < expected:
         yield failed(
-            f"{count(present, 'GPU')} found, but {options.expect_gpus} are expected",
+            f"{count(present, 'GPU')} found, but {expected} are expected",
             cause="A GPU has dropped off the bus, or isn't passed into this container or job.",
             fix="Compare the driver's list with the hardware's:\n  nvidia-smi -L; lspci -d 10de:",
             fault="node",
-            data={"gpus": present, "expected": options.expect_gpus},
+            data={"gpus": present, "expected": expected},
+        )
+    elif job is None and share and present < (options.expect_gpus or 0):
+        yield unknown(
+            f"this {share.owner} sees {count(present, 'GPU')}; the node's {options.expect_gpus} were not counted",
+            fix=f"run it outside the {share.owner}",
+            data={"gpus": present},
         )
     elif job is None:
         yield passed(count(present, "GPU"), data={"gpus": present}) if present else skipped("no NVIDIA GPU")
-    elif not present and torch and not torch.cuda and not torch.cpu_only:
-        yield unknown(f"torch {torch.version} is not for NVIDIA GPUs, and only those are read")
     elif job.on_cpu:
         yield passed(
             ("the job asks for" if present else "no NVIDIA GPU: the job runs on") + " the CPU, over gloo", notable=True
         )
     elif job.nproc_per_node is None:
         yield unknown("the number of ranks was not seen", fix="pass --nproc-per-node")
+    elif script and DEVICES in script.environment and job.nproc_per_node <= present:
+        yield _chosen_by_script(job, job.nproc_per_node, gpus, script)
     else:
         yield _compare(job, job.nproc_per_node, gpus, training, script)
+
+
+def _share(host: Host | None, job: Job | None) -> GpuShare | None:
+    """The part of the node that we were given. A pod that asks for all GPUs and runs no job is a health check."""
+    share = host.gpu_share if host else None
+    if share and share.asked_for_all and job is None:
+        return None
+    return share
+
+
+def _must_be_seen(on_node: int, share: GpuShare | None, gpus: Gpus) -> int:
+    """How many GPUs a healthy node shows us, of those that --expect-gpus says it has."""
+    if share is None:
+        return on_node
+    if share.granted is None or any(gpu.mig for gpu in gpus.devices):  # a grant counts MIG instances
+        return 0
+    return min(on_node, share.granted)
+
+
+def _chosen_by_script(job: Job, ranks: int, gpus: Gpus, script: Script) -> Finding:
+    """The node has enough GPUs, and the script overwrites the list of those that are visible."""
+    wanted = script.environment[DEVICES]
+    if wanted is None:
+        return passed(f"{count(ranks, 'rank')} on a node of {count(len(gpus.devices), 'GPU')}; the script picks them")
+    visible = len(gpus.visible({**job.env, DEVICES: wanted}))
+    data = {"ranks": ranks, "visible": visible, "gpus": len(gpus.devices)}
+    if ranks <= visible or (job.per_task and visible):
+        return passed(f"{count(ranks, 'rank')} on the script's {count(visible, 'GPU')}", data=data)
+    if wanted in ("", "-1"):
+        return passed("the script hides the GPUs", data=data, notable=True)
+    return warned(
+        f"{count(ranks, 'rank')}, but the script leaves {count(visible, 'GPU')} visible",
+        cause=f"It sets {DEVICES}={quote(wanted)}. Unless CUDA has started by then, ranks would find no GPU of "
+        "their own.",
+        fix=f"Remove that line from {script.path.name}, and choose the GPUs in the launch command.",
+        data=data,
+    )
 
 
 @check("gpu-count")
@@ -78,7 +137,10 @@ def _compare(job: Job, ranks: int, gpus: Gpus, training: Training | None, script
             fixes.insert(0 if ranks <= present else 1, f"Name each GPU once, by its number:\n  {named}")
         elif ranks <= present and "SLURM_JOB_ID" not in job.env:  # Slurm's list is all that the job was given
             fixes.append(f"{'Or give' if fixes else 'Give'} the job more GPUs:\n  {named}")
-    if not present:
+    if gpus.other:
+        causes.append(f"This node has {gpus.other}, which the job's torch is not built for.")
+        fixes.append(f"Install torch's build for {gpus.other}.")
+    elif not present:
         fixes.append(
             "Ask for GPUs where the container or the job is started:\n  docker run --gpus all ...\n  srun --gres=gpu:"
             + f"{ranks} ..."
@@ -86,9 +148,10 @@ def _compare(job: Job, ranks: int, gpus: Gpus, training: Training | None, script
     needs_gpu = bool(training and training.certain("strategy") and training.strategy != "ddp")
     needs_gpu |= bool(training and training.certain("precision") and training.precision != "fp32")
     seen = "no GPU is" if not visible else "only 1 GPU is" if visible == 1 else f"only {visible} GPUs are"
+    may_see_more = ranks <= sum(len(gpu.instances) or 1 for gpu in gpus.devices) and may_set(script, DEVICES)
     return flagged(
         f"{count(ranks, 'rank')}, but {seen} visible",
-        certain=(bool(visible) or needs_gpu) and not _may_share(job, script),
+        certain=(bool(visible) or needs_gpu) and not may_see_more and not _may_share(job, script),
         cause=" ".join(causes),
         fix="\n".join([*fixes, *_notes(job)]) or "Start fewer ranks.",
         fault="job" if visible else "environment",

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from preflight.facts.cuda import CudaDriver
 from preflight.facts.gpus import MISMATCH, NOT_LOADED, NVML_UNKNOWN, Driver, Gpu, Xids
+from preflight.facts.host import Host
 from preflight.facts.job import Job
 from preflight.facts.python import Torch
 from preflight.facts.request import Options
@@ -14,7 +15,7 @@ from preflight.plugins import check
 from preflight.text import count
 
 from ._gpu_faults import RULES, Scene
-from ._gpus import judged_gpus, named, uses_gpus, uses_nccl
+from ._gpus import judged_gpus, named, not_read, surely_uses_nccl, uses_gpus, uses_nccl
 
 NOT_READY, CUDA_UNKNOWN = 802, 999  # cuda.h
 NOT_THE_NODES = {None, 0, 34, 35, 100, 101, 803, 804}  # cuda-stack and gpu-count judge these
@@ -33,15 +34,18 @@ def healthy_gpus(
     script: Script | None,
 ) -> Iterator[Finding]:
     """The driver answers, and the job's GPUs have no faults."""
-    if not uses_gpus(job, script) or (job and torch and not torch.cuda):
+    if accelerator := job.accelerator if job else driver.gpus.other:
+        yield not_read(accelerator)
+    elif not uses_gpus(job, script) or (job and torch and not torch.cuda):
         yield skipped("the job uses no NVIDIA GPU")
     elif driver.problem:
-        yield _broken_driver(driver, cuda, needs_nvml=job is not None and uses_nccl(job, script))
+        yield _broken_driver(driver, cuda, needs_nvml=surely_uses_nccl(job, script))
     elif not driver.gpus.devices:
         yield _no_driver(driver) if driver.cards else skipped("there is no NVIDIA GPU")
     else:
         own, sure = judged_gpus(driver.gpus, job, script)
-        scene = Scene(driver.gpus, xids or Xids(), spot=job is None, talking=uses_nccl(job, script))
+        mps = bool(script and "CUDA_MPS_PIPE_DIRECTORY" in script.environment)
+        scene = Scene(driver.gpus, xids or Xids(), spot=job is None, talking=uses_nccl(job, script), mps=mps)
         problems = [_weighed(finding, sure) for finding in _faults(own, scene, job)]
         others = [gpu for gpu in driver.gpus.devices if gpu.index not in {each.index for each in own}]
         problems += [_weighed(finding, False) for finding in _faults([gpu for gpu in others if gpu.lost], scene, None)]
@@ -50,14 +54,19 @@ def healthy_gpus(
             problems += _cuda_start(own, cuda, sure and set(tried) <= set(own))
         notes = [f"Not this job's: {finding.summary}" for finding in _faults(others, scene, None)]
         notes += [] if xids else ["The kernel's log was not readable, so past Xid errors were not seen."]
-        summary = f"no faults on {count(len(own), 'GPU')}, driver {driver.gpus.driver}"
+        if odd := [gpu for gpu in own if gpu.fabric_state == FABRIC_COMPLETE and gpu.fabric_status]:
+            notes.append(f"The fabric of {named(odd)} is complete with an error status, as on some working nodes.")
+        summary = f"driver {driver.gpus.driver} reports no fault on {count(len(own), 'GPU')}"
         yield from problems or [passed(summary, notes=tuple(notes)) if own else skipped("the job sees no GPU")]
 
 
 @check("gpu-health")
-def expected_driver(driver: Driver, options: Options) -> Iterator[Finding]:
+def expected_driver(driver: Driver, options: Options, host: Host | None) -> Iterator[Finding]:
     """The driver is the one that --expect-driver names."""
     wanted, found = options.expect_driver, driver.gpus.driver
+    given_no_gpu = not found and host is not None and host.gpu_share is not None  # so it gets no driver either
+    if driver.gpus.other or given_no_gpu:
+        return
     if wanted and not driver.problem and not f"{found}.".startswith(f"{wanted.rstrip('.')}."):
         yield failed(
             f"the driver is {found or 'missing'}, not {wanted}",
@@ -155,12 +164,11 @@ def _no_driver(driver: Driver) -> Finding:
 def _cuda_start(gpus: tuple[Gpu, ...], cuda: CudaDriver | None, sure: bool) -> Iterator[Finding]:
     error = cuda.error if cuda else None
     waiting = [gpu for gpu in gpus if gpu.fabric_state in (FABRIC_NOT_STARTED, FABRIC_STARTING)]
-    refused = [gpu for gpu in gpus if gpu.fabric_state == FABRIC_COMPLETE and gpu.fabric_status]
-    if error == NOT_READY or waiting or refused:
+    if error == NOT_READY or waiting:  # only cuInit's own word is certain
         starting = any(gpu.fabric_state == FABRIC_STARTING for gpu in gpus)
         yield flagged(
-            "the NVSwitch fabric is not ready" + (f" for {named(waiting + refused)}" if waiting or refused else ""),
-            certain=not starting and (error == NOT_READY or (sure and error != 0)),
+            "the NVSwitch fabric is not ready" + (f" for {named(waiting)}" if waiting else ""),
+            certain=error == NOT_READY and not starting,
             cause='Ranks would stop with CUDA error 802, "system not yet initialized", though nvidia-smi works. '
             "Fabric Manager must run on the host, in exactly the driver's version.",
             fix="An admin runs, on the host:\n  sudo systemctl restart nvidia-fabricmanager",

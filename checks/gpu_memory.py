@@ -7,6 +7,7 @@ from preflight.facts.gpus import Gpu, Gpus
 from preflight.facts.host import HostMemory
 from preflight.facts.job import Job
 from preflight.facts.processes import GpuHolders, Leftover, Processes
+from preflight.facts.script import Script
 from preflight.facts.training import Source
 from preflight.facts.workload import Workload
 from preflight.findings import Finding, Status, flagged, passed, skipped, unknown, warned
@@ -30,6 +31,7 @@ from preflight.memory.unmodelled import has_gpu_floor
 from preflight.plugins import check
 from preflight.text import count, listing, size
 
+from ._gpus import DEVICES, may_set, not_read
 from ._memory import figures, needs, not_modelled, resting_on, settling, smallest_change, undecided
 
 MORE = "`preflight fit` shows the whole breakdown."
@@ -47,10 +49,14 @@ def ranks_fit(
     memory: HostMemory | None,
     holders: GpuHolders | None,
     processes: Processes | None,
+    script: Script | None,
 ) -> Iterator[Finding]:
     """Each rank's peak must fit in what its GPU has free."""
     if job.on_cpu:
         yield skipped("the job runs on the CPU")
+        return
+    if job.accelerator:
+        yield not_read(job.accelerator)
         return
     notes = list(assumptions(workload))
     if (usable := without_file_cache(gpus)) != gpus:
@@ -63,7 +69,7 @@ def ranks_fit(
     need, free = gpu_need(workload), free_of(used[0])
     status = need.free.within(free)
     when_idle = min(gpu.total or 0 if _held(gpu) else free_of(gpu) for gpu in used)
-    escape = _way_out(job, workload, gpus, used, memory, need.free.low) if status is Status.FAIL else ""
+    escape = _way_out(job, script, workload, gpus, used, memory, need.free.low) if status is Status.FAIL else ""
     surely_too_large = status is Status.FAIL and has_gpu_floor(workload.training)
     if not surely_too_large and (gap := not_modelled(workload, "gpu")):
         finding = gap
@@ -109,7 +115,13 @@ def _held(gpu: Gpu) -> bool:
 
 
 def _way_out(
-    job: Job, workload: Workload, gpus: Gpus, used: Sequence[Gpu], memory: HostMemory | None, need: int
+    job: Job,
+    script: Script | None,
+    workload: Workload,
+    gpus: Gpus,
+    used: Sequence[Gpu],
+    memory: HostMemory | None,
+    need: int,
 ) -> str:
     """Say how a rank that needs more than its GPU has free might still run. Empty if it can't."""
     training, visible = workload.training, gpus.visible_to(job)
@@ -124,6 +136,8 @@ def _way_out(
     enough_have_room = sum(free_of(gpu) >= need for gpu in gpus.devices) >= len(used)
     if enough_have_room and not gpus.order_known(job.env):
         return "Among GPUs of several models, CUDA may give it another."
+    if enough_have_room and may_set(script, DEVICES):
+        return f"The script may set {DEVICES} to other GPUs, which have room."
     picks_its_gpu = workload.ranks == 1 and not (training.uses_trainer or job.framework or workload.described)
     if picks_its_gpu and any(free_of(gpu) >= need for gpu in visible):
         return "The script may pick another GPU, which has room."

@@ -12,7 +12,7 @@ from preflight.findings import Finding, flagged, passed, skipped, warned
 from preflight.plugins import check
 from preflight.text import count, listing, quote
 
-from ._gpus import may_set, overruled, proven, uses_nccl
+from ._gpus import may_set, not_read, overruled, proven, surely_uses_nccl, uses_nccl
 from ._rdma import in_use, selected, turned_off, wanted
 
 SOCKETS = "NCCL would fall back to TCP without a word, which is far slower."
@@ -24,12 +24,14 @@ def ports_are_up(
 ) -> Iterator[Finding]:
     """The ports that NCCL is told to use are there and active."""
     used = in_use(rdma, settings)
-    if not uses_nccl(job, script):
+    if job and job.accelerator and job.nnodes > 1:
+        yield not_read(job.accelerator)
+    elif not uses_nccl(job, script):
         yield skipped("no ranks talk through NCCL")
     elif settings.values.get("NCCL_NET", "").lower() == "ib" and not used:
         finding = flagged(
             "NCCL_NET=IB, but NCCL has no active port",
-            certain=job is not None and not may_set(script, "NCCL_"),
+            certain=surely_uses_nccl(job, script) and not may_set(script, "NCCL_"),
             cause='It would stop with "network IB not found", on one node too.',
             fix="  unset NCCL_NET",
             fault="environment",

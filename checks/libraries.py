@@ -27,6 +27,7 @@ DROPPED = (
     Dropped("torch", (2, 4), (0, 14, 4), "_get_socket_with_port"),
     Dropped("numpy", (2, 0), (0, 14, 4), "BUFSIZE"),
 )
+NEWER_FLASH_ATTENTION = ("flash-attn-3", "flash-attn-4")  # a job that asks for one of these may never import flash_attn
 
 
 @check("packages")
@@ -72,9 +73,11 @@ def flash_attention_loads(
 ) -> Iterator[Finding]:
     if build and build.unresolved and python and training:
         version = python.packages["flash-attn"].version.partition("+")[0]
+        surely_used = training.attention == "flash" and training.certain("attention")
+        has_successor = any(name in python.packages for name in NEWER_FLASH_ATTENTION)
         yield flagged(
             f"flash-attn {version} was built for another torch",
-            certain=training.attention == "flash" and training.certain("attention"),
+            certain=surely_used and not has_successor,
             cause=f"Its import would end in: undefined symbol: {shorten(build.unresolved[0], 60)}",
             fix=f"Build it against this torch, or use sdpa attention:\n  FLASH_ATTENTION_FORCE_BUILD=TRUE "
             f"{python.pip()} --force-reinstall --no-deps --no-cache-dir --no-build-isolation "

@@ -40,12 +40,13 @@ def roomy_limits(
     proof = proven(rehearsal, between_nodes=job is not None and between_nodes)
     files = (FILES_WITH_NCCL if nccl else FILES_WITHOUT) + FILES_PER_PEER * ((job and job.world_size) or 1)
     threads = THREADS_WITH_GPU if uses_gpus(job, script) else THREADS_WITHOUT
+    to_start = 0 if job and job.per_task else ranks  # a task and its siblings are running already
     problems = []
     if nccl and between_nodes and rdma and settings and in_use(rdma, settings):
         problems += [overruled(each, proven(rehearsal, between_nodes=True)) for each in _memlock(limits, host)]
     guesses = [
         *_open_files(limits, host, files + FILES_PER_WORKER * workers),
-        *_threads(limits, host, ranks, ranks * (threads + THREADS_PER_WORKER * workers)),
+        *_threads(limits, host, to_start, ranks * (threads + THREADS_PER_WORKER * workers)),
     ]
     problems += [overruled(each, proof and not workers) for each in guesses]  # a rehearsal starts no loader
     memlock = "unlimited" if limits.memlock is None else size(limits.memlock)

@@ -17,7 +17,7 @@ from preflight.findings import Finding, flagged, passed, skipped, warned
 from preflight.plugins import check
 from preflight.text import dotted, listing, quote, version_of
 
-from ._gpus import judged_gpus, may_set, overruled, proven, served_cuda, uses_gpus, uses_nccl
+from ._gpus import judged_gpus, may_set, overruled, proven, served_cuda, surely_uses_nccl, uses_gpus, uses_nccl
 from ._shm import Layout
 
 FIRST_WITH_CODE = {8: (2, 7, 8), 9: (2, 15, 1), 10: (2, 25, 1), 12: (2, 25, 1)}  # by GPU major [makefiles/common.mk]
@@ -36,7 +36,7 @@ def right_library(
 ) -> Iterator[Finding]:
     """The NCCL that will be loaded suits torch, the driver and the GPUs."""
     library, (wheel, pinned) = search.library, search.pin or ("", "")
-    fix = _install(python, f"{wheel}=={pinned}" if wheel else f"nvidia-nccl-cu{(torch.cuda or (12,))[0]}")
+    fix = _install(python, search, f"{wheel}=={pinned}" if wheel else f"nvidia-nccl-cu{(torch.cuda or (12,))[0]}")
     if library is None:
         cause = "`import torch` would stop: it is linked against that library."
         yield flagged(
@@ -91,16 +91,16 @@ def suits_the_node(
         problems.append(
             flagged(
                 f"NCCL is built for CUDA {library.cuda[0]}, but the driver serves {dotted(served)}",
-                certain=job is not None and not python.may_change,
+                certain=surely_uses_nccl(job, script) and not python.may_change,
                 cause='The first collective would stop with "CUDA driver version is insufficient". The NCCL wheels '
                 "of different CUDA versions install the same file, and the last one wins.",
-                fix=_install(python, f"{wheel}=={dotted(python.version(wheel) or library.version)}"),
+                fix=_install(python, search, f"{wheel}=={dotted(python.version(wheel) or library.version)}"),
                 fault="environment",
             )
         )
     # Where torch has no code for a GPU either, cuda-stack says so, and the next torch brings its own NCCL.
     served_by_torch = (gpu for gpu in own if gpu.capability and (not kernels or kernels.native(gpu.capability)))
-    problems += [*filter(None, (_unsuited(library, gpu, python, wheel) for gpu in served_by_torch))][:1]
+    problems += [*filter(None, (_unsuited(library, gpu, python, search, wheel) for gpu in served_by_torch))][:1]
     layout = Layout(library, settings, own, served, ranks=len(own))
     if limits and limits.numa_filtered and layout.host_memory == "only" and layout.may_use_shm:
         problems.append(
@@ -114,7 +114,7 @@ def suits_the_node(
     yield from (overruled(finding, proven(rehearsal)) for finding in problems)
 
 
-def _unsuited(library: NcclLibrary, gpu: Gpu, python: PythonEnv, wheel: str) -> Finding | None:
+def _unsuited(library: NcclLibrary, gpu: Gpu, python: PythonEnv, search: NcclSearch, wheel: str) -> Finding | None:
     version, capability = dotted(library.version), gpu.capability or (0, 0)
     target = "sm_{}{}".format(*capability)
     no_code = 'The first collective may stop with "invalid device function" or "no kernel image".'
@@ -128,7 +128,10 @@ def _unsuited(library: NcclLibrary, gpu: Gpu, python: PythonEnv, wheel: str) -> 
     else:
         return None
     return warned(
-        summary, cause=f"That is the {gpu.name}. {cause}", fix=_install(python, wheel + wanted), fault="environment"
+        summary,
+        cause=f"That is the {gpu.name}. {cause}",
+        fix=_install(python, search, wheel + wanted),
+        fault="environment",
     )
 
 
@@ -147,7 +150,9 @@ def rtx_40(
     knows = accelerate >= rtx40.ACCELERATE_KNOWS
     if not rtx40.among_several(gpus) or not uses_gpus(job, script):
         return
-    if (knows and job.started_by == "accelerate") or may_set(script, *rtx40.SWITCHES):
+    if knows and job.started_by == "accelerate":
+        return
+    if set(rtx40.SWITCHES) & set(settings.scripted):
         return
     through_accelerate = (training and training.uses_trainer) or (script and script.uses_accelerate)
     objects = rtx40.accelerate_objects(gpus, accelerate)
@@ -156,7 +161,7 @@ def rtx_40(
     if refuses or hangs:
         finding = flagged(
             f"RTX 40 cards on driver {gpus.driver} need P2P turned off",
-            certain=refuses,
+            certain=refuses and not may_set(script, *rtx40.SWITCHES),
             cause="The Trainer and accelerate would stop with NotImplementedError unless both variables are set."
             if refuses
             else "Before driver 550.40.07 the first collective can hang with every GPU at 100%.",
@@ -202,5 +207,8 @@ def conf_is_found(conf: NcclConf, job: Job | None, script: Script | None) -> Ite
         )
 
 
-def _install(python: PythonEnv, requirement: str) -> str:
+def _install(python: PythonEnv, search: NcclSearch, requirement: str) -> str:
+    """The command that gives torch this NCCL wheel, or conda's package in its place."""
+    if search.from_conda:
+        return f"  conda install -p {quote(python.prefix)} -c conda-forge --force-reinstall nccl"
     return f"  {python.pip()} --force-reinstall --no-deps \\\n    {quote(requirement)}"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from preflight.facts.accelerators import AMD
 from preflight.facts.job import Job
 from preflight.facts.nccl import NcclLibrary, NcclSettings
 from preflight.facts.network import Interface, Interfaces, Master, OwnName, uses_gloo
@@ -11,6 +12,8 @@ from preflight.facts.script import Script
 from preflight.findings import Finding, flagged, passed, skipped, unknown
 from preflight.plugins import check
 from preflight.text import listing, quote
+
+from ._gpus import may_set, not_read, surely_uses_nccl
 
 NCCL, GLOO = "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"
 # Bridges, tunnels and management links, which seldom reach the other nodes.
@@ -26,10 +29,18 @@ def nccl_interface(
     library: NcclLibrary | None,
     master: Master | None,
     rehearsal: Rehearsal | None,
+    script: Script | None,
 ) -> Iterator[Finding]:
     """NCCL and gloo choose an interface that works, names resolve, and the master can be reached."""
-    if job and (job.on_cpu or (job.rendezvous == "none" and not job.distributed)):
+    without_nccl = script and (script.backend == "gloo" or script.distributed is False or script.cpu_only)
+    if job and (job.on_cpu or without_nccl or (job.rendezvous == "none" and not job.distributed)):
         yield skipped("NCCL is not used")
+        return
+    if job and job.accelerator and job.accelerator != AMD:  # AMD's RCCL reads NCCL's variables
+        yield not_read(job.accelerator)
+        return
+    if NCCL in settings.scripted and NCCL not in settings.values:
+        yield unknown(f"the script computes {NCCL}")
         return
     if settings.values.get("NCCL_COMM_ID"):
         yield unknown("NCCL_COMM_ID chooses the interface", fix="pass --live")
@@ -38,7 +49,10 @@ def nccl_interface(
     chosen = interfaces.for_nccl(settings, library.version if library else None)
     best, wanted = _best(interfaces, master), settings.values.get(NCCL, "")
     file = settings.files.get(NCCL) or (job and job.sources.get(f"${NCCL}"))
+    if script and NCCL in settings.scripted:
+        file = script.path.name
     origin = f" in {file}" if file else ""
+    sure = surely_uses_nccl(job, script) and not may_set(script, NCCL, "NCCL_SOCKET_FAMILY", "NCCL_COMM_ID")
     if chosen and rehearsal and rehearsal.proves(between_nodes=across):
         yield passed(f"NCCL worked over {chosen[0]}")
     elif not chosen:
@@ -47,12 +61,13 @@ def nccl_interface(
             f"{NCCL}={wanted}{origin} matches no interface"
             if len(wanted) > 1
             else "no interface has an address for NCCL",
-            certain=bool(job and job.distributed),
+            certain=sure,
             cause='NCCL would stop with "Bootstrap : no socket interface found", even on one node. '
             f"Those with an address: {listing(usable) or 'none'}.",
-            **_use(NCCL, best, job),
+            **_use(NCCL, best, job, script),
         )
     elif trouble := _trouble(chosen[0], best, across, len(wanted) > 1, master):
+        cut_off = chosen[0].loopback or not chosen[0].running
         why = (
             f"{NCCL}={wanted}{origin} selects it first."
             if len(wanted) > 1
@@ -60,9 +75,9 @@ def nccl_interface(
         )
         yield flagged(
             f"NCCL would use {chosen[0]}, {trouble}",
-            certain=across and (chosen[0].loopback or not chosen[0].running),
+            certain=sure and across and cut_off and not _may_be_one_machine(job, master),
             cause=f"{why} The ranks would hang, or fail to connect, in the first collective.",
-            **_use(NCCL, best, job),
+            **_use(NCCL, best, job, script),
         )
     else:
         notes = (f"its socket transport may also use {listing(chosen[1:])}",) if chosen[1:] else ()
@@ -73,6 +88,11 @@ def _across_machines(job: Job | None, master: Master | None) -> bool:
     """Several "nodes" whose master is 127.0.0.1 are a trial on one machine."""
     on_one = bool(job and job.master_addr in ("localhost", "127.0.0.1", "::1") and job.node_rank != 0)
     return bool(job and job.min_nodes > 1 and not on_one and not (job.per_task and master and master.local))
+
+
+def _may_be_one_machine(job: Job | None, master: Master | None) -> bool:
+    """Whether the "nodes" may all be here: the master is loopback, or is local to a node other than the first."""
+    return bool(job and master and master.local and (master.lookup.loopback or job.node_rank))
 
 
 def _trouble(chosen: Interface, best: Interface | None, across: bool, asked: bool, master: Master | None) -> str:
@@ -105,8 +125,11 @@ def _best(interfaces: Interfaces, master: Master | None) -> Interface | None:
     return next((each for each in candidates if each and each.running and not each.loopback), None)
 
 
-def _use(variable: str, best: Interface | None, job: Job | None) -> dict[str, Any]:
+def _use(variable: str, best: Interface | None, job: Job | None, script: Script | None) -> dict[str, Any]:
     value = ("=" if variable == NCCL else "") + (best.name if best else "lo")  # NCCL's = asks for the exact name
+    if script and variable in script.environment:
+        line = f'os.environ["{variable}"] = {value!r}'
+        return {"fix": f"Name the right one in {quote(script.path.name)}:\n  {line}", "fault": "environment"}
     if file := job and job.sources.get(f"${variable}"):  # the launcher's file overrules the environment
         return {"fix": f"Name the right one in {quote(file)}:\n  {variable}={value}", "fault": "environment"}
     fix = f"Name the right one:\n  export {variable}={quote(value)}"
@@ -122,11 +145,12 @@ def gloo_interface(
     best, wanted = _best(interfaces, master), job.env.get(GLOO, "")
     usable = [each.name for each in interfaces.all if each.addresses]
     if len(wanted) > 1 and (absent := [each for each in wanted.split(",") if each and each not in usable]):
+        asked_for = uses_gloo(job, None)  # the script's own group may not be reached
         yield flagged(
             f"{GLOO} names {listing(absent)}, which has no address here",
-            certain=job.distributed and uses_gloo(job, None),  # the script's own group may not be reached
+            certain=job.distributed and asked_for and not may_set(script, GLOO),
             cause=f'Gloo takes exact names, and would stop with "Unable to find address". Here: {listing(usable)}.',
-            **_use(GLOO, best, job),
+            **_use(GLOO, best, job, script),
         )
     elif (
         len(wanted) <= 1
@@ -139,7 +163,7 @@ def gloo_interface(
             certain=False,
             cause=f"It binds to this machine's name, {name.lookup.name}, "
             f"which resolves to {listing(name.lookup.addresses) or 'nothing'}.",
-            **_use(GLOO, best, job),
+            **_use(GLOO, best, job, script),
         )
     else:
         yield passed(f"gloo will use {wanted if len(wanted) > 1 else 'the address of the host name'}")

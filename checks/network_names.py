@@ -4,9 +4,12 @@ from collections.abc import Iterator
 
 from preflight.facts.job import Job
 from preflight.facts.network import Interfaces, Master, OwnName
+from preflight.facts.script import Script
 from preflight.findings import Finding, flagged, passed, unknown, warned
 from preflight.plugins import check
 from preflight.text import listing, quote
+
+from ._gpus import may_set
 
 
 @check("network")
@@ -32,9 +35,12 @@ def own_name_resolves(job: Job | None, name: OwnName, interfaces: Interfaces) ->
 
 
 @check("network")
-def master_is_reachable(job: Job, master: Master, name: OwnName | None) -> Iterator[Finding]:
+def master_is_reachable(job: Job, master: Master, name: OwnName | None, script: Script | None) -> Iterator[Finding]:
     lookup, place = master.lookup, f"{master.lookup.name}:{job.master_port}"
     again = "Give the first node's address, as the others reach it:\n  " + _master_flag(job)
+    # torchrun's agent goes there before any script runs. Under the other launchers only the ranks do.
+    ranks_may_go_elsewhere = may_set(script, "MASTER_ADDR") or bool(script and script.distributed is False)
+    needed = job.started_by == "torchrun" or not ranks_may_go_elsewhere
     if lookup.failure == "not asked":
         yield unknown(f"the master {lookup.name} was not looked up", fix="drop --offline")
     elif lookup.failure and job.hosts and lookup.name in job.hosts:
@@ -42,7 +48,7 @@ def master_is_reachable(job: Job, master: Master, name: OwnName | None) -> Itera
     elif lookup.failure:
         yield flagged(
             f"the master's name, {lookup.name}, does not resolve",
-            certain=job.nnodes == 1 and job.distributed and lookup.failure == "no such name",
+            certain=needed and job.nnodes == 1 and job.distributed and lookup.failure == "no such name",
             cause="The ranks would wait for it until the rendezvous times out. A pod's name appears only once it runs.",
             fix=again,
             transient=job.nnodes > 1,
@@ -58,7 +64,7 @@ def master_is_reachable(job: Job, master: Master, name: OwnName | None) -> Itera
     elif master.source is None:
         yield flagged(
             f"there is no route to the master, {listing(lookup.addresses, 2)}",
-            certain=job.node_rank is not None,
+            certain=needed and job.node_rank is not None,
             cause='Every attempt to join would end in "Network is unreachable".',
             fix=f"{again}\nOr look at the routes:\n  ip route get {lookup.addresses[0]}",
             fault="environment",

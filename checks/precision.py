@@ -12,9 +12,10 @@ from preflight.findings import Finding, flagged, passed, unknown, warned
 from preflight.plugins import check
 from preflight.text import dotted
 
-from ._gpus import judged_gpus, uses_gpus
+from ._gpus import judged_gpus, may_set, not_read, uses_gpus
 
 AMPERE = (8, 0)  # the first with bf16, tf32 and FlashAttention 2
+TURING = (7, 5)  # FlashAttention 1 runs on it
 EMULATES_BF16 = (2, 3)  # from this torch on, is_bf16_supported() counts emulation [torch/cuda/__init__.py]
 LOADS_AS_STORED = (5,)  # from this transformers on, the default dtype is the checkpoint's
 DEEPSPEED_FP16 = (7, 0)  # [DeepSpeed 0.15 to 0.20, accelerator/cuda_accelerator.py]
@@ -25,19 +26,23 @@ def gpus_support_it(
     job: Job, training: Training, gpus: Gpus, python: PythonEnv | None, script: Script | None
 ) -> Iterator[Finding]:
     """The GPUs and the installed versions can do bf16, tf32 and flash attention where the job asks for them."""
+    if job.accelerator:
+        yield not_read(job.accelerator)
     if not uses_gpus(job, script):
         return
     used, settled = judged_gpus(gpus, job, script)
     oldest = min((gpu for gpu in used if gpu.capability), key=lambda gpu: gpu.capability or AMPERE, default=None)
     if oldest is None or oldest.capability is None:
-        yield from [unknown("the GPUs' compute capability is not known")] * bool(used)
+        if used:
+            yield unknown("the GPUs' compute capability is not known")
         return
     old = oldest.capability < AMPERE
     settled |= all(gpu.capability and gpu.capability < AMPERE for gpu in gpus.devices)
     findings = list(_on_old_gpu(oldest, settled, job, training, python, script)) if old else []
     if old and not findings and "precision" not in training.sources:
         findings = [unknown(f"the precision was not seen, and {oldest.name} has no bf16", fix="pass --precision")]
-    yield from findings or [passed(f"{training.precision} runs on {oldest.name}")]
+    supported = training.precision if "precision" in training.sources else "bf16, fp16 and fp32"
+    yield from findings or [passed(f"{oldest.name} supports {supported}")]
 
 
 def _on_old_gpu(
@@ -66,7 +71,9 @@ def _on_old_gpu(
             fix="Leave tf32 out, or set:\n  " + ("--tf32 False" if tf32.source.where[:2] == "--" else "tf32: false"),
             data=data,
         )
-    if training.attention == "flash":
+    flash = python.version("flash-attn") if python else None
+    served_by_flash_1 = capability == TURING and flash is not None and flash < (2,)
+    if training.attention == "flash" and not served_by_flash_1:
         yield flagged(
             f"flash attention needs capability 8.0; GPU {gpu.index} has {dotted(capability)}",
             certain=settled and training.certain("attention"),
@@ -77,9 +84,10 @@ def _on_old_gpu(
     waived = capability[0] == 6 and job.env.get("DS_ALLOW_DEPRECATED_FP16") == "1"
     if training.deepspeed and training.precision == "fp16" and capability < DEEPSPEED_FP16 and not waived:
         recent = ((python and python.version("deepspeed")) or ()) >= (0, 15)
+        surely_asked = training.certain("precision") and training.certain("deepspeed")
         yield flagged(
             f"DeepSpeed's fp16 needs capability 7.0; GPU {gpu.index} has {dotted(capability)}",
-            certain=settled and recent and training.certain("precision") and training.certain("deepspeed"),
+            certain=settled and recent and surely_asked and not may_set(script, "DS_ALLOW_DEPRECATED_FP16"),
             cause=f'{has}. DeepSpeed would stop with "Type fp16 is not supported on your device".',
             fix="Train in fp32"
             + (", or allow it:\n  export DS_ALLOW_DEPRECATED_FP16=1" if capability[0] == 6 else "."),
@@ -105,6 +113,8 @@ def settings_agree(job: Job, training: Training, python: PythonEnv | None, model
             cause = 'The Trainer would stop with "Your setup doesn\'t support bf16/gpu".'
             fix = "Say that the CPU is meant:\n  --use_cpu True"
             yield flagged("bf16 is set, but there is no GPU", certain=bf16.certain, cause=cause, fix=fix)
+        return
+    if job.accelerator:  # the rest is about CUDA's kernels and its gradient scaler
         return
     training = training.for_model(model.config) if model else training
     weights = _loaded_dtype(training, version, model)

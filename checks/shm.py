@@ -9,7 +9,6 @@ from preflight.facts.host import Host
 from preflight.facts.job import Job
 from preflight.facts.nccl import NcclLibrary, NcclSettings
 from preflight.facts.node import SharedMemory
-from preflight.facts.python import Torch
 from preflight.facts.rehearsal import Rehearsal
 from preflight.facts.script import Script
 from preflight.facts.training import Training
@@ -17,8 +16,8 @@ from preflight.findings import Finding, flagged, passed, unknown, warned
 from preflight.plugins import check
 from preflight.text import GiB, MiB, count, dotted, size
 
-from ._gpus import judged_gpus, may_set, overruled, proven, served_cuda, uses_nccl
-from ._shm import NEWEST_READ, SIGBUS, Layout
+from ._gpus import DEVICES, judged_gpus, may_set, overruled, proven, served_cuda, surely_uses_nccl, uses_nccl
+from ._shm import NEWEST_READ, PAGE, SIGBUS, Layout
 
 GROUPS = 3  # the communicators allowed for where a job may have several
 ENOUGH = 512 * MiB  # for a job that isn't known
@@ -35,7 +34,6 @@ def room_in_shm(
     gpus: Gpus | None,
     library: NcclLibrary | None,
     cuda: CudaDriver | None,
-    torch: Torch | None,
     job: Job | None,
     training: Training | None,
     script: Script | None,
@@ -59,15 +57,27 @@ def room_in_shm(
         nodes=job.nnodes if job else 2,
         arm=host.architecture == "aarch64",
     )
-    talks = uses_nccl(job, script) and bool(own or gpus is None or (torch and torch.hip))
+    talks = uses_nccl(job, script) and bool(own or gpus is None)
+    other_library = bool(
+        job and job.distributed and job.accelerator
+    )  # it may need as much as NCCL, on which RCCL is built
     groups = GROUPS if _several_groups(training) else 1
-    nccl = groups * layout.most() if talks else 0
+    nccl = groups * layout.most() if talks or other_library else 0
     loaders = _loaders(training) * (ranks or 1) if training else 0
     safe = nccl + loaders if job else min(nccl, ENOUGH)
     seen = talks and library is not None and gpus is not None and ranks is not None
     least = layout._replace(nodes=job.min_nodes).least() if seen and job else 0
     data = {"free": free, "total": shm.total, "needed": least, "safe": safe}
-    if free >= safe:
+    if free < PAGE and not least:
+        yield warned(
+            state,
+            cause="Python's multiprocessing keeps its locks there, so loader workers and a parallel map over the data "
+            'would stop with "OSError". So would NCCL, where it needs the space.',
+            fix=_more_room(shm, host, max(safe, PAGE)),
+            fault="environment",
+            data=data,
+        )
+    elif free >= safe:
         yield passed(state, data=data, notes=(f"Up to {size(safe)} may be needed.",))
     elif free < loaders:
         yield warned(
@@ -78,12 +88,13 @@ def room_in_shm(
             data=data,
         )
     elif job and not seen:
-        yield overruled(unknown(f"{state}, and NCCL's need was not seen", data=data), proven(rehearsal))
+        yield overruled(unknown(f"{state}, and the ranks' need was not seen", data=data), proven(rehearsal))
     else:
         need = f"needs {size(least)} or more" if free < least else f"may need {size(safe)}"
+        as_seen = surely_uses_nccl(job, script) and not may_set(script, "NCCL_", DEVICES)
         finding = flagged(
             f"{state}; NCCL {need}",
-            certain=free < least and not may_set(script, "NCCL_") and not (job and job.per_task),
+            certain=free < least and as_seen and not (job and job.per_task),
             cause=_cause(layout, library, groups),
             fix=(_without_shm(layout, free, groups) if job else "") + _more_room(shm, host, safe),
             fault="environment",
@@ -152,4 +163,5 @@ def _more_room(shm: SharedMemory, host: Host, safe: int) -> str:
         return (
             f"{fix}Start the container with more, or ask its provider to:\n  {program} run --shm-size={gibibytes}g ..."
         )
-    return f"{fix}An admin enlarges it, with no reboot:\n  sudo mount -o remount,rw,size={gibibytes}G /dev/shm"
+    change = "enlarges it" if shm.writable else "makes it writable"
+    return f"{fix}An admin {change}, with no reboot:\n  sudo mount -o remount,rw,size={gibibytes}G /dev/shm"

@@ -171,7 +171,9 @@ def prepare(
     elif command.elsewhere:
         elsewhere = Unavailable(f"the job runs behind {command.elsewhere}, not here")
     facts = {**(machine or {}), Command: command, Environ: environ, Options: options, **(given or {})}
-    first_part = min(timeout, TIMEOUT) if options.live or options.peers else timeout
+    first_part = timeout
+    if options.live or options.peers:  # most of a long timeout is theirs
+        first_part = max(min(timeout, TIMEOUT), timeout / 3)
     engine = Engine(catalog, facts, timeout=first_part - (time.monotonic() - started), elsewhere=elsewhere)
     if Gpus not in facts:  # the driver answers while the rest loads
         catalog.load("gpus", "preflight.probes.gpus")

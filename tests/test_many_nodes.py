@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.hosts import cluster
+from tests.running import wait_for
 
 BIN = Path(sys.executable).parent
 TRAIN = """
@@ -106,8 +107,20 @@ def test_a_one_way_block_and_a_repeated_rank(launch):
         hosts[2].sh(f"""nft 'add table inet wall; add chain inet wall in {{ type filter hook input priority 0; }};
             add rule inet wall in ip saddr {hosts[1].address} ct state new drop'""")
         for process in [launch(host, rank, 3) for host, rank in zip(hosts, (0, 0, 2), strict=True)]:
-            said = ["fail: node rank 0 is repeated: node1 and node2", "fail: node2 can't connect to node3"]
+            said = ["fail: node rank 0 is repeated: node1 and node2", "warn: node2 can't connect to node3"]
             assert outcome(process) == (1, said)
+
+
+def test_a_gloo_job_survives_a_block_in_one_of_the_two_directions(launch):
+    """Which end of a pair connects is gloo's choice, so one of these two jobs trains and the other hangs."""
+    with cluster(2, needs=["nft"]) as first, cluster(2, needs=["nft"]) as second:
+        started = []
+        for hosts, walled in ((first, 0), (second, 1)):
+            hosts[walled].sh(ONLY_THE_MASTER_PORT)
+            started += [launch(host, rank, 2, verb="run") for rank, host in enumerate(hosts)]
+        survivor = wait_for(lambda: next((process for process in started if process.poll() is not None), None), 240)
+        output, report = survivor.communicate()
+        assert survivor.returncode == 0 and "trained on 2" in output and "can't connect to" in report, report
 
 
 def test_a_wrong_interface_is_named_and_the_rehearsal_finds_the_right_one(launch, tmp_path):

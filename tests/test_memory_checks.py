@@ -38,7 +38,7 @@ def ram(size, **fields):
 
 
 def on_gpus(work, gpus, *, memory=None, holders=None, processes=None, **fields):
-    [finding] = ranks_fit(job(work.ranks, **fields), work, gpus, memory, holders, processes)
+    [finding] = ranks_fit(job(work.ranks, **fields), work, gpus, memory, holders, processes, None)
     return finding
 
 

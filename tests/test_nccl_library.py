@@ -106,6 +106,42 @@ def test_an_older_nccl_fails_only_where_the_loader_does(tmp_path, attribute, sta
     assert (crash in load(user, {}).stderr) == (crash in finding.cause) == (status is Status.FAIL)
 
 
+@pytest.fixture
+def conda(tmp_path):
+    """An environment laid out as conda-forge's: torch/lib holds links into its lib, where NCCL is too."""
+    prefix = tmp_path / "env"
+    library = nccl(prefix / "lib/libnccl.so.2", 32)
+    site = prefix / "lib/python3.13/site-packages"
+    (site / "torch/lib").mkdir(parents=True)
+    (site / "torch/lib/libtorch_cuda.so").symlink_to("../../../../libtorch_cuda.so")
+    (prefix / "conda-meta").mkdir()
+    (prefix / "conda-meta/pytorch-2.10.0-cuda129_mkl.json").write_text("{}")
+
+    def link(torch_rpath, python_rpath):
+        source = "int ncclGetVersion(int *); int use(int *v) { return ncclGetVersion(v); }"
+        flags = (f"-L{library.parent}", "-l:libnccl.so.2", f"-Wl,--disable-new-dtags,-rpath,{torch_rpath}")
+        build(prefix / "lib/libtorch_cuda.so", source, *flags)
+        executable = build(prefix / "bin/python", "", f"-Wl,--disable-new-dtags,-rpath,{python_rpath}")
+        python = PythonEnv(executable=executable, prefix=prefix, python=(3, 13), paths=(site,))
+        return Torch(version="2.10.0", folder=site / "torch", cuda=(12, 9)), python
+
+    return link
+
+
+@pytest.mark.parametrize("rpaths", [("$ORIGIN/.:$ORIGIN", "/nowhere"), ("/nowhere", "$ORIGIN/../lib")])
+def test_conda_forge_s_nccl_is_found(conda, rpaths):
+    torch, python = conda(*rpaths)
+    library = nccl_search(torch, python, Environ()).library
+    assert (library.version, library.path) == ((2, 32, 1), python.prefix / "lib/libnccl.so.2")
+
+
+def test_conda_s_missing_nccl_is_mended_by_conda(conda, monkeypatch):
+    torch, python = conda("$ORIGIN", "$ORIGIN/../lib")
+    monkeypatch.setattr(_elf, "locate", lambda *_: iter(()))  # this machine may have an NCCL of its own
+    (finding,) = right_library(nccl_search(torch, python, Environ()), torch, python, None, None, None)
+    assert finding.status is Status.FAIL and finding.fix.split()[:2] == ["conda", "install"]
+
+
 def test_a_real_nccl_tells_the_same_version(real_site):
     theirs = load(real_site / "torch/lib/libtorch_cuda.so", {}).stdout
     assert code_of(nccl_search(*facts(real_site), Environ()).library) == theirs
@@ -113,7 +149,7 @@ def test_a_real_nccl_tells_the_same_version(real_site):
 
 def read_settings(env, version=(2, 27, 5)):
     environ = Environ(variables=env)
-    return nccl_settings(environ, None, nccl_conf(environ, NcclLibrary(version=version)))
+    return nccl_settings(environ, None, nccl_conf(environ, NcclLibrary(version=version)), None)
 
 
 def test_a_real_nccl_reads_the_same_settings(tmp_path, real_site):

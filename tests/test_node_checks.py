@@ -135,10 +135,9 @@ def test_the_shm_fix_leads_with_what_works_from_inside(container, words):
 
 def test_rocm_is_never_stopped():
     rocm = Torch(version="2.5.1+rocm6.2", folder=Path("torch"), hip="6.2")
-    assert status(healthy_gpus, rocm, Driver(problem="NVML can't start", code=18)) == "skip"
-    arguments = (Host(name="a"), NcclSettings(), Gpus(), None, None, rocm, JOB, Training(), None, None)
-    (finding,) = room_in_shm(SharedMemory(total=64 * MiB, free=64 * MiB), *arguments)
-    assert finding.status == "unknown"
+    job = replace(JOB, accelerator="AMD GPUs")
+    assert status(healthy_gpus, job, rocm, Driver(problem="NVML can't start", code=18)) == "unknown"
+    assert status(room_in_shm, job, Gpus(), SharedMemory(total=64 * MiB, free=64 * MiB)) == "unknown"
 
 
 @pytest.mark.parametrize(

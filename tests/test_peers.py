@@ -145,6 +145,38 @@ def test_a_rehearsal_across_the_nodes_overrules_a_broken_direction():
         assert (finding.status, finding.summary) == (status, "gpu1 can't connect to gpu2")
 
 
+@pytest.mark.parametrize(
+    ("purpose", "directions", "status"),
+    [
+        ("gloo", [(1, 2)], Status.WARN),
+        ("gloo", [(1, 2), (2, 1)], Status.FAIL),
+        ("nccl", [(0, 2)], Status.FAIL),
+        ("nccl", [(3, 0)], Status.FAIL),
+        ("nccl", [(2, 3)], Status.FAIL),
+        ("nccl", [(1, 3)], Status.WARN),
+    ],
+)
+def test_only_a_direction_that_the_backend_must_open_fails(purpose, directions, status):
+    endpoint = Endpoint(purpose=purpose, address="10.0.0.3")
+    broken = tuple(
+        Link(source=f"gpu{a}", target=f"gpu{b}", endpoint=endpoint, obstacle="filtered") for a, b in directions
+    )
+    assert [finding.status for finding in judged({}, {}, {}, {}, broken=broken, tried=12)] == [status]
+
+
+def test_a_failed_rehearsal_settles_a_one_way_block():
+    link = Link(source="gpu1", target="gpu2", endpoint=Endpoint(purpose="gloo", address="a"), obstacle="filtered")
+    attempt = Attempt(ranks=(Rank(rank=0, host="gpu0", stage="process group"),), seconds=1)
+    hung = Rehearsal(backend="gloo", world_size=3, nodes=3, whole_job=True, attempts=(attempt,))
+    assert judged({}, {}, {}, broken=(link,), tried=6, rehearsal=hung)[0].status is Status.FAIL
+
+
+@pytest.mark.parametrize(("odd", "status"), [("1:3", Status.WARN), ("4:4", Status.FAIL), ("3", Status.FAIL)])
+def test_elastic_ranges_may_differ_where_they_overlap(odd, status):
+    each = ({"rendezvous": {"the number of nodes": value}} for value in (odd, "2:3", "2:3"))
+    assert [finding.status for finding in judged(*each)] == [status]
+
+
 def test_another_node_s_fault_does_not_drain_this_one():
     objection = Objection(
         check="gpu-health", status=Status.FAIL, summary="GPU 3 is lost", fault="node", nodes=("gpu2",)

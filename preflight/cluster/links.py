@@ -23,7 +23,7 @@ def endpoints(job: Job, transport: Transport, interfaces: Interfaces, own_name: 
     for backend in get_args(Backend):
         variable = VARIABLES[backend]
         if backend == transport.backend or transport.setting(variable):
-            needed = backend == transport.backend and variable not in transport.scripted
+            needed = backend == transport.backend and variable not in transport.scripted and not job.accelerator
             yield replace(_endpoint(backend, transport, interfaces, own_name), needed=needed)
     if job.rendezvous == "c10d":
         yield Endpoint(purpose="store", address=job.local_addr or socket.getfqdn())

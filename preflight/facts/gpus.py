@@ -36,7 +36,7 @@ class Gpu:
     slowdowns: int | None = None  # NVML's clock event bits
     temperature: int | None = None
     compute_mode: int | None = None  # 0 default, 2 prohibited, 3 exclusive
-    mps: bool = False  # one of its users is the MPS server
+    mps: bool = False  # an MPS server may be sharing it out
     mig: bool = False
     instances: tuple[tuple[str, int | None, int | None], ...] = ()  # each MIG instance's UUID, total and free
     pcie_width: int | None = None
@@ -57,6 +57,7 @@ class Gpus:
     driver: str | None = None
     cuda: tuple[int, int] | None = None  # the newest CUDA that the driver serves
     wsl: bool = False  # under WSL 2, Windows serves from its own RAM what doesn't fit on a GPU
+    other: str | None = None  # with no devices: the accelerators that are here instead, as in "AMD GPUs"
 
     def visible(self, env: Mapping[str, str]) -> tuple[Gpu, ...]:
         """The devices that CUDA shows under this environment, in its order [torch.cuda._parse_visible_devices]."""

@@ -7,12 +7,22 @@ from preflight.records import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
+class GpuShare:
+    """A scheduler or a container runtime chose our GPUs, and may hide the node's others."""
+
+    owner: str  # as in "Slurm job" or "pod"
+    granted: int | None = None  # how many this process must see, where that is told
+    asked_for_all: bool = False  # NVIDIA_VISIBLE_DEVICES=all, which a pod may merely have from its image
+
+
+@dataclass(frozen=True, kw_only=True)
 class Host:
     name: str
     container: Literal["kubernetes", "docker", "podman", "apptainer", "other"] | None = None
     slurm_job: str | None = None
     uid: int = 0
     architecture: str = "x86_64"
+    gpu_share: GpuShare | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

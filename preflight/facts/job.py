@@ -72,6 +72,7 @@ class Job:
     local_addr: str | None = None  # torchrun's --local-addr
     if_port_taken: Literal["fatal", "joins", "moves", "unknown"] = "fatal"
     on_cpu: bool = False  # no GPU is used: ranks talk through gloo
+    accelerator: str | None = None  # what it trains on, where we can't read that: "AMD GPUs", "Ascend NPUs"...
     devices_note: str = ""  # where the launcher overrules CUDA_VISIBLE_DEVICES, how, and what to type instead
     per_task: bool = False  # srun or mpirun starts the ranks, and this is one of them: it may see only its own GPU
     spawned_at: str = ""  # where the script itself starts the ranks, as in "train.py:40"

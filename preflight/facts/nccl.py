@@ -23,6 +23,7 @@ class NcclSearch:
     library: NcclLibrary | None  # None where torch needs libnccl.so.2 and the loader would find none
     pin: tuple[str, str] | None = None  # the wheel that torch requires, and its version
     lacking: tuple[str, ...] = ()  # functions that torch needs and the library doesn't have
+    from_conda: bool = False  # torch is a conda package, so no wheel gives it its NCCL
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,11 +37,12 @@ class NcclConf:
 
 @dataclass(frozen=True, kw_only=True)
 class NcclSettings:
-    """The NCCL_* values that the ranks will see: the environment first, then nccl.conf."""
+    """The NCCL_* values that the ranks will see: the script's first, then the environment's, then nccl.conf's."""
 
     values: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)  # for a value that came from a file, which
     ignored: tuple[tuple[str, str], ...] = ()  # those of `NcclConf` that nothing else sets
+    scripted: tuple[str, ...] = ()  # those that the script sets; one that it computes is not among `values`
 
     def number(self, name: str) -> int | None:
         """As NCCL's strtoll reads it: "0x10" is 16, "4M" is 4 and "true" is 0. None if unset or empty."""

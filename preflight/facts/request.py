@@ -9,6 +9,8 @@ from typing import Any, Literal
 from preflight.findings import Finding, Status
 from preflight.records import dataclass
 
+USUAL_SECONDS = 9.0  # what the probes have under the default --timeout
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -58,6 +60,14 @@ class Deadline:
 
     def remaining(self) -> float:
         return max(self.at - time.monotonic(), 0.0)
+
+    def allowance(self, usual: float, share: float = 0.5) -> float:
+        """How long a probe may wait for one thing: `usual` seconds by default, and more as --timeout is raised.
+
+        It is never more than `share` of the time that is left, so that the rest is still judged.
+        """
+        left = self.remaining()
+        return min(usual * max(left / USUAL_SECONDS, 1.0), share * left)
 
 
 @dataclass(frozen=True, kw_only=True)

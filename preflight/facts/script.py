@@ -105,6 +105,7 @@ class Script:
     tunes_ddp: bool = False  # its code speaks of reentrant checkpointing, unused parameters or a static graph
     cpu_only: bool = False  # it is seen to use no GPU
     environment: Mapping[str, str | None] = field(default_factory=dict)  # what it may set; None for a computed value
+    sets_any_variable: bool = False  # it also sets variables whose names were not seen, as load_dotenv() does
     changes_folder: bool = False  # it may call os.chdir, so a relative path may mean another file
     pretrained: tuple[Pretrained, ...] = ()
     saves: tuple[Save, ...] = ()

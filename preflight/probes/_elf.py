@@ -35,7 +35,11 @@ def constants(library: Path, marker: bytes) -> Iterator[str]:
 
 
 def links(library: Path) -> dict[int, list[str]]:
-    """The library's NEEDED, RPATH and RUNPATH entries."""
+    """The library's NEEDED, RPATH and RUNPATH entries.
+
+    $ORIGIN is the folder in which the loader met the file. For a link that may be either end, so both are listed.
+    """
+    origins = dict.fromkeys([str(library.parent), os.path.dirname(os.path.realpath(library))])
     found: dict[int, list[str]] = {NEEDED: [], RPATH: [], RUNPATH: []}
     with _open(library) as file:
         sections = _sections(file)
@@ -43,7 +47,9 @@ def links(library: Path) -> dict[int, list[str]]:
         for tag, value in struct.iter_unpack("<qQ", _table(file, *sections.get(b".dynamic", (0, 0)), 16)):
             if tag in found and value < SCAN_LIMIT:
                 text = os.fsdecode(os.pread(file.fileno(), 16 * KiB, strings + value).partition(b"\0")[0])
-                found[tag] += re.sub(r"\$ORIGIN|\$\{ORIGIN\}", lambda _: str(library.parent), text).split(":")
+                text = text.replace("${ORIGIN}", "$ORIGIN")
+                entries = (entry.replace("$ORIGIN", origin) for origin in origins for entry in text.split(":"))
+                found[tag] += dict.fromkeys(entries)
     return found
 
 

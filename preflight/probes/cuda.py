@@ -10,9 +10,8 @@ from preflight.facts.python import Torch
 from preflight.facts.request import Deadline, Environ
 from preflight.plugins import NotApplicable, Unavailable, probe
 from preflight.probes import _elf
-from preflight.probes.gpus import cuda_release
+from preflight.probes.gpus import cuda_release, driver_timeout
 
-PATIENCE, SHARE = 5.0, 0.25  # seconds, and at most this share of the deadline
 DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 # cuInit makes no context, so it takes no GPU memory and disturbs no running job.
 ASK = """
@@ -37,9 +36,9 @@ def cuda_driver(environ: Environ, deadline: Deadline) -> CudaDriver:
         raise NotApplicable("there is no NVIDIA GPU")
     first = environ.variables.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]  # each further GPU slows cuInit
     env = {**environ.variables, "CUDA_VISIBLE_DEVICES": first}
-    patience = min(PATIENCE, SHARE * deadline.remaining())
+    timeout = driver_timeout(deadline)
     try:
-        done = run_child([sys.executable, "-I", "-S", "-c", ASK], timeout=patience, env=env, cwd=environ.cwd)
+        done = run_child([sys.executable, "-I", "-S", "-c", ASK], timeout=timeout, env=env, cwd=environ.cwd)
         output, ended = done.stdout, done.returncode == 0
     except Hung as late:
         output, ended = late.output, False

@@ -7,27 +7,33 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from preflight.child import Hung, run_child
+from preflight.facts.accelerators import DEVICE_FILES
 from preflight.facts.gpus import LIBRARY_NOT_FOUND, MISMATCH, NOT_LOADED, Driver, Gpu, Gpus, GpuUser
 from preflight.facts.request import Deadline, Environ
 from preflight.files import read_kernel
 from preflight.plugins import Unavailable, probe
 
-PATIENCE = 5.0  # seconds; and at most this share of the deadline, so that the rest is still judged
-SHARE = 0.6
+MPS_CONTROL = "/tmp/nvidia-mps/control"  # where clients find the daemon, unless a variable says otherwise
+
+
+def driver_timeout(deadline: Deadline) -> float:
+    """How long the driver may take to start. Without persistence mode a healthy one can need half a minute."""
+    return deadline.allowance(5.0, share=0.6)
 
 
 @probe
 def driver(environ: Environ, deadline: Deadline) -> Driver:
-    patience = min(PATIENCE, SHARE * deadline.remaining())
+    timeout = driver_timeout(deadline)
     try:
-        done = run_child(_nvml_command("read"), timeout=patience, env=environ.variables)
+        done = run_child(_nvml_command("read"), timeout=timeout, env=environ.variables)
     except Hung as late:
         where = "".join(f" for {line}" for line in late.output.splitlines()[-1:] if line.startswith("GPU "))
-        return Driver(problem=f"the NVIDIA driver gave no answer{where} in {patience:.2g} s", hung=True)
+        return Driver(problem=f"the NVIDIA driver gave no answer{where} in {round(timeout, 1):g} s", hung=True)
     try:
         answer = json.loads(done.stdout.splitlines()[-1])
     except (IndexError, ValueError):
@@ -36,8 +42,13 @@ def driver(environ: Environ, deadline: Deadline) -> Driver:
     if "code" in answer:
         return _refused(answer["code"], answer["error"])
     devices = tuple(map(_gpu, answer["devices"]))
+    if "CUDA_MPS_PIPE_DIRECTORY" in environ.variables or os.path.exists(MPS_CONTROL):
+        # The server may run in another container, where its name is hidden from us.
+        devices = tuple(replace(gpu, mps=True) for gpu in devices)
+    other = None if devices else _other_devices()
     cuda = cuda_release(answer["cuda"]) if answer["cuda"] else None
-    return Driver(gpus=Gpus(devices=devices, driver=answer["driver"], cuda=cuda, wsl=os.path.exists("/dev/dxg")))
+    wsl = os.path.exists("/dev/dxg")
+    return Driver(gpus=Gpus(devices=devices, driver=answer["driver"], cuda=cuda, wsl=wsl, other=other))
 
 
 @probe(portable=True)
@@ -98,7 +109,14 @@ def _refused(code: int, error: str) -> Driver:
     cards = files or _cards_on_bus()
     absent = (code == LIBRARY_NOT_FOUND and not files) or (code == NOT_LOADED and not cards)
     why = "the driver and its library differ" if code == MISMATCH else error
-    return Driver(problem=None if absent else f"NVML can't start: {why}", code=code, cards=cards)
+    if absent:
+        return Driver(gpus=Gpus(other=None if cards else _other_devices()), code=code, cards=cards)
+    return Driver(problem=f"NVML can't start: {why}", code=code, cards=cards)
+
+
+def _other_devices() -> str | None:
+    """Name the accelerators of another kind that have files in /dev."""
+    return next((name for pattern, name in DEVICE_FILES.items() if any(Path("/dev").glob(pattern))), None)
 
 
 def _cards_on_bus() -> int:

@@ -3,17 +3,19 @@
 import os
 import re
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from preflight.facts.host import Cgroups, Host, HostMemory, Login, MemoryLimit
+from preflight.facts.host import Cgroups, GpuShare, Host, HostMemory, Login, MemoryLimit
 from preflight.facts.request import Environ
 from preflight.files import read_kernel, read_number
 from preflight.plugins import Unavailable, probe
 from preflight.probes import _proc
 
 UNLIMITED = 2**62  # version 1 writes nearly 2**63 for no limit
+SCHEDULERS = {"PBS_JOBID": "PBS job", "LSB_JOBID": "LSF job", "_CONDOR_JOB_AD": "HTCondor job"}
+SLURM_BINDS_TASKS = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_NTASKS_PER_GPU", "SLURM_GPU_BIND")
 
 
 @probe
@@ -26,13 +28,38 @@ def host(environ: Environ) -> Host:
         "docker": os.path.exists("/.dockerenv"),
         "other": "container" in env or "ENROOT_PID" in env or "RUNPOD_POD_ID" in env,
     }
+    container = next((name for name, seen in signs.items() if seen), None)
     return Host(
         name=system.nodename,
-        container=next((name for name, seen in signs.items() if seen), None),
+        container=container,
         slurm_job=env.get("SLURM_JOB_ID"),
         uid=os.geteuid(),
         architecture=system.machine,
+        gpu_share=_container_share(env, container) or _scheduler_share(env),
     )
+
+
+def _container_share(env: Mapping[str, str], container: str | None) -> GpuShare | None:
+    """NVIDIA's runtime lists the container's GPUs in a variable, or leaves a word such as "void" there."""
+    listed = env.get("NVIDIA_VISIBLE_DEVICES")
+    owner = "pod" if container == "kubernetes" else "container"
+    if listed and re.match(r"\d|GPU-", listed):
+        return GpuShare(owner=owner, granted=len(set(listed.strip(",").split(","))))
+    if container == "kubernetes":
+        return GpuShare(owner=owner, asked_for_all=listed == "all")
+    if listed not in (None, "all"):
+        return GpuShare(owner=owner)
+    return None
+
+
+def _scheduler_share(env: Mapping[str, str]) -> GpuShare | None:
+    """Slurm's Prolog and Epilog have a job's variables, but run outside its cgroup and see the whole node."""
+    outside_the_job = env.get("SLURM_SCRIPT_CONTEXT", "").endswith("_slurmd")
+    if "SLURM_JOB_ID" in env and not outside_the_job:
+        on_node = env.get("SLURM_GPUS_ON_NODE", "")
+        told = re.fullmatch(r"[0-9]{1,4}", on_node) and not any(name in env for name in SLURM_BINDS_TASKS)
+        return GpuShare(owner="Slurm job", granted=int(on_node) if told else None)
+    return next((GpuShare(owner=owner) for name, owner in SCHEDULERS.items() if name in env), None)
 
 
 @probe

@@ -4,6 +4,7 @@ import os
 import shutil
 from dataclasses import replace
 
+from preflight.facts.accelerators import other_accelerator
 from preflight.facts.command import Command, Executable
 from preflight.facts.gpus import Gpus
 from preflight.facts.host import Host
@@ -35,11 +36,11 @@ def launch(
 ) -> Launch:
     if not command.words and not options.job:
         raise NotApplicable("no command was given")
-    other_accelerator = bool(torch and not torch.cuda and not torch.cpu_only)
+    accelerator = other_accelerator(python, torch, gpus)
     context = Context(
         environ=environ,
         python=python,
-        gpus=None if other_accelerator else gpus,
+        gpus=None if accelerator else gpus,
         hostname=host.name if host else None,
         addresses=interfaces.addresses if interfaces else (),
     )
@@ -52,7 +53,8 @@ def launch(
     if max(job.nproc_per_node or 0, job.nnodes) > 10**9:
         raise Unavailable("the number of ranks is beyond any cluster", "mend the command")
     no_gpu = bool(command.words and gpus and not gpus.devices and (torch is None or torch.cpu_only))
-    job = replace(job, on_cpu=job.on_cpu or no_gpu or _asks_for_cpu(job.program.arguments))
+    on_cpu = job.on_cpu or (no_gpu and not accelerator) or _asks_for_cpu(job.program.arguments)
+    job = replace(job, on_cpu=on_cpu, accelerator=None if on_cpu else accelerator)
     return replace(read, job=_with_options(job, options))
 
 

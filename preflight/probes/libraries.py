@@ -13,7 +13,7 @@ from preflight.probes import _elf
 
 TYPE_TABLES = ("models/auto/auto_mappings.py", "models/auto/configuration_auto.py")
 C10 = ("_ZN3c10", "_ZNK3c10")
-TORCH_LIBRARIES = ("c10", "c10_cuda", "torch_python", "torch_cpu", "torch_cuda")  # the smallest first
+TORCH_LIBRARIES = ("libc10*.so", "libtorch*.so")  # each kind of accelerator has its own, such as libc10_hip.so
 
 
 @probe
@@ -51,7 +51,8 @@ def flash_attention_build(
     if not used or not package or not package.metadata or python.may_change:
         raise NotApplicable("the job loads no flash-attn")
     built = next(package.metadata.parent.glob("flash_attn_2_cuda.*so"), None)
-    libraries = [path for name in TORCH_LIBRARIES if (path := torch.folder / f"lib/lib{name}.so").is_file()]
+    found = (path for pattern in TORCH_LIBRARIES for path in (torch.folder / "lib").glob(pattern) if path.is_file())
+    libraries = sorted(found, key=lambda path: path.stat().st_size)  # the large ones are seldom needed
     if not built or not {"libc10.so", "libtorch_cpu.so"} <= {path.name for path in libraries}:
         raise NotApplicable("the compiled libraries were not seen")
     needed = {name for name in _elf.symbols(built, "_ZN", defined=False) if name.startswith(C10)}

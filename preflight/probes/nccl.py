@@ -1,5 +1,6 @@
 """The NCCL that the job's torch will load, and the settings that it will read."""
 
+import contextlib
 import os
 import pwd
 import re
@@ -9,6 +10,7 @@ from preflight.facts.job import Job
 from preflight.facts.nccl import NcclConf, NcclLibrary, NcclSearch, NcclSettings
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.request import Environ
+from preflight.facts.script import Script
 from preflight.files import read_if_possible
 from preflight.plugins import NotApplicable, Unavailable, probe
 from preflight.probes import _elf
@@ -29,18 +31,20 @@ def nccl_search(torch: Torch, python: PythonEnv, environ: Environ) -> NcclSearch
     if NAME not in entries[_elf.NEEDED]:
         version, cuda = _banner(user)
         return NcclSearch(library=NcclLibrary(version=version, cuda=cuda))
+    entries[_elf.RPATH] += _inherited_rpath(python)
     preloaded = _preloaded(environ)
     found = preloaded or next(_elf.locate(NAME, environ, entries), None)
     # Where the loader finds none, torch looks along sys.path [torch/__init__.py _preload_cuda_deps].
     wheels = (folder / "nvidia/nccl/lib" / NAME for folder in python.paths)
     found = found or next(filter(os.path.isfile, wheels), None)
+    from_conda = not pin and any(python.prefix.glob("conda-meta/pytorch-[0-9]*.json"))
     if not found:
-        return NcclSearch(library=None, pin=pin)
+        return NcclSearch(library=None, pin=pin, from_conda=from_conda)
     version, cuda = _banner(found)
     library = NcclLibrary(version=version, path=Path(os.path.normpath(found)), cuda=cuda, preloaded=bool(preloaded))
     older = pin and version < version_of(pin[1])
     lacking = _elf.symbols(user, "nccl", defined=False) - _elf.symbols(found, "nccl", defined=True) if older else ()
-    return NcclSearch(library=library, pin=pin, lacking=tuple(sorted(lacking)))
+    return NcclSearch(library=library, pin=pin, lacking=tuple(sorted(lacking)), from_conda=from_conda)
 
 
 @probe(portable=True)
@@ -71,18 +75,32 @@ def nccl_conf(environ: Environ, library: NcclLibrary | None) -> NcclConf:
 
 
 @probe(portable=True)
-def nccl_settings(environ: Environ, job: Job | None, conf: NcclConf | None) -> NcclSettings:
+def nccl_settings(environ: Environ, job: Job | None, conf: NcclConf | None, script: Script | None) -> NcclSettings:
     conf = conf or NcclConf()
     values = {
         name: value for name, value in (job.env if job else environ.variables).items() if name.startswith("NCCL_")
     }
     files = {}
+    # NCCL reads its variables when the first communicator is made, so what the script sets counts.
+    changes = script.environment if script else {}
+    scripted = {name: value for name, value in changes.items() if name.startswith("NCCL_")}
+    for name, value in scripted.items():
+        if value is None:
+            values.pop(name, None)
+        else:
+            values[name] = value
     for name, value, file in conf.entries:
-        if name not in values:  # the first definition wins, even an empty one
+        if name not in values and name not in scripted:  # the first definition wins, even an empty one
             values[name], files[name] = value, file
-    return NcclSettings(
-        values=values, files=files, ignored=tuple(each for each in conf.ignored if each[0] not in values)
-    )
+    ignored = tuple(each for each in conf.ignored if each[0] not in values)
+    return NcclSettings(values=values, files=files, ignored=ignored, scripted=tuple(scripted))
+
+
+def _inherited_rpath(python: PythonEnv) -> list[str]:
+    """The interpreter's own RPATH, which serves every library that it loads. conda's names its environment's lib."""
+    with contextlib.suppress(Unavailable):
+        return _elf.links(python.executable)[_elf.RPATH]
+    return []
 
 
 def _banner(library: Path) -> tuple[tuple[int, ...], tuple[int, int]]:

@@ -14,8 +14,8 @@ from preflight.files import read_kernel
 from preflight.plugins import NotApplicable, probe
 from preflight.threads import side_by_side
 
-DNS_PATIENCE = 2.0
-CONNECT_PATIENCE = 0.7
+DNS_SECONDS = 2.0
+CONNECT_SECONDS = 0.7
 
 
 @probe
@@ -49,8 +49,8 @@ def resolve(name: str, options: Options, deadline: Deadline) -> Lookup:
         rows = (line.partition("#")[0].split() for line in (read_kernel("/etc/hosts") or "").splitlines())
         if listed := tuple(row[0].partition("%")[0] for row in rows if name in row[1:]):
             return Lookup(name=name, addresses=listed)
-    patience, late = min(DNS_PATIENCE, deadline.remaining() / 2), Lookup(name=name, failure="no answer")
-    return side_by_side([lambda: _look_up(name, options.offline)], patience, late)[0]
+    late = Lookup(name=name, failure="no answer")
+    return side_by_side([lambda: _look_up(name, options.offline)], deadline.allowance(DNS_SECONDS), late)[0]
 
 
 def _look_up(name: str, offline: bool) -> Lookup:
@@ -84,7 +84,7 @@ def master(job: Job, interfaces: Interfaces, options: Options, deadline: Deadlin
     if not address or options.offline or options.peers or not job.master_port or job.nnodes == 1 or job.node_rank == 0:
         return Master(lookup=lookup, source=source)
     try:
-        socket.create_connection((address, job.master_port), min(CONNECT_PATIENCE, deadline.remaining() / 2)).close()
+        socket.create_connection((address, job.master_port), deadline.allowance(CONNECT_SECONDS)).close()
     except TimeoutError:
         return Master(lookup=lookup, source=source, answer="silent")
     except OSError as error:

@@ -55,4 +55,4 @@ def spawn(launch: Launch, environ: Environ, deadline: Deadline, python: PythonEn
 
 
 def _until(deadline: Deadline) -> float:
-    return time.monotonic() + min(PATIENCE, deadline.remaining() / 2)
+    return time.monotonic() + deadline.allowance(PATIENCE)

@@ -39,6 +39,10 @@ def transport(
     doubt = ""
     if scripted:
         doubt = f"The script may set {min(scripted)} itself, so the job may fare otherwise."
+    elif script and script.sets_any_variable:
+        doubt = "The script sets variables that were not seen, so the job may fare otherwise."
+    elif job and job.accelerator:
+        doubt = f"The job's {job.accelerator} talk through a library of their own, so it may fare otherwise."
     elif job and job.nproc_per_node is None:
         doubt = "The job's own ranks were not seen, so it may fare otherwise."
     return Transport(

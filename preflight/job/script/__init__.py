@@ -110,6 +110,7 @@ def _describe(path: Path, reader: Reader) -> Script:
         tunes_ddp=pitfalls.tunes_ddp(evidence),
         cpu_only=effects.cpu_only(evidence),
         environment={k: str(v) if isinstance(v, str) else None for k, v in changed.items() if isinstance(k, str)},
+        sets_any_variable=any(not isinstance(name, str) for name in changed),
         changes_folder=moves,
         pretrained=find_pretrained(evidence),
         saves=find_saves(evidence),

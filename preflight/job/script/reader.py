@@ -67,7 +67,7 @@ class Reader(Imports):
         else:
             self.environ |= {"RANK": fold(str, self.rank), "LOCAL_RANK": fold(str, self.local_rank)}
             self.environ |= {"WORLD_SIZE": str(job.world_size)} if job.distributed and job.world_size else {}
-        self.environ |= {MORE: UNKNOWN} if job.launcher.name != "torchrun" else {}
+        self.environ |= {MORE: None} if job.launcher.name != "torchrun" else {}
         # The script must not get to build an address that we ask, or a name that we show, out of a secret.
         self.environ |= {name: Thing("?") for name, value in job.env.items() if secrets_in({name: value})}
         self.inherited = dict(self.environ)
@@ -282,6 +282,8 @@ class Reader(Imports):
             return self.device_count()
         if name == "os.getenv":
             return self._method(self.environ, "get", [*call.args, *call.keywords.values()], {})
+        if name in ("os.putenv", "os.unsetenv") and call.args:
+            self.store(self.environ, first, UNKNOWN)
         if name == "dataclasses.field":
             factory = call.keywords.get("default_factory")
             return self.call(factory, [], {}, call.where) if factory else call.get("default", None, UNKNOWN)
