@@ -86,8 +86,10 @@ def _must_be_seen(on_node: int, share: GpuShare | None, gpus: Gpus) -> int:
 def _chosen_by_script(job: Job, ranks: int, gpus: Gpus, script: Script) -> Finding:
     """The node has enough GPUs, and the script overwrites the list of those that are visible."""
     wanted = script.environment[DEVICES]
+    if wanted is None and ranks > len(gpus.visible_to(job)) and not job.per_task:
+        return unknown(f"the launch shows too few GPUs, but the script may compute {DEVICES}")
     if wanted is None:
-        return passed(f"{count(ranks, 'rank')} on a node of {count(len(gpus.devices), 'GPU')}; the script picks them")
+        return passed(f"{count(ranks, 'rank')} on a node of {count(len(gpus.devices), 'GPU')}; the script may pick")
     visible = len(gpus.visible({**job.env, DEVICES: wanted}))
     data = {"ranks": ranks, "visible": visible, "gpus": len(gpus.devices)}
     if ranks <= visible or (job.per_task and visible):

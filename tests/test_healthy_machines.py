@@ -106,7 +106,7 @@ def test_a_lone_loop_may_take_another_gpu_than_the_first(uses_accelerate, expect
     [
         ({}, 4, "fail"),
         ({"environment": {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}}, 4, "pass"),
-        ({"environment": {"CUDA_VISIBLE_DEVICES": None}}, 4, "pass"),
+        ({"environment": {"CUDA_VISIBLE_DEVICES": None}}, 4, "unknown"),
         ({"environment": {"CUDA_VISIBLE_DEVICES": "2,3"}}, 4, "warn"),
         ({"environment": {"CUDA_VISIBLE_DEVICES": None}}, 5, "fail"),
         ({"sets_any_variable": True}, 4, "warn"),
