@@ -170,7 +170,8 @@ def _assigns_secret(assignment: re.Match[str], value: str, *, quoted: bool) -> b
         return not re.fullmatch(_CODE, value) and value != name
     before = assignment.string[max(assignment.start() - 2, 0) : assignment.start()]
     in_a_sentence = name.lower() in _WORDS_OF_PROSE and bool(re.fullmatch(r"[a-z] ", before))
-    return _looks_random(value) or not in_a_sentence
+    names_a_file = before.endswith("/")  # as in "/etc/passwd: permission denied"
+    return _looks_random(value) or not (in_a_sentence or names_a_file)
 
 
 def _login_keys(text: str) -> Iterator[Span]:
