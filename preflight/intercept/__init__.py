@@ -19,8 +19,8 @@ from pathlib import Path
 from preflight.files import read_if_possible
 from preflight.job.frameworks import training_commands
 from preflight.job.launchers import ALIASES, MODULES
-from preflight.watch.forwarding import SignalForwarder
-from preflight.watch.signals import GroupSignalDetector, SignalQueue, die_of
+from preflight.watch.forwarding import SignalForwarder, detector_for
+from preflight.watch.signals import SignalQueue, die_of
 
 HERE = Path(__file__).resolve().parent
 PYTHONS = ("python", "python3", *(f"python3.{minor}" for minor in range(8, 16)))
@@ -98,9 +98,9 @@ def _write_shims(folder: Path, names: Sequence[str]) -> None:
 
 
 def _run(words: Sequence[str], env: Mapping[str, str], queue: SignalQueue) -> int:
-    detector = GroupSignalDetector(words)
+    detector = detector_for(words, env)
     # env(1) gives a script with no #! line to sh, and has the usual codes for one that can't be run.
     argv = ["/usr/bin/env", "--", *words]
     script = subprocess.Popen(argv, env=env, close_fds=False, preexec_fn=queue.restore_for_job)
-    script.returncode = SignalForwarder(script.pid, queue, detector=detector).wait()
+    script.returncode = SignalForwarder(script.pid, queue, detector).wait()
     return script.returncode

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from preflight.child import end_children
 from preflight.report.layout import wrap
 from preflight.text import size
-from preflight.watch.forwarding import SignalForwarder
+from preflight.watch.forwarding import SignalForwarder, detector_for
 from preflight.watch.prediction import Predicted
 from preflight.watch.relay import Relay, relays_for_output
 from preflight.watch.signals import SignalQueue, die_of
@@ -37,6 +37,7 @@ def watch(words: Sequence[str], env: Mapping[str, str], predicted: Predicted | N
             for relay in relays.values():
                 relay.resize()
 
+    detector = detector_for(words, env)
     observer = None
     relays: dict[int, Relay] = {}
     with _harmless("the job will not be explained"):
@@ -53,7 +54,7 @@ def watch(words: Sequence[str], env: Mapping[str, str], predicted: Predicted | N
     except OSError as error:
         _say(f"{words[0]}: {error.strerror}")
         return 127 if error.errno == errno.ENOENT else 126
-    forwarder = SignalForwarder(job.pid, queue, note_signal)
+    forwarder = SignalForwarder(job.pid, queue, detector, note_signal)
     with _harmless("nothing is measured"):
         if observer:
             observer.follow(job.pid)

@@ -3,16 +3,17 @@
 import contextlib
 import os
 import select
+import shutil
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from preflight.probes import _proc
 from preflight.watch.signals import PASSED_ON, GroupSignalDetector, SignalQueue
 
 WINDOW = 0.25  # seconds within which one sender reaches all the processes that it means to
 POLL = 0.02  # seconds
+LONGEST_FIRST_LINE = 256  # bytes of a script that the kernel reads
 SUSPENDING = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
 
@@ -21,28 +22,34 @@ class Received(NamedTuple):
     time: float
 
 
-def _command_line(pid: int) -> list[str]:
-    """Read a new child's arguments, which the kernel shows only a moment after its exec."""
-    until = time.monotonic() + WINDOW
-    while _proc.read(pid, "cmdline") == b"" and time.monotonic() < until:
-        if (status := _proc.stat(pid)) and status.state == "Z":
-            break
-        time.sleep(0.001)
-    return _proc.command(pid)
+def detector_for(argv: Sequence[str], env: Mapping[str, str]) -> GroupSignalDetector | None:
+    """Start a detector that looks like this job. Call it before the job starts, so that it misses no signal.
+
+    Without one, every signal counts as sent to us alone.
+    """
+    program = shutil.which(argv[0], path=env.get("PATH")) or argv[0]
+    try:
+        with open(program, "rb") as file:
+            first_line = os.fsdecode(file.readline(LONGEST_FIRST_LINE))
+    except OSError:
+        first_line = ""
+    if first_line.startswith("#!") and "\0" not in first_line:  # the kernel puts the interpreter first
+        argv = [*first_line[2:].split(), program, *argv[1:]]
+    try:
+        return GroupSignalDetector(argv)
+    except OSError:
+        return None
 
 
 class SignalForwarder:
-    """Make it as soon as the job has started. `notify` hears of each signal that we get, before the job does.
-
-    A job that is ready for signals at once, as a shell is, needs a `detector` that was made before it.
-    """
+    """Make it as soon as the job has started. `notify` hears of each signal that we get, before the job does."""
 
     def __init__(
         self,
         pid: int,
         queue: SignalQueue,
+        detector: GroupSignalDetector | None,
         notify: Callable[[int], None] = lambda _: None,
-        detector: GroupSignalDetector | None = None,
     ) -> None:
         self._pid = pid
         self._queue = queue
@@ -51,8 +58,6 @@ class SignalForwarder:
         self._reached_group: dict[int, float] = {}  # when each signal last did
         self._suspending: int | None = None  # the signal that asked us to stop, until SIGCONT
         self._detector = detector
-        with contextlib.suppress(OSError):  # without it, every signal counts as sent to us alone
-            self._detector = detector or GroupSignalDetector(_command_line(pid))
 
     def wait(self) -> int:
         """Wait for the job's end. Returns its exit code, negative for a signal."""
