@@ -145,8 +145,8 @@ def _more_room(shm: SharedMemory, host: Host, safe: int) -> str:
     total, free = shm.total or 0, shm.free or 0
     fix = ""
     if shm.leftovers > (total - free) / 2:
-        fix = f"Files of crashed runs hold {size(shm.leftovers)}. If no job is running:\n"
-        fix += "  rm -f /dev/shm/nccl-* /dev/shm/torch_*\n"
+        fix = f"Files of other runs hold {size(shm.leftovers)}. Remove those that no job uses:\n"
+        fix += "  preflight clean\n"
     elif shm.writable and total >= safe:
         fix = f"{size(total - free)} is held, by these files or by ranks that are still alive:\n"
         fix += "  du -sh /dev/shm/*; preflight clean --dry-run\n"
