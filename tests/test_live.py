@@ -184,6 +184,10 @@ def test_only_a_long_stall_is_a_certain_hang(stalled, status):
     assert judged(*[{"stage": "all-reduce", "stalled": stalled}] * 2)[0].status is status
 
 
+def test_a_slow_driver_is_no_certain_hang():
+    assert judged(*[{"stage": "device", "stalled": 30}] * 2)[0].status is Status.WARN
+
+
 def test_a_failure_is_a_warning_where_the_script_may_steer_nccl():
     assert judged({"stage": "all-reduce", "error": "x"}, doubt="The script may.")[0].status is Status.WARN
 

@@ -212,3 +212,5 @@ def test_a_real_extension_of_this_torch_resolves(tmp_path):
     assert unresolved("libc10.so")
     if "+cpu" in torch.version:  # a CUDA build's own extension needs its CUDA libraries too
         assert not unresolved("libtorch_cpu.so")
+        (own / "libc10_hip.so").symlink_to(torch.folder / "lib/libtorch_cpu.so")  # where only ROCm's library has them
+        assert not unresolved("libc10.so")

@@ -43,6 +43,12 @@ def test_settings_against_the_gpu(tmp_path, line, gpu, torch, expected):
     assert judge(Project(tmp_path, torch=torch).read(SCRIPT, line=line), gpu, gpu) == expected
 
 
+@pytest.mark.parametrize(("gpu", "expected"), [(T4, []), (V100, FAIL)])
+def test_flash_attention_1_runs_on_turing(tmp_path, gpu, expected):
+    project = Project(tmp_path, **{"flash-attn": "1.0.9"}).read(SCRIPT, line=f"--fp16 {FLASH}")
+    assert judge(project, gpu, gpu) == expected
+
+
 def test_only_the_jobs_gpus_count(tmp_path):
     project = Project(tmp_path).read(SCRIPT, line=f"--bf16 {FLASH}", env={"CUDA_VISIBLE_DEVICES": "1,2"})
     assert judge(project, T4, A100, A100) == []
