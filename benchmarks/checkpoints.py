@@ -9,11 +9,11 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
+from preflight.core.text import version_of
 from preflight.facts.model import Model
 from preflight.facts.training import DeepSpeed, Fsdp, Source, Training
 from preflight.facts.workload import Workload
 from preflight.model.shape import shape_of
-from preflight.text import version_of
 from preflight_checks._checkpoints import sizes_of
 
 CONFIG = {

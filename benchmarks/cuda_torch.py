@@ -8,12 +8,12 @@ import subprocess
 import sys
 import time
 
+from preflight.core.text import dotted
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.request import Options
 from preflight.inspection import prepare
 from preflight.probes.cuda import torch_kernels
 from preflight.probes.nccl import nccl_search
-from preflight.text import dotted
 
 ASK = "import torch; print(*torch.cuda.nccl.version(), sep='.'); print(torch._C._cuda_getArchFlags())"
 

@@ -15,10 +15,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+from preflight.core.text import GiB, MiB
 from preflight.memory import host
 from preflight.memory.estimate import gpu_need
 from preflight.memory.setup import setup_of
-from preflight.text import GiB, MiB
 from tests.workloads import CONFIGS, lightning, loaded, rows, traced, traced_zero, workload
 
 PREFLIGHT = str(Path(sys.executable).with_name("preflight"))

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from preflight.core.findings import Finding, Status, unknown
+from preflight.core.text import listing
 from preflight.facts.cuda import CudaDriver
 from preflight.facts.gpus import Gpu, Gpus
 from preflight.facts.job import Job
 from preflight.facts.network import uses_gloo
 from preflight.facts.rehearsal import Rehearsal
 from preflight.facts.script import Script
-from preflight.findings import Finding, Status, unknown
-from preflight.text import listing
 
 DEVICES = "CUDA_VISIBLE_DEVICES"
 NO_DEVICE = 100  # cuInit under a CUDA_VISIBLE_DEVICES that shows none

@@ -1,15 +1,15 @@
 """Words that the memory checks share."""
 
+from preflight.core.findings import Finding, unknown, warned
+from preflight.core.text import listing, quote, size
 from preflight.facts.host import HostMemory
 from preflight.facts.job import Job
 from preflight.facts.workload import Workload
-from preflight.findings import Finding, unknown, warned
 from preflight.memory.assumptions import TUNINGS, guesses
 from preflight.memory.estimate import Range
 from preflight.memory.suggest import Room, Suggestion, suggestions
 from preflight.memory.unfavourable import SAVINGS
 from preflight.memory.unmodelled import Estimate, affecting
-from preflight.text import listing, quote, size
 
 
 def figures(need: Range, free: int) -> dict[str, int]:

@@ -3,9 +3,9 @@
 from itertools import permutations
 from typing import Literal, NamedTuple
 
+from preflight.core.text import MiB
 from preflight.facts.gpus import Gpu
 from preflight.facts.nccl import NcclLibrary, NcclSettings
-from preflight.text import MiB
 
 PAGE = 4096
 POOLS = {  # from each release, sizeof(ncclProxyOpsPool) on x86-64 [include/proxy.h]

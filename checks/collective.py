@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from preflight.core.findings import Finding, flagged, passed, unknown, warned
+from preflight.core.plugins import check
+from preflight.core.text import count, listing, quote
 from preflight.facts.job import Job
 from preflight.facts.peers import Peers
 from preflight.facts.rehearsal import STAGES, Attempt, Rank, Rehearsal, Remedy
-from preflight.findings import Finding, flagged, passed, unknown, warned
-from preflight.plugins import check
-from preflight.text import count, listing, quote
 
 STALLED = 3.0  # seconds without progress; below this the ranks merely ran out of time
 HUNG = {"nccl": 20.0, "gloo": 10.0}  # from here on it is no slow start

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterator
 
+from preflight.core.findings import Finding, passed, warned
+from preflight.core.plugins import check
+from preflight.core.text import count
 from preflight.facts.gpus import Gpus
 from preflight.facts.host import Host
 from preflight.facts.job import Job
 from preflight.facts.node import Cpus
 from preflight.facts.training import Training
-from preflight.findings import Finding, passed, warned
-from preflight.plugins import check
-from preflight.text import count
 
 PER_CPU = 2  # loader workers and OpenMP threads mostly wait, so this many may share a CPU
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
+from preflight.core.findings import Finding, flagged, passed, skipped, unknown
+from preflight.core.plugins import check
+from preflight.core.text import count, quote, size
 from preflight.facts.disk import OutputDisk
 from preflight.facts.job import Job
 from preflight.facts.script import Script
 from preflight.facts.training import Training
 from preflight.facts.workload import Workload
-from preflight.findings import Finding, flagged, passed, skipped, unknown
-from preflight.plugins import check
-from preflight.text import count, quote, size
 
 from ._checkpoints import Sizes, number_written, sizes_of
 

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 
+from preflight.core.findings import Finding, failed, flagged, passed, skipped, unknown, warned
+from preflight.core.plugins import check
+from preflight.core.text import count, quote
 from preflight.facts.accelerators import other_accelerator
 from preflight.facts.gpus import Gpus
 from preflight.facts.host import GpuShare, Host
@@ -11,9 +14,6 @@ from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.request import Options
 from preflight.facts.script import Script
 from preflight.facts.training import Training
-from preflight.findings import Finding, failed, flagged, passed, skipped, unknown, warned
-from preflight.plugins import check
-from preflight.text import count, quote
 
 from ._gpus import DEVICES, may_set, not_read
 

@@ -3,6 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from preflight.core.findings import Finding, Status, flagged, passed, skipped, unknown, warned
+from preflight.core.plugins import check
+from preflight.core.text import count, listing, size
 from preflight.facts.gpus import Gpu, Gpus
 from preflight.facts.host import HostMemory
 from preflight.facts.job import Job
@@ -10,7 +13,6 @@ from preflight.facts.processes import GpuHolders, Leftover, Processes
 from preflight.facts.script import Script
 from preflight.facts.training import Source
 from preflight.facts.workload import Workload
-from preflight.findings import Finding, Status, flagged, passed, skipped, unknown, warned
 from preflight.memory.assumptions import assumptions
 from preflight.memory.estimate import GpuNeed, gpu_need
 from preflight.memory.gpu import PARTS
@@ -28,8 +30,6 @@ from preflight.memory.room import (
 from preflight.memory.suggest import Room
 from preflight.memory.unfavourable import deciding_guesses, without
 from preflight.memory.unmodelled import has_gpu_floor
-from preflight.plugins import check
-from preflight.text import count, listing, size
 
 from ._gpus import DEVICES, may_set, not_read
 from ._memory import figures, needs, not_modelled, resting_on, settling, smallest_change, undecided

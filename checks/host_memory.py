@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from preflight.core.findings import Finding, Status, flagged, passed
+from preflight.core.plugins import check
+from preflight.core.text import GiB, count, size
 from preflight.facts.gpus import Gpus
 from preflight.facts.host import Host, HostMemory
 from preflight.facts.job import Job
 from preflight.facts.workload import Workload
-from preflight.findings import Finding, Status, flagged, passed
 from preflight.memory import host
 from preflight.memory.assumptions import assumptions
 from preflight.memory.estimate import Range, host_need
@@ -16,8 +18,6 @@ from preflight.memory.setup import loaded_dtype, setup_of
 from preflight.memory.suggest import Room
 from preflight.memory.unfavourable import deciding_guesses, without
 from preflight.memory.unmodelled import affecting
-from preflight.plugins import check
-from preflight.text import GiB, count, size
 
 from ._memory import figures, host_room, needs, not_modelled, resting_on, settling, smallest_change, undecided
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
+from preflight.core.findings import Finding, flagged, passed, skipped, unknown, warned
+from preflight.core.plugins import check
+from preflight.core.text import quote, size
 from preflight.facts.disk import CacheDisk
 from preflight.facts.job import Job
 from preflight.facts.model import HubAnswer, ModelFiles, ModelUse
 from preflight.facts.services import HubTraffic, Trackers, TrackerState
 from preflight.facts.training import Training
-from preflight.findings import Finding, flagged, passed, skipped, unknown, warned
-from preflight.plugins import check
-from preflight.text import quote, size
 
 PASSING = ("unreachable", "limited")  # these may clear, and the libraries try again for a while
 # For each tracker: what keeps it on this machine, and what gives it a key.

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from preflight.core.findings import Finding, flagged, passed, skipped, warned
+from preflight.core.plugins import check
+from preflight.core.text import count, listing, quote
 from preflight.facts.job import Job
 from preflight.facts.nccl import NcclSettings
 from preflight.facts.node import Rdma, RdmaPort
 from preflight.facts.rehearsal import Rehearsal
 from preflight.facts.script import Script
-from preflight.findings import Finding, flagged, passed, skipped, warned
-from preflight.plugins import check
-from preflight.text import count, listing, quote
 
 from ._gpus import may_set, not_read, overruled, proven, surely_uses_nccl, uses_nccl
 from ._rdma import in_use, selected, turned_off, wanted

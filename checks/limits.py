@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 
+from preflight.core.findings import Finding, flagged, passed, warned
+from preflight.core.plugins import check
+from preflight.core.text import GiB, size
 from preflight.facts.host import Host
 from preflight.facts.job import Job
 from preflight.facts.nccl import NcclSettings
@@ -9,9 +12,6 @@ from preflight.facts.node import Limits, Rdma
 from preflight.facts.rehearsal import Rehearsal
 from preflight.facts.script import Script
 from preflight.facts.training import Training
-from preflight.findings import Finding, flagged, passed, warned
-from preflight.plugins import check
-from preflight.text import GiB, size
 
 from ._gpus import overruled, proven, uses_gpus, uses_nccl
 from ._rdma import in_use

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from preflight.core.findings import Finding, failed, flagged, passed, skipped, unknown, warned
+from preflight.core.plugins import check
+from preflight.core.text import count, listing, quote, size
 from preflight.facts.disk import DataFiles
 from preflight.facts.model import Damage, HubAnswer, ModelFiles, ModelUse
-from preflight.findings import Finding, failed, flagged, passed, skipped, unknown, warned
-from preflight.plugins import check
-from preflight.text import count, listing, quote, size
 
 WHERE = "A relative path counts from the folder that you launch in."
 

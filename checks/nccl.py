@@ -3,6 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from preflight.core.findings import Finding, flagged, passed, skipped, warned
+from preflight.core.plugins import check
+from preflight.core.text import dotted, listing, quote, version_of
 from preflight.facts import rtx40
 from preflight.facts.cuda import CudaDriver, TorchKernels
 from preflight.facts.gpus import Gpu, Gpus
@@ -13,9 +16,6 @@ from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.rehearsal import Rehearsal
 from preflight.facts.script import Script
 from preflight.facts.training import Training
-from preflight.findings import Finding, flagged, passed, skipped, warned
-from preflight.plugins import check
-from preflight.text import dotted, listing, quote, version_of
 
 from ._gpus import judged_gpus, may_set, overruled, proven, served_cuda, surely_uses_nccl, uses_gpus, uses_nccl
 from ._shm import Layout

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+from preflight.core.findings import Finding, failed, flagged, passed, unknown, warned
+from preflight.core.plugins import check
 from preflight.facts.job import Job
 from preflight.facts.network import Master, Port
 from preflight.facts.processes import Processes
-from preflight.findings import Finding, failed, flagged, passed, unknown, warned
-from preflight.plugins import check
 
 IN_USE = 'The launch would die of "Address already in use".'
 

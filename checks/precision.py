@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
+from preflight.core.findings import Finding, flagged, passed, unknown, warned
+from preflight.core.plugins import check
+from preflight.core.text import dotted
 from preflight.facts.gpus import Gpu, Gpus
 from preflight.facts.job import Job
 from preflight.facts.model import Model
 from preflight.facts.python import PythonEnv
 from preflight.facts.script import Script
 from preflight.facts.training import Training
-from preflight.findings import Finding, flagged, passed, unknown, warned
-from preflight.plugins import check
-from preflight.text import dotted
 
 from ._gpus import judged_gpus, may_set, not_read, uses_gpus
 

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from preflight.core.findings import Finding, flagged, passed, unknown, warned
+from preflight.core.plugins import check
+from preflight.core.text import GiB, MiB, count, dotted, size
 from preflight.facts.cuda import CudaDriver
 from preflight.facts.gpus import Gpus
 from preflight.facts.host import Host
@@ -12,9 +15,6 @@ from preflight.facts.node import SharedMemory
 from preflight.facts.rehearsal import Rehearsal
 from preflight.facts.script import Script
 from preflight.facts.training import Training
-from preflight.findings import Finding, flagged, passed, unknown, warned
-from preflight.plugins import check
-from preflight.text import GiB, MiB, count, dotted, size
 
 from ._gpus import DEVICES, judged_gpus, may_set, overruled, proven, served_cuda, surely_uses_nccl, uses_nccl
 from ._shm import NEWEST_READ, PAGE, SIGBUS, Layout

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from preflight.core.findings import Finding, passed, unknown, warned
+from preflight.core.plugins import check
+from preflight.core.text import count, listing, size
 from preflight.facts.gpus import Gpus
 from preflight.facts.processes import Leftover, Processes
-from preflight.findings import Finding, passed, unknown, warned
-from preflight.plugins import check
-from preflight.text import count, listing, size
 
 MOST_NAMED = 3
 

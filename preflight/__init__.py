@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from preflight.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from preflight.core.findings import Finding, Status, failed, passed, skipped, unknown, warned
+    from preflight.core.plugins import NotApplicable, Unavailable, check, probe
     from preflight.facts.command import Command
     from preflight.facts.gpus import Gpu, Gpus
     from preflight.facts.host import Host, HostMemory
@@ -19,9 +21,7 @@ if TYPE_CHECKING:
     from preflight.facts.python import PythonEnv, Torch
     from preflight.facts.request import Deadline, Environ, Options
     from preflight.facts.training import Training
-    from preflight.findings import Finding, Status, failed, passed, skipped, unknown, warned
     from preflight.inspection import inspect
-    from preflight.plugins import NotApplicable, Unavailable, check, probe
     from preflight.report import Report
 
 __all__ = [

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+from preflight.core.plugins import Check, Probe
 from preflight.entry_points import entry_points
-from preflight.plugins import Check, Probe
 
 GROUP = "preflight.checks"
 _left_out: dict[str, str] = {}
@@ -54,7 +54,7 @@ class Catalog:
 
 def _public_modules(package: ModuleType) -> Iterator[str]:
     for module in pkgutil.iter_modules(getattr(package, "__path__", [])):
-        if not module.name.startswith("_") and not module.ispkg:
+        if not module.name.startswith("_"):
             yield module.name
 
 

@@ -13,7 +13,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
 
-from preflight.text import shorten
+from preflight.core.text import shorten
 
 Fact = TypeVar("Fact")
 Decoder = Callable[[Any], Any]

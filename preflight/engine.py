@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from preflight.catalog import Catalog
+from preflight.core.findings import Finding, Status, flaw_of, skipped, unknown
+from preflight.core.plugins import Check, NotApplicable, Probe, Unavailable
 from preflight.facts.request import Deadline
-from preflight.findings import Finding, Status, flaw_of, skipped, unknown
-from preflight.plugins import Check, NotApplicable, Probe, Unavailable
 
 Fact = TypeVar("Fact")
 Task = Probe[..., Any] | Check[...]

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 
-from preflight.files import read_kernel
+from preflight.system.files import read_kernel
 
 
 def entry_points(group: str) -> dict[str, str]:

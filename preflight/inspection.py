@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from preflight.catalog import Catalog, discover
+from preflight.core.findings import Finding, Status, skipped, unknown
+from preflight.core.plugins import Check, NotApplicable, Unavailable
+from preflight.core.redaction import redact, redact_all, secrets_in
 from preflight.engine import Engine
 from preflight.facts.command import Command
 from preflight.facts.gpus import Driver, Gpus
@@ -21,16 +24,13 @@ from preflight.facts.rehearsal import Rehearsal
 from preflight.facts.request import Environ, Options, Standing
 from preflight.facts.script import Script
 from preflight.facts.training import Training
-from preflight.files import working_folder
-from preflight.findings import Finding, Status, skipped, unknown
 from preflight.job.command import read_command
-from preflight.plugins import Check, NotApplicable, Unavailable
 from preflight.probes.peers import AFTER_GATHERING, Room
-from preflight.redaction import redact, redact_all, secrets_in
 from preflight.report import Report
 from preflight.report.heading import job_record, job_sources, title
 from preflight.report.scope import job_is_hidden, what_was_not_tried
 from preflight.settings import Misuse, no_such, options_from, parse_all
+from preflight.system.files import working_folder
 
 TIMEOUT, LIVE_TIMEOUT, PEERS_TIMEOUT = 10.0, 60.0, 600.0
 # These wait for the other checks' results. With each: the flag that asks for it, and the facts that are read only then.

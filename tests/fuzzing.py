@@ -12,12 +12,12 @@ from pathlib import Path
 
 import yaml
 
+from preflight.core.text import GiB
 from preflight.facts.gpus import Driver, Gpu, Gpus
 from preflight.facts.processes import Processes
 from preflight.facts.request import Options
 from preflight.inspection import prepare
 from preflight.report import FORMATS
-from preflight.text import GiB
 from tests.running import BIN
 from tests.storage import write_model
 

@@ -6,14 +6,14 @@ import textwrap
 import time
 from pathlib import Path
 
+from preflight.core.findings import Status
+from preflight.core.plugins import Unavailable
 from preflight.facts.job import Job, Launcher, Program
 from preflight.facts.python import Package, PythonEnv
 from preflight.facts.request import Environ, Options
-from preflight.findings import Status
 from preflight.job.arguments import read_arguments
 from preflight.job.script import read_script
 from preflight.job.training import read_training
-from preflight.plugins import Unavailable
 
 STACK = {"torch": "2.5.1", "transformers": "4.46.3", "accelerate": "1.1.1", "deepspeed": "0.15.4", "peft": "0.13.2"}
 HEAD = """\

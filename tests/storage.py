@@ -11,6 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from preflight.catalog import Catalog
+from preflight.core.findings import Status
+from preflight.core.plugins import NotApplicable
 from preflight.engine import Engine
 from preflight.facts.command import Command
 from preflight.facts.job import Job, Launcher, Program
@@ -19,9 +21,7 @@ from preflight.facts.recipe import Recipe
 from preflight.facts.request import Environ, Options
 from preflight.facts.script import Script
 from preflight.facts.training import Arguments, Source, Training
-from preflight.findings import Status
 from preflight.job.script import read_script
-from preflight.plugins import NotApplicable
 
 CONFIG = {
     "model_type": "llama", "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2,

@@ -2,8 +2,8 @@
 
 import pytest
 
+from preflight.core.text import GiB
 from preflight.probes.host import host_memory, read_cgroups
-from preflight.text import GiB
 
 
 def write(folder, **files):

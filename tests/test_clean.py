@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from preflight.clean import ending
-from preflight.probes import _proc
+from preflight.system import proc
 
 NAMESPACES = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "--net"]
 PYTHON = shlex.quote(sys.executable)
@@ -220,7 +220,7 @@ def test_sigkill_follows_and_a_reused_pid_is_spared(pidfd, monkeypatch):
         ["sh", "-c", "trap '' TERM; echo; read _"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as child:
         child.stdout.readline()
-        status = _proc.stat(child.pid)
+        status = proc.stat(child.pid)
         assert ending.end([SimpleNamespace(pid=child.pid, started=status.started - 1)], grace=0.1) == []
         assert child.poll() is None
         assert ending.end([status], grace=0.1) == []

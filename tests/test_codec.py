@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from preflight.codec import OtherRelease, Undecodable, WrongType, decode, encode
-from preflight.findings import Status
+from preflight.core.findings import Status
 
 
 class Part(NamedTuple):

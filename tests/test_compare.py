@@ -6,8 +6,8 @@ import pytest
 from preflight.admin.comparison import compare
 from preflight.admin.makeup import makeup_of
 from preflight.admin.snapshot import restore
-from preflight.findings import Status
-from preflight.text import GiB, MiB
+from preflight.core.findings import Status
+from preflight.core.text import GiB, MiB
 from tests.rig import PROGRAM
 from tests.snapshots import node, save
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from preflight.core.findings import Status
 from preflight.facts.job import AccelerateSettings
-from preflight.findings import Status
 from preflight_checks.deepspeed_config import config_is_consistent
 from tests.scripts import TRAINER, Project
 from tools.compare_deepspeed import BY_HAND, compare

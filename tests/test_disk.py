@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from preflight.core.findings import Status
 from preflight.facts.disk import OutputDisk, Room
 from preflight.facts.training import Fsdp
-from preflight.findings import Status
 from tests.storage import read, verdict
 
 ROOT = Path(__file__).parent.parent

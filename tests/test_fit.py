@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from preflight.core.text import GiB, MiB
 from preflight.memory.hardware import parse_gpus, parse_size
-from preflight.text import GiB, MiB
 from tests.running import preflight
 from tests.workloads import CONFIGS, rows
 

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from preflight.core.plugins import Unavailable
 from preflight.facts.gpus import Gpu, Gpus
 from preflight.facts.python import Package, PythonEnv
 from preflight.facts.request import Environ, Options
@@ -19,7 +20,6 @@ from preflight.job.frameworks import read_framework_launch, read_recipe
 from preflight.job.frameworks.settings import Settings
 from preflight.job.launchers import read_launch
 from preflight.job.training import read_training
-from preflight.plugins import Unavailable
 
 FILES = {
     "lf.yaml": "model_name_or_path: org/m\nstage: sft\ndo_train: true\ndataset: alpaca\nbf16: true\noutput_dir: out\n",

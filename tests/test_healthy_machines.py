@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from preflight.core.text import GiB
 from preflight.facts.accelerators import other_accelerator
 from preflight.facts.cuda import CudaDriver
 from preflight.facts.gpus import Driver, Gpus
@@ -16,7 +17,6 @@ from preflight.facts.python import Package, PythonEnv, Torch
 from preflight.facts.request import Deadline, Environ, Options
 from preflight.inspection import prepare
 from preflight.probes import host
-from preflight.text import GiB
 from preflight_checks.gpu_count import enough_gpus
 from preflight_checks.gpu_health import expected_driver, healthy_gpus
 from preflight_checks.limits import roomy_limits

@@ -10,13 +10,13 @@ import threading
 
 import pytest
 
-from preflight import web
 from preflight.codec import decode, encode
+from preflight.core.findings import Status
 from preflight.facts.job import Program
 from preflight.facts.model import HubAnswer, Model
 from preflight.facts.request import Options
 from preflight.facts.script import Pretrained, Tracker
-from preflight.findings import Status
+from preflight.system import web
 from tests.storage import NO_HUB, cache_model, findings, problems, read, repository, server, verdict, write_model
 
 TOKEN = "hf_" + "x" * 34

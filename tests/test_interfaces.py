@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
+from preflight.core.text import version_of
 from preflight.facts.nccl import NcclSettings
 from preflight.facts.network import Interface, Interfaces
-from preflight.text import version_of
 from tests import rig
 from tests.running import real_nccl
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from preflight import Status, inspect
+from preflight.core.plugins import Unavailable
 from preflight.facts.command import Executable
 from preflight.facts.gpus import Gpu, Gpus
 from preflight.facts.host import Login
@@ -15,7 +16,6 @@ from preflight.job.command import read_command
 from preflight.job.context import Context, Refused
 from preflight.job.frameworks import read_framework_launch
 from preflight.job.launchers import read_launch
-from preflight.plugins import Unavailable
 from preflight_checks.launch import launcher_accepts, launcher_exists, script_exists, survives_logout
 from tests.running import environment
 

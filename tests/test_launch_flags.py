@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from preflight.core.findings import Status
 from preflight.facts.job import Launch
-from preflight.findings import Status
-from preflight_checks.launch_flags import one_device_per_rank, takes_its_flags, takes_local_rank, trainer_takes_keywords
+from preflight_checks.launch.flags import one_device_per_rank, takes_its_flags, takes_local_rank, trainer_takes_keywords
 from tests.scripts import HEAD, LOAD, TRAIN, TRAINER, Project
 
 PARSER = "import argparse, sys\np = argparse.ArgumentParser()\np.add_argument('--learning-rate')\n"

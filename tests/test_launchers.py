@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from preflight.core.plugins import Unavailable
 from preflight.facts.gpus import Gpu, Gpus
 from preflight.facts.python import Package, PythonEnv
 from preflight.facts.request import Environ
 from preflight.job.command import read_command
 from preflight.job.context import Context, Refused
 from preflight.job.launchers import read_launch
-from preflight.plugins import Unavailable
 
 
 def read(line, cwd=Path("/nowhere"), python=(3, 11), **versions):

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
+from preflight.core.findings import Status
 from preflight.facts.gpus import Gpu
 from preflight.facts.job import Job, Launcher
 from preflight.facts.rehearsal import Attempt, Rank, Rehearsal, Transport
 from preflight.facts.request import Options
-from preflight.findings import Status
 from preflight.inspection import prepare
 from preflight_checks.collective import collective
 from tests.hosts import cluster

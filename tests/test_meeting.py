@@ -13,10 +13,10 @@ from preflight.cluster.progress import Progress
 from preflight.cluster.sockets import partners
 from preflight.cluster.store import Store
 from preflight.cluster.vote import take_vote
+from preflight.core.findings import failed
+from preflight.core.plugins import Unavailable
 from preflight.facts.job import Job, Launcher
 from preflight.facts.peers import Node, Vote
-from preflight.findings import failed
-from preflight.plugins import Unavailable
 
 STATIC = Job(launcher=Launcher(name="torchrun"), nnodes=3, min_nodes=3)
 ELASTIC = replace(STATIC, rendezvous="c10d", min_nodes=2)

@@ -3,15 +3,15 @@ from pathlib import Path
 
 import pytest
 
+from preflight.core.findings import Status
+from preflight.core.text import GiB
 from preflight.facts.gpus import Gpu, Gpus, GpuUser
 from preflight.facts.host import Host, HostMemory, MemoryLimit
 from preflight.facts.job import AccelerateSettings, Job, Launcher
 from preflight.facts.processes import GpuHolders, Leftover, Process, Processes
 from preflight.facts.script import Save, Script
 from preflight.facts.training import DeepSpeed, Fsdp, Setting, Source
-from preflight.findings import Status
-from preflight.text import GiB
-from preflight_checks.checkpoint_memory import save_fits, save_fits_on_gpus
+from preflight_checks.checkpoint_save.memory import save_fits, save_fits_on_gpus
 from preflight_checks.gpu_memory import free_memory, ranks_fit
 from preflight_checks.host_memory import node_fits
 from tests.workloads import workload, zero

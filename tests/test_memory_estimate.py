@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from preflight.core.text import GiB, MiB
 from preflight.facts.job import Job, Launcher
 from preflight.facts.model import Model
 from preflight.facts.training import Fsdp
@@ -15,7 +16,6 @@ from preflight.memory.estimate import CONTEXT, gpu_need, host_need
 from preflight.memory.favourable import LEAST
 from preflight.memory.setup import setup_of
 from preflight.memory.suggest import Room, fits, largest_micro_batch, suggestions
-from preflight.text import GiB, MiB
 from tests.workloads import lightning, loaded, model_of, rows, traced, traced_zero, workload, zero
 
 LLAMA = 6_738_415_616

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from preflight.core.plugins import Unavailable
 from preflight.facts.model import Model, ModelFiles
 from preflight.model.headers import Damaged, parse_header, read_shard
 from preflight.model.settings import is_hub_id
-from preflight.plugins import Unavailable
 from tests.storage import COMMIT, CONFIG, WIDTHS, cache_model, read, write_model, write_shard
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
@@ -178,7 +178,7 @@ def test_a_cached_model_loads_no_network_library(tmp_path):
     program = (
         "import sys, pathlib; from tests import storage\n"
         f"print(storage.problems(pathlib.Path({str(tmp_path)!r}), model='org/model', output_dir='out'))\n"
-        "print({'huggingface_hub', 'preflight.web'} & sys.modules.keys())"
+        "print({'huggingface_hub', 'preflight.system.web'} & sys.modules.keys())"
     )
     root = os.path.dirname(os.path.dirname(__file__))
     assert subprocess.check_output([sys.executable, "-c", program], text=True, cwd=root) == "[]\nset()\n"

@@ -7,8 +7,8 @@ import zipfile
 
 import pytest
 
+from preflight.core.findings import Status
 from preflight.facts.training import Setting, Source
-from preflight.findings import Status
 from tests.storage import POINTER, cache_model, problems, repository, script_of, server, verdict, write_model
 
 CACHE = ".cache/huggingface/hub"

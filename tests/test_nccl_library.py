@@ -11,13 +11,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from preflight.core.findings import Status
+from preflight.core.plugins import Unavailable
 from preflight.facts.nccl import NcclLibrary
 from preflight.facts.python import Package, PythonEnv, Torch
 from preflight.facts.request import Environ
-from preflight.findings import Status
-from preflight.plugins import Unavailable
-from preflight.probes import _elf
 from preflight.probes.nccl import nccl_conf, nccl_search, nccl_settings
+from preflight.system import elf
 from preflight_checks.nccl import right_library, settings_take_effect
 from tests.running import real_nccl
 
@@ -137,7 +137,7 @@ def test_conda_forge_s_nccl_is_found(conda, rpaths):
 
 def test_conda_s_missing_nccl_is_mended_by_conda(conda, monkeypatch):
     torch, python = conda("$ORIGIN", "$ORIGIN/../lib")
-    monkeypatch.setattr(_elf, "locate", lambda *_: iter(()))  # this machine may have an NCCL of its own
+    monkeypatch.setattr(elf, "locate", lambda *_: iter(()))  # this machine may have an NCCL of its own
     (finding,) = right_library(nccl_search(torch, python, Environ()), torch, python, None, None, None)
     assert finding.status is Status.FAIL and finding.fix.split()[:2] == ["conda", "install"]
 
@@ -172,10 +172,10 @@ def test_the_fix_makes_ignored_settings_count(tmp_path):
     assert [read_settings(env).values.get(f"NCCL_{letter}") for letter in "ABCD"] == ["1", "1", "1", None]
 
 
-@pytest.mark.parametrize("before", range(_elf.CHUNK - 40, _elf.CHUNK + 8, 8))
+@pytest.mark.parametrize("before", range(elf.CHUNK - 40, elf.CHUNK + 8, 8))
 def test_a_constant_is_found_once_across_chunks(tmp_path, before):
     source = f'const struct {{ char a[{before}], b[32]; }} data = {{"", "the NCCL version here"}};'
-    assert list(_elf.constants(build(tmp_path / "a.so", source), b"NCCL version")) == ["the NCCL version here"]
+    assert list(elf.constants(build(tmp_path / "a.so", source), b"NCCL version")) == ["the NCCL version here"]
 
 
 @pytest.fixture(scope="module")
@@ -197,6 +197,6 @@ def test_a_damaged_library_is_only_unavailable(sound_library, changes, cut):
     damaged = sound_library.with_name("damaged.so")
     damaged.write_bytes(data if cut else data[: len(data) // 2])
     with contextlib.suppress(Unavailable):
-        assert len(_elf.links(damaged)) == 3
-        assert all("nccl" in text for text in _elf.constants(damaged, b"nccl"))
-        assert all(name.startswith("nccl") for name in _elf.symbols(damaged, "nccl", defined=False))
+        assert len(elf.links(damaged)) == 3
+        assert all("nccl" in text for text in elf.constants(damaged, b"nccl"))
+        assert all(name.startswith("nccl") for name in elf.symbols(damaged, "nccl", defined=False))

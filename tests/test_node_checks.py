@@ -9,6 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from preflight.core.findings import worst
+from preflight.core.text import MiB
 from preflight.facts.cuda import CudaDriver, OpBuild
 from preflight.facts.gpus import Driver, Gpu, Gpus, GpuUser, Xids
 from preflight.facts.host import Cgroups, Host
@@ -19,12 +21,10 @@ from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.rehearsal import Attempt, Rank, Rehearsal
 from preflight.facts.script import Script
 from preflight.facts.training import Training
-from preflight.findings import worst
 from preflight.probes import node
-from preflight.text import MiB
 from preflight_checks._shm import Layout
 from preflight_checks.cpu import enough_cpus
-from preflight_checks.cuda_stack_build import accepts, ops_can_compile
+from preflight_checks.cuda_stack.build import accepts, ops_can_compile
 from preflight_checks.gpu_health import healthy_gpus
 from preflight_checks.infiniband import ports_are_up
 from preflight_checks.limits import roomy_limits

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from preflight.admin.folding import fold_findings
 from preflight.cluster.nodes import NAME, BadNodes, expand, fold, read_hostfile
-from preflight.findings import Status, failed, passed, unknown
+from preflight.core.findings import Status, failed, passed, unknown
 
 
 @pytest.mark.parametrize("pattern", ["gpu[01-03]", "gpu01, gpu02 gpu03,", "gpu[01-04]!gpu04", "gpu0[1,2-3]"])

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from packaging.specifiers import SpecifierSet
 
+from preflight.core.findings import Status
 from preflight.facts.command import Command
 from preflight.facts.request import Options
-from preflight.findings import Status
 from preflight.probes.packages import _satisfies, requirements
 from preflight_checks import packages
 from tests.scripts import HEAD, LOAD, TRAIN, TRAINER, Project

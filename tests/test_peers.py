@@ -10,6 +10,7 @@ import pytest
 
 from preflight.cluster import links, sockets, traits
 from preflight.cluster.remedies import remedies
+from preflight.core.findings import Status
 from preflight.facts.job import Job, Launcher, Program
 from preflight.facts.model import Model
 from preflight.facts.nccl import NcclSettings
@@ -17,7 +18,6 @@ from preflight.facts.network import Interface, Interfaces, Lookup
 from preflight.facts.peers import Endpoint, Link, Node, Objection, Peers, Roster, Vote
 from preflight.facts.rehearsal import Attempt, Rank, Rehearsal, Transport
 from preflight.facts.request import Environ, Options
-from preflight.findings import Status
 from preflight.inspection import prepare
 from preflight.probes.peers import _absent
 from preflight_checks.peers import one_verdict, peers

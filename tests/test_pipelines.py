@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
+from preflight.core.findings import Status
+from preflight.core.plugins import Unavailable
 from preflight.facts.model import Model
 from preflight.facts.shape import Shape
-from preflight.findings import Status
-from preflight.plugins import Unavailable
 from tests.storage import cache_model, problems, read, server, verdict, write_shard
 
 WEIGHTS = {

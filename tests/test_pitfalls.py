@@ -12,7 +12,9 @@ from preflight.facts.model import Model
 from preflight.facts.python import Package, PythonEnv, Torch
 from preflight.facts.training import Fsdp, Training
 from preflight.probes.libraries import flash_attention_build, transformers_code
-from preflight_checks import deepspeed_setup, libraries, wrapping
+from preflight_checks.deepspeed_config import zero as deepspeed_setup
+from preflight_checks.launch import wrapping
+from preflight_checks.packages import clashes as libraries
 from tests.scripts import HEAD, LOAD, TRAIN, TRAINER, Project
 
 RANKS = "import os, torch\nimport torch.distributed as dist\nlocal = int(os.environ['LOCAL_RANK'])\n"

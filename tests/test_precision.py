@@ -1,8 +1,8 @@
 import pytest
 
+from preflight.core.findings import Status
 from preflight.facts.gpus import Gpu, Gpus
 from preflight.facts.model import Model
-from preflight.findings import Status
 from preflight_checks.precision import gpus_support_it, settings_agree
 from tests.scripts import HEAD, LOAD, TRAIN, Project
 

@@ -10,10 +10,10 @@ import venv
 
 import pytest
 
+from preflight.core.plugins import Unavailable
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.request import Options
 from preflight.inspection import prepare
-from preflight.plugins import Unavailable
 from tests.running import BIN
 
 

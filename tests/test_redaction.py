@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from preflight.redaction import redact, redact_all, secrets_in
+from preflight.core.redaction import redact, redact_all, secrets_in
 from tests.running import environment, preflight
 
 KEYS = ["notAReal0123456789", "notARealEither", "0123456789abcdef" * 2 + "01234567"]
@@ -110,7 +110,7 @@ def test_explain_quotes_no_key(tmp_path):
 
 def test_long_input_ends():
     program = """
-from preflight.redaction import redact
+from preflight.core.redaction import redact
 for piece in ("token", "token=", "token='", "key=", "--key ", "://a:", "wandb login ", "proxy=", " ", "\\\\"):
     redact("token" + piece * (20_000 // len(piece)))
 """

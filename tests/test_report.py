@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from preflight import Report, failed, inspect, passed, skipped, unknown
-from preflight.redaction import redact, secrets_in
-from preflight.text import quote
+from preflight.core.redaction import redact, secrets_in
+from preflight.core.text import quote
 from tests.running import environment
 
 

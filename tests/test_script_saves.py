@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from preflight.findings import Status
+from preflight.core.findings import Status
 from preflight_checks.checkpoint_save import all_ranks_gather
 from tests.scripts import HEAD, LOAD, TRAIN, TRAINER, Project
 

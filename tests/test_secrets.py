@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from preflight.cluster import traits
+from preflight.core.redaction import redact
 from preflight.facts.job import Job, Launcher, Program
 from preflight.facts.request import Environ
-from preflight.redaction import redact
 from preflight.report import FORMATS
 from tests.fuzzing import inspect_here, write_project
 from tests.running import environment, preflight

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from preflight.cli.options import _call
+from preflight.core.plugins import Unavailable
 from preflight.facts.request import Deadline, Environ
-from preflight.plugins import Unavailable
 from preflight.probes.op_build import _nvcc
 from preflight.report import FORMATS
 from preflight.settings import Misuse

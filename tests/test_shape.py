@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from preflight.core.plugins import Unavailable
 from preflight.facts.model import Model
 from preflight.facts.training import Training
 from preflight.memory.estimate import gpu_need, host_need
 from preflight.model.shape import FAMILIES, NAMES, shape_of
-from preflight.plugins import Unavailable
 from tests.workloads import CONFIGS, model_of, workload
 
 SMALL = {"hidden_size": 96, "num_attention_heads": 6, "num_hidden_layers": 4, "vocab_size": 500, "pad_token_id": 0}

@@ -11,12 +11,12 @@ import pytest
 from preflight.admin.replay import prepare_replay
 from preflight.admin.snapshot import FACTS, load, restore
 from preflight.codec import encode
+from preflight.core.plugins import Unavailable
 from preflight.facts.gpus import Driver
 from preflight.facts.host import Host
 from preflight.facts.node import SharedMemory
 from preflight.facts.request import Options
-from preflight.files import BadFile
-from preflight.plugins import Unavailable
+from preflight.system.files import BadFile
 from tests import rig
 from tests.snapshots import STORED, node
 

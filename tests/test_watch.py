@@ -16,14 +16,16 @@ from pathlib import Path
 import psutil
 import pytest
 
+from preflight.core.text import GiB, MiB
 from preflight.explain import Log
 from preflight.facts.host import Cgroups
-from preflight.text import GiB, MiB
-from preflight.watch.account import Predicted, diagnose, peak_lines
-from preflight.watch.sampler import Peaks, Use, oom_kills
+from preflight.run.watch.account import Predicted, diagnose, peak_lines
+from preflight.run.watch.sampler import Peaks, Use, oom_kills
 
 PIPE = subprocess.PIPE
-WATCH = "import os, sys; from preflight.watch import watch; {}; sys.exit(watch(sys.argv[1:], dict(os.environ), None))"
+WATCH = (
+    "import os, sys; from preflight.run.watch import watch; {}; sys.exit(watch(sys.argv[1:], dict(os.environ), None))"
+)
 
 
 def watching(*words, before="pass"):
@@ -296,7 +298,7 @@ def test_the_job_goes_on_when_the_watcher_is_killed():
     "part", ["Log.feed", "Log.close", "Sampler.__init__", "Sampler.start", "Family.look", "sampling_memory"]
 )
 def test_a_fault_of_ours_does_not_reach_the_job(part):
-    before = f"from preflight.watch import observer; observer.{part} = lambda *_: 1 / 0"
+    before = f"from preflight.run.watch import observer; observer.{part} = lambda *_: 1 / 0"
     done = subprocess.run(watching("sh", "-c", "seq 50000; exit 3", before=before), capture_output=True)
     assert (done.returncode, len(done.stdout.split())) == (3, 50000)
     assert b"Traceback" not in done.stderr

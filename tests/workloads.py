@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
+from preflight.core.text import version_of
 from preflight.facts.model import Model
 from preflight.facts.training import DeepSpeed, Fsdp, Source, Training
 from preflight.facts.workload import Workload
 from preflight.model.shape import shape_of
-from preflight.text import version_of
 
 DATA = Path(__file__).parent / "data" / "memory"
 CONFIGS = json.loads((DATA / "configs.json").read_text())

@@ -13,7 +13,7 @@ import tempfile
 from types import SimpleNamespace
 from unittest import mock
 
-from preflight.findings import Status
+from preflight.core.findings import Status
 from preflight_checks.deepspeed_config import config_is_consistent
 from tests.scripts import TRAINER, Project
 

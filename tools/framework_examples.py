@@ -11,14 +11,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from preflight.core.findings import Status
+from preflight.core.text import GiB
 from preflight.facts.gpus import Gpu, Gpus
 from preflight.facts.job import Job
 from preflight.facts.python import Package, PythonEnv
 from preflight.facts.request import Options
 from preflight.facts.training import Training
-from preflight.findings import Status
 from preflight.inspection import prepare
-from preflight.text import GiB
 
 NEEDED = ("model", "strategy", "tuning", "precision", "micro_batch", "seq_len")
 CHECKS = ("launch", "gpu-count", "deepspeed-config", "precision")

@@ -17,17 +17,17 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from preflight.core.findings import Status
+from preflight.core.plugins import Unavailable
 from preflight.facts.job import AccelerateSettings, Job, Launch, Launcher, Program
 from preflight.facts.python import Package, PythonEnv
 from preflight.facts.request import Environ, Options
-from preflight.findings import Status
 from preflight.job.arguments import read_arguments
 from preflight.job.script import read_script
 from preflight.job.training import read_training
-from preflight.plugins import Unavailable
 from preflight_checks.checkpoint_save import all_ranks_gather
 from preflight_checks.deepspeed_config import config_is_consistent
-from preflight_checks.launch_flags import takes_its_flags
+from preflight_checks.launch.flags import takes_its_flags
 from preflight_checks.precision import settings_agree
 
 TRAINS = re.compile(r"[tT]rainer\.train\(|\.backward\(|^\s+train\(\w*=?.*\)$", re.MULTILINE)

@@ -3,11 +3,13 @@
 import contextlib
 import os
 from collections.abc import Mapping
-from dataclasses import field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from preflight.admin.snapshot import take
+from preflight.core.findings import Finding, warned
+from preflight.core.plugins import NotApplicable, Unavailable
 from preflight.engine import Engine
 from preflight.facts.host import Login
 from preflight.facts.job import Job
@@ -15,10 +17,7 @@ from preflight.facts.model import HubAnswer
 from preflight.facts.network import Master
 from preflight.facts.request import Options
 from preflight.facts.services import HubTraffic
-from preflight.findings import Finding, warned
 from preflight.inspection import prepare
-from preflight.plugins import NotApplicable, Unavailable
-from preflight.records import dataclass
 
 PROTOCOL = 1  # rises when an older node would misread an order
 ANY_MACHINE = ("localhost", "127.0.0.1", "::1", "0.0.0.0")

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from preflight.admin.makeup import NO_DRIVER, SUBJECTS, Makeup, Roughly
 from preflight.cluster.nodes import fold
-from preflight.findings import Finding, passed, unknown, warned
-from preflight.text import count, listing, quote, shorten
+from preflight.core.findings import Finding, passed, unknown, warned
+from preflight.core.text import count, listing, quote, shorten
 
 CHECK = "compare"
 TOLERANCE = 0.02  # like machines differ a little in what their firmware and kernels keep

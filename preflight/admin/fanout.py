@@ -8,7 +8,7 @@ from typing import Any
 from ClusterShell.Event import EventHandler
 from ClusterShell.Task import task_self
 
-from preflight.text import quote
+from preflight.core.text import quote
 
 KEPT = 20  # lines from each stream of each node
 

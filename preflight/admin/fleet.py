@@ -15,18 +15,18 @@ from preflight.admin.folding import CHECK, fold_findings
 from preflight.admin.makeup import SUBJECTS, Makeup, makeup_of
 from preflight.admin.snapshot import STEERING, restore
 from preflight.codec import Undecodable, decode, encode
+from preflight.core.findings import Finding, failed, unknown, warned
+from preflight.core.text import count, shorten
 from preflight.facts.command import Command
 from preflight.facts.job import Job
 from preflight.facts.model import HubAnswer, Model
 from preflight.facts.request import Options
 from preflight.facts.services import HubTraffic
 from preflight.facts.training import Training
-from preflight.files import BadFile
-from preflight.findings import Finding, failed, unknown, warned
 from preflight.inspection import LIVE_TIMEOUT, TIMEOUT, Inspection, prepare
 from preflight.job.command import ASSIGNMENT
 from preflight.report import Report
-from preflight.text import count, shorten
+from preflight.system.files import BadFile
 from preflight.version import VERSION
 
 CONNECT = 10.0  # seconds at most, besides the check's own

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from preflight.cluster.nodes import fold
-from preflight.findings import Finding, Status, passed, worst
-from preflight.text import count, quote
+from preflight.core.findings import Finding, Status, passed, worst
+from preflight.core.text import count, quote
 
 CHECK = "fleet"
 VARIANTS = 3  # more findings than this that differ only in their figures are shown by one of them

@@ -3,19 +3,19 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from preflight.admin.snapshot import Snapshot
+from preflight.core.findings import Fault
+from preflight.core.plugins import NotApplicable
+from preflight.core.text import dotted, size
 from preflight.facts.gpus import Driver
 from preflight.facts.host import HostMemory
 from preflight.facts.nccl import NcclConf, NcclSearch
 from preflight.facts.network import Interfaces
 from preflight.facts.node import Cpus, Limits, Rdma, SharedMemory
 from preflight.facts.python import PythonEnv, Torch
-from preflight.findings import Fault
-from preflight.plugins import NotApplicable
-from preflight.records import dataclass
-from preflight.text import dotted, size
 
 Traits = dict[str, object]
 NO_DRIVER = "GPUs that were not seen"

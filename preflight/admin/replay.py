@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from preflight.admin.snapshot import Snapshot
+from preflight.core.findings import Finding, Status
+from preflight.core.plugins import NotApplicable, Unavailable
 from preflight.engine import Engine
 from preflight.facts.command import Command, Executable
 from preflight.facts.cuda import OpBuild, TorchKernels
@@ -19,10 +21,8 @@ from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.request import Options
 from preflight.facts.script import Script
 from preflight.facts.training import Training
-from preflight.findings import Finding, Status
 from preflight.inspection import Inspection, prepare
 from preflight.job.command import FRAMEWORK_COMMANDS
-from preflight.plugins import NotApplicable, Unavailable
 from preflight.report import Report
 
 PYTHON_FACTS: tuple[type, ...] = (PythonEnv, Torch, TorchKernels, NcclSearch, Requirements)

@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, TypeVar
 
 from preflight.codec import OtherRelease, Undecodable, decode, encode
+from preflight.core.plugins import NotApplicable, Unavailable
+from preflight.core.redaction import is_secret, redact_all, secrets_in
+from preflight.core.text import MiB
 from preflight.engine import Engine
 from preflight.facts.cuda import CudaDriver, TorchKernels
 from preflight.facts.gpus import Driver, Xids
@@ -18,11 +21,7 @@ from preflight.facts.node import Cpus, Limits, Rdma, SharedMemory
 from preflight.facts.packages import Requirements
 from preflight.facts.processes import GpuHolders, Processes
 from preflight.facts.python import Package, PythonEnv, Torch
-from preflight.files import BadFile, read_bytes
-from preflight.plugins import NotApplicable, Unavailable
-from preflight.records import dataclass
-from preflight.redaction import is_secret, redact_all, secrets_in
-from preflight.text import MiB
+from preflight.system.files import BadFile, read_bytes
 from preflight.version import VERSION
 
 Fact = TypeVar("Fact")

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
-from preflight.probes import _proc
+from preflight.system import proc
 
 GRACE = 10.0  # seconds between SIGTERM and SIGKILL
 KILL_TIME = 10.0  # giving back many GiB takes a while
@@ -25,10 +25,10 @@ Target = TypeVar("Target", bound=Identity)
 
 def is_alive(process: Identity) -> bool:
     """A zombie whose other threads have not ended still holds its ports and GPU memory."""
-    status = _proc.stat(process.pid)
+    status = proc.stat(process.pid)
     if not status or status.started != process.started:
         return False
-    return status.state != "Z" or b"\nThreads:\t1\n" not in (_proc.read(process.pid, "status") or b"\nThreads:\t1\n")
+    return status.state != "Z" or b"\nThreads:\t1\n" not in (proc.read(process.pid, "status") or b"\nThreads:\t1\n")
 
 
 def send(process: Identity, number: int) -> bool:

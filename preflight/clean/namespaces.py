@@ -7,7 +7,7 @@ import struct
 import time
 from pathlib import Path
 
-from preflight.probes import _proc
+from preflight.system import proc
 
 HOST_NAMESPACE = 0xEFFFFFFC  # the inode that Linux gives to the first PID namespace
 AT_FDCWD, STATX_BTIME = -100, 0x800  # of statx(2)
@@ -24,8 +24,8 @@ class Makers:
 def _pids_in_every_namespace() -> set[int]:
     """Every number that a living process has, here or in a container that we can see into."""
     found = set()
-    for pid in _proc.pids():
-        status = _proc.read(pid, "status") or b""
+    for pid in proc.pids():
+        status = proc.read(pid, "status") or b""
         if b"\nState:\tZ" in status:
             continue
         found.add(pid)
@@ -43,7 +43,7 @@ def _on_the_host() -> bool:
 
 def _mounted_in_our_namespace(folder: Path) -> bool:
     """Whether the folder is younger than our process 1, as a container's private /dev/shm is."""
-    first, born = _proc.stat(1), _birth_time(folder)
+    first, born = proc.stat(1), _birth_time(folder)
     if first is None or born is None:
         return False
     booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)

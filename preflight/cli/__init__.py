@@ -29,7 +29,7 @@ def main() -> NoReturn:
         _dispatch(name, arguments)
     except KeyboardInterrupt:  # die of the signal itself, so that a shell's loop stops too
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        if child := sys.modules.get("preflight.child"):
+        if child := sys.modules.get("preflight.system.child"):
             child.end_children()
         os.kill(os.getpid(), signal.SIGINT)
         os._exit(128 + signal.SIGINT)  # a container's first process survives that
@@ -55,7 +55,7 @@ def _supervised(name: str, arguments: Sequence[str]) -> None:
     if name == "run" and launching.disabled():
         trouble.launch_unchecked(arguments)
     if name == "run":
-        from preflight import port_claim
+        from preflight.system import port_claim
 
         port_claim.prepare()
     try:

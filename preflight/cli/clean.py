@@ -13,12 +13,12 @@ from preflight.clean.ending import end
 from preflight.cli.console import complain, emit
 from preflight.cli.exits import Exit
 from preflight.cli.options import Call, command
+from preflight.core.plugins import Unavailable
+from preflight.core.text import count, listing, size
 from preflight.facts.gpus import Gpus
 from preflight.facts.processes import Leftover, Processes
-from preflight.plugins import Unavailable
-from preflight.probes import _proc
 from preflight.report.layout import wrap
-from preflight.text import count, listing, size
+from preflight.system import proc
 
 DRIVER_TIME = 2.0  # seconds for the driver to take back what an ended process held
 
@@ -118,7 +118,7 @@ def _list(heading: str, leftovers: Sequence[Leftover], gpus: Gpus) -> None:
 
 def _confirm_ports(ended: Sequence[Leftover]) -> None:
     ports = {port for each in ended for port in each.ports}
-    taken = ports & {socket.port for socket in _proc.sockets()}
+    taken = ports & {socket.port for socket in proc.sockets()}
     for numbers, state in ((ports - taken, "free"), (taken, "still taken")):
         if numbers:
             _say(f"Port{'s' if len(numbers) > 1 else ''} {listing(sorted(numbers))}: {state}.")

@@ -13,14 +13,14 @@ from preflight.admin.comparison import CHECK, compare
 from preflight.admin.makeup import makeup_of
 from preflight.admin.snapshot import load
 from preflight.cli.options import Call, command
+from preflight.core.findings import unknown
+from preflight.core.plugins import Unavailable
+from preflight.core.text import count
 from preflight.facts.host import Host
-from preflight.files import BadFile
-from preflight.findings import unknown
-from preflight.plugins import Unavailable
 from preflight.report import Report
 from preflight.settings import Misuse
 from preflight.settings.table import REPORT, VERDICT
-from preflight.text import count
+from preflight.system.files import BadFile
 
 
 @command(REPORT, VERDICT, words=False)

@@ -6,7 +6,7 @@ import stat
 import sys
 
 from preflight.cli.supervision import TERMINALS, write
-from preflight.redaction import redact, secrets_in
+from preflight.core.redaction import redact, secrets_in
 from preflight.report.layout import coloured, wrap
 from preflight.settings import Misuse
 

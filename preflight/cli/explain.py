@@ -11,12 +11,12 @@ import typer
 
 from preflight.cli.exits import Exit
 from preflight.cli.options import Call, command
+from preflight.core.redaction import secrets_in
+from preflight.core.text import MiB
 from preflight.explain import Log, explain
 from preflight.explain.sources import Unreadable, logs_in, read_file, read_stream
-from preflight.redaction import secrets_in
 from preflight.report.explanation import render
 from preflight.settings import Misuse
-from preflight.text import MiB
 
 STANDARD_INPUT = Path("-")
 WORTH_A_BAR = 64 * MiB

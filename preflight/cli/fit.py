@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from preflight.cli.exits import exit_code
 from preflight.cli.options import Call, command
+from preflight.core.plugins import NotApplicable
 from preflight.engine import Engine
 from preflight.facts.gpus import Gpu, Gpus
 from preflight.facts.host import HostMemory
@@ -17,7 +18,6 @@ from preflight.memory.breakdown import Breakdown, breakdown
 from preflight.memory.hardware import parse_gpus, parse_size
 from preflight.memory.room import least_free
 from preflight.memory.suggest import Room
-from preflight.plugins import NotApplicable
 from preflight.report import fit
 from preflight.settings import Misuse
 from preflight.settings.table import HARDWARE, JOB, MACHINE, REPORT

@@ -13,10 +13,10 @@ from preflight.cli.console import emit
 from preflight.cli.exits import Exit
 from preflight.cli.options import Call, command
 from preflight.codec import decode, encode
-from preflight.plugins import Unavailable
+from preflight.core.plugins import Unavailable
+from preflight.core.text import quote
 from preflight.settings import Misuse
 from preflight.settings.table import CHECKS, JOB, READING, REPORT, VERDICT
-from preflight.text import quote
 
 
 def _option(name: str, metavar: str, help: str, **details: Any) -> Any:

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from preflight.child import end_children
 from preflight.cli.console import complain
 from preflight.cli.exits import Exit
 from preflight.cli.supervision import flush, hand_back
-from preflight.inheritance import callers_dispositions
 from preflight.job.command import split_assignments
+from preflight.system.child import end_children
+from preflight.system.inheritance import callers_dispositions
 
 
 def inherited_environment() -> dict[str, str]:
@@ -71,14 +71,14 @@ def become(words: Sequence[str], env: Mapping[str, str]) -> NoReturn:
 
 def watch(words: Sequence[str], env: Mapping[str, str], predicted: tuple[Any, ...]) -> NoReturn:
     hand_back("watch", list(words), dict(env), tuple(predicted))
-    from preflight.watch import watch
-    from preflight.watch.prediction import Predicted
+    from preflight.run.watch import watch
+    from preflight.run.watch.prediction import Predicted
 
     sys.exit(watch(words, env, Predicted(*predicted)))
 
 
 def intercept(words: Sequence[str], env: Mapping[str, str], flags: list[str]) -> NoReturn:
     hand_back("intercept", list(words), dict(env), flags)
-    from preflight.intercept import intercept
+    from preflight.run.intercept import intercept
 
     sys.exit(intercept(words, env, flags))

@@ -2,21 +2,21 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from preflight.cli.console import complain, emit
 from preflight.cli.exits import Exit, exit_code
 from preflight.cli.supervision import allow, note, seclude
+from preflight.core.plugins import Unavailable
 from preflight.facts.request import Options
-from preflight.files import BadFile, working_folder
 from preflight.inspection import TIMEOUT, Inspection, prepare
-from preflight.plugins import Unavailable
-from preflight.records import dataclass
 from preflight.report import Report
 from preflight.settings import PREFIX, Misuse, from_variables, options_from, parse
 from preflight.settings.files import from_files, never_stale_patterns
 from preflight.settings.table import JOB, SETTINGS, Setting, names, switch
+from preflight.system.files import BadFile, working_folder
 
 ENDING = ("format", "output", "fault", "fail_on")  # the settings that `trouble` needs
 FIX_ROUNDS = 4  # --fix inspects before and after each of its two changes

@@ -47,7 +47,7 @@ def app(call: Call) -> int:
         return code
     words, env = program_and_environment(inspection.command.words)
     if call.values.get("watch"):
-        from preflight.watch.prediction import predict
+        from preflight.run.watch.prediction import predict
 
         watch(words, env, predict(inspection))
     return become(words, env)
@@ -60,7 +60,7 @@ def _is_launcher(call: Call) -> bool:
 
 def _inspect(call: Call) -> tuple[Inspection, Report]:
     if call.values.get("fix"):
-        from preflight.fixes import fixed
+        from preflight.run.fixes import fixed
 
         words, changes = fixed(call.words, call.options)
         for change in changes:

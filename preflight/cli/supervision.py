@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from preflight import lifeline
+from preflight.system import lifeline
 
 SLACK = 3.0  # seconds beyond the engine's own deadline
 LINGER = 1.5  # seconds that we wait for a worker to be gone
@@ -97,7 +97,7 @@ def hand_back(*message: Any) -> None:
     """From the worker: end, and leave the rest to the supervisor. Anywhere else, this does nothing."""
     if _channel is not None:
         flush()
-        if child := sys.modules.get("preflight.child"):
+        if child := sys.modules.get("preflight.system.child"):
             child.end_children()
         _tell(*message)
         os._exit(0)

@@ -82,8 +82,8 @@ def after_a_bug(message: str, name: str, arguments: Sequence[str], to_file: bool
 
 def _report_unknown(message: str, format: str, output: str) -> None:
     from preflight.cli.console import complain, emit
-    from preflight.findings import unknown
-    from preflight.redaction import redact, secrets_in
+    from preflight.core.findings import unknown
+    from preflight.core.redaction import redact, secrets_in
     from preflight.report import Report
 
     message = redact(message, secrets_in(os.environ, sys.argv))

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from preflight.cli.console import complain
 from preflight.cli.supervision import allow
+from preflight.core.text import age
 from preflight.inspection import Inspection
 from preflight.report import Report
-from preflight.text import age
 
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 15.0
 

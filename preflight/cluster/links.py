@@ -10,12 +10,12 @@ from typing import Any, get_args
 from preflight.cluster import sockets
 from preflight.cluster.meeting import Meeting
 from preflight.cluster.store import Lost
+from preflight.core.plugins import Unavailable
 from preflight.facts.job import Job
 from preflight.facts.network import Interface, Interfaces, Lookup
 from preflight.facts.peers import Endpoint, Link, Node, Obstacle, Peers
 from preflight.facts.rehearsal import VARIABLES, Backend, Transport
-from preflight.plugins import Unavailable
-from preflight.threads import side_by_side
+from preflight.system.threads import side_by_side
 
 
 def endpoints(job: Job, transport: Transport, interfaces: Interfaces, own_name: Lookup) -> Iterator[Endpoint]:

@@ -14,9 +14,9 @@ from typing import Any
 from preflight.cluster.progress import Progress
 from preflight.cluster.store import Lost, Store, unpack
 from preflight.codec import decode, encode
+from preflight.core.plugins import Unavailable
 from preflight.facts.job import Job
 from preflight.facts.peers import Node, Roster
-from preflight.plugins import Unavailable
 
 LAST_CALL = 30.0  # how long an elastic launch waits for more than its fewest nodes [dynamic_rendezvous.py]
 VOTING = 2.0  # seconds kept for the vote and the parting

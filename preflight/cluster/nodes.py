@@ -8,8 +8,8 @@ from pathlib import Path
 from ClusterShell.NodeSet import NodeSet, NodeSetException
 from ClusterShell.NodeUtils import GroupResolverError, GroupSourceError
 
-from preflight.files import BadFile, read_text
-from preflight.text import quote, shorten
+from preflight.core.text import quote, shorten
+from preflight.system.files import BadFile, read_text
 
 NODE_LIMIT = 100_000
 NAME = re.compile(r"\w[\w.:@-]{0,252}", re.ASCII)  # nothing that a shell or ssh could take for more than a name

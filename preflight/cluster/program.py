@@ -12,9 +12,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from preflight.child import farewells
-from preflight.plugins import Unavailable
-from preflight.text import shorten
+from preflight.core.plugins import Unavailable
+from preflight.core.text import shorten
+from preflight.system.child import farewells
 
 FAREWELL = 2.0  # seconds for it to clean up
 

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 
-from preflight.text import printable, shorten
+from preflight.core.text import printable, shorten
 
 FIRST_LINE = 10.0  # seconds of silence in a log
 NEXT_LINE = 60.0

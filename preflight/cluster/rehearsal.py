@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from preflight.cluster.meeting import Meeting
@@ -10,10 +10,9 @@ from preflight.cluster.program import Program
 from preflight.cluster.progress import Progress
 from preflight.cluster.store import PREFIX
 from preflight.codec import decode, encode
+from preflight.core.plugins import Unavailable
+from preflight.core.text import count
 from preflight.facts.rehearsal import STAGES, Attempt, Backend, Rank, Rehearsal, Remedy
-from preflight.plugins import Unavailable
-from preflight.records import dataclass
-from preflight.text import count
 
 FIRST_SHARE = 0.55  # of the time, for the job's own settings, where there are remedies to try
 FAIR_TRY = 10.0  # seconds that a remedy gets while there are as many

@@ -13,10 +13,10 @@ from typing import Any
 from preflight.cluster import sockets
 from preflight.cluster.program import Program
 from preflight.cluster.progress import Progress
+from preflight.core.plugins import Unavailable
 from preflight.facts.job import Job
 from preflight.facts.peers import Obstacle
-from preflight.plugins import Unavailable
-from preflight.threads import side_by_side
+from preflight.system.threads import side_by_side
 
 PREFIX = "preflight/1/"  # a release that changes the meeting changes this, and then takes the others for strangers
 LEADER = "leader"  # the token of the node that serves the store

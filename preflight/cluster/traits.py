@@ -5,15 +5,15 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
+from preflight.core.plugins import Unavailable
+from preflight.core.redaction import is_secret, redact_all, secrets_in
+from preflight.core.text import count, dotted, size
 from preflight.facts.gpus import Gpus
 from preflight.facts.job import Job
 from preflight.facts.model import Model
 from preflight.facts.rehearsal import Transport
 from preflight.facts.request import Environ
-from preflight.files import BadFile, read_bytes
-from preflight.plugins import Unavailable
-from preflight.redaction import is_secret, redact_all, secrets_in
-from preflight.text import count, dotted, size
+from preflight.system.files import BadFile, read_bytes
 
 Traits = dict[str, dict[str, str]]
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 from preflight.cluster.meeting import Meeting
 from preflight.cluster.store import Lost
 from preflight.codec import decode, encode
+from preflight.core.findings import Finding
+from preflight.core.plugins import Unavailable
+from preflight.core.text import shorten
 from preflight.facts.peers import Objection, Roster, Vote
-from preflight.findings import Finding
-from preflight.plugins import Unavailable
-from preflight.text import shorten
 
 LONGEST = 1000  # characters of a summary or a fix
 MOST = 10  # objections of one node

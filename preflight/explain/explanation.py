@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from preflight.core.redaction import redact
+from preflight.core.text import GiB, KiB, MiB, printable, shorten, size
 from preflight.explain import lines, tracebacks
 from preflight.explain.catalog import advice_for
 from preflight.explain.scan import Log, Moment, Sighting
 from preflight.explain.weigh import SCORES, WARNING, Clue, ends_in_trouble, marks, shows_progress, weigh
-from preflight.records import dataclass
-from preflight.redaction import redact
-from preflight.text import GiB, KiB, MiB, printable, shorten, size
 
 SCHEMA = 1
 WIDEST = 400  # characters of one line of evidence

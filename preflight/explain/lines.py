@@ -1,8 +1,7 @@
 """One line of a log, without what terminals, launchers and schedulers have put around it."""
 
 import re
-
-from preflight.records import dataclass
+from dataclasses import dataclass
 
 _ESCAPE = re.compile(r"(?:\x1b|\^\[|#033|\ufffd)\[[0-9;?]{0,20}[A-Za-z]|[\ufeff\0]")
 _PREFIX = re.compile(

@@ -12,10 +12,10 @@ from functools import cache
 
 import hyperscan
 
+from preflight.core.text import KiB, MiB
 from preflight.explain import lines
 from preflight.explain.catalog import Signature, signatures
 from preflight.explain.lines import Line
-from preflight.text import KiB, MiB
 
 BLOCK = MiB
 TAIL = 512 * KiB  # the end of a log, where most crashes are, is read more closely

@@ -10,10 +10,10 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import cast
 
+from preflight.core.plugins import Unavailable
+from preflight.core.text import KiB, MiB
 from preflight.explain.scan import Log
-from preflight.files import BadFile, read_json
-from preflight.plugins import Unavailable
-from preflight.text import KiB, MiB
+from preflight.system.files import BadFile, read_json
 
 _LOG_NAME = re.compile(r"\.(log|out|err|txt)(\.\d+)?(\.(gz|bz2|xz|zst))?$|^(stdout|stderr|error\.json)$")
 _ATTEMPT = re.compile(r"attempt_\d+")

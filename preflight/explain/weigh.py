@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from preflight.explain import tracebacks
 from preflight.explain.catalog import signature_named, signatures
 from preflight.explain.scan import Log, Sighting
-from preflight.records import dataclass
 
 SCORES = {"certain": 90, "likely": 70, "error": 60, "symptom": 30, "hint": 10}
 OVERTAKEN = 50  # the job went on to another phase, so the error may have been caught

@@ -1,9 +1,7 @@
 """The command line, as typed."""
 
 from collections.abc import Mapping
-from dataclasses import field
-
-from preflight.records import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)

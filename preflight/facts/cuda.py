@@ -1,8 +1,7 @@
 """CUDA: the driver's library, torch's compiled code, and the tools that build more."""
 
+from dataclasses import dataclass
 from pathlib import Path
-
-from preflight.records import dataclass
 
 Capability = tuple[int, int]
 JETSONS = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)}  # they run only their own code [torch.cuda.DEVICE_REQUIREMENT]

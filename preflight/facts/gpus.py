@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Container, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from preflight.facts.job import Job
-from preflight.records import dataclass
 
 NOT_LOADED, LIBRARY_NOT_FOUND, MISMATCH, NVML_UNKNOWN = 9, 12, 18, 999  # of `Driver.code` [nvml.h]
 

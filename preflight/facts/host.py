@@ -1,9 +1,8 @@
 """The machine, and the memory that this process may use on it."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
-
-from preflight.records import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)

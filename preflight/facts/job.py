@@ -1,12 +1,11 @@
 """How the ranks start, with defaults resolved as that version of the launcher would."""
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from preflight.facts.command import Problem
-from preflight.records import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,6 @@
 """What the installed libraries' own files say of this job."""
 
-from preflight.records import dataclass
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)

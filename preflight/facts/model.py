@@ -1,13 +1,12 @@
 """The model, as far as its config and file headers tell."""
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from preflight.core.text import quote
 from preflight.facts.training import Dtype
-from preflight.records import dataclass
-from preflight.text import quote
 
 Format = Literal["safetensors", "bin"]
 DamageKind = Literal["absent", "no-weights", "missing", "lfs", "truncated", "corrupt", "unfinished", "forbidden"]

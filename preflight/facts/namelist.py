@@ -1,6 +1,6 @@
 """NCCL's grammar for NCCL_SOCKET_IFNAME and NCCL_IB_HCA [misc/utils.cc parseStringList, matchIfList]."""
 
-from preflight.records import dataclass
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
-
-from preflight.records import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)

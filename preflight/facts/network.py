@@ -1,5 +1,6 @@
 """Interfaces, names and ports."""
 
+from dataclasses import dataclass
 from ipaddress import ip_address
 from typing import Literal
 
@@ -8,7 +9,6 @@ from preflight.facts.namelist import NameList
 from preflight.facts.nccl import NcclSettings
 from preflight.facts.processes import Process
 from preflight.facts.script import Script
-from preflight.records import dataclass
 
 SKIPS_DOWN_LINKS = (2, 28, 3)  # from here NCCL wants IFF_RUNNING, and takes virbr* last
 

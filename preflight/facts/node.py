@@ -1,6 +1,6 @@
 """What the node allows a job besides memory and GPUs."""
 
-from preflight.records import dataclass
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)

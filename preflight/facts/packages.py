@@ -1,8 +1,7 @@
 """How the training packages in the job's Python fit together."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
-
-from preflight.records import dataclass
 
 
 class Unmet(NamedTuple):

@@ -1,11 +1,10 @@
 """What --peers learnt of the other nodes. All nodes that met hold the same."""
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Literal
 
-from preflight.findings import Fault, Status
-from preflight.records import dataclass
+from preflight.core.findings import Fault, Status
 
 Obstacle = Literal["refused", "filtered", "unreachable", "unresolvable", "stranger", "stalled"]
 Purpose = Literal["nccl", "gloo", "store"]  # "store" is the name by which a c10d launch finds its first node

@@ -1,10 +1,10 @@
 """Other processes on this machine."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Literal
 
-from preflight.records import dataclass
-from preflight.text import age, shorten
+from preflight.core.text import age, shorten
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,10 @@
 """The job's Python environment, read from its files."""
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from preflight.records import dataclass
-from preflight.text import quote, version_of
+from preflight.core.text import quote, version_of
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,11 @@
 """A framework's own description of the job, translated."""
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any
 
 from preflight.facts.command import Problem
 from preflight.facts.training import Source
-from preflight.records import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)

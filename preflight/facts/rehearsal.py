@@ -1,13 +1,12 @@
 """What --live found when it ran the job's communication for real."""
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Literal
 
 from preflight.facts.gpus import Gpu
 from preflight.facts.nccl import NcclSettings
 from preflight.facts.network import Interface
-from preflight.records import dataclass
 
 Backend = Literal["nccl", "gloo"]
 STAGES = ("start", "device", "process group", "all-reduce", "all-gather", "bandwidth", "done")

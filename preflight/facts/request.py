@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from preflight.findings import Finding, Status
-from preflight.records import dataclass
+from preflight.core.findings import Finding, Status
 
 USUAL_SECONDS = 9.0  # what the probes have under the default --timeout
 

@@ -3,8 +3,8 @@
 [accelerate utils/environment.py check_cuda_p2p_ib_support]
 """
 
+from preflight.core.text import version_of
 from preflight.facts.gpus import Gpus
-from preflight.text import version_of
 
 SWITCHES = ("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE")
 HONEST_DRIVER = (550, 40, 7)

@@ -1,12 +1,11 @@
 """What the training script is seen to do. It is read with `ast`, with the job's flags filled in, and never run."""
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from preflight.facts.training import Setting
-from preflight.records import dataclass
 
 
 class Import(NamedTuple):

@@ -1,9 +1,9 @@
 """What the job fetches or sends over HTTP, besides its model."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from preflight.facts.model import HubAnswer
-from preflight.records import dataclass
 
 
 @dataclass(frozen=True)

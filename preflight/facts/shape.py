@@ -1,9 +1,9 @@
 """The sizes of a model's tensors."""
 
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from preflight.facts.training import Training
-from preflight.records import dataclass
 
 Role = Literal["qkv", "attention_out", "up", "down", "router"]
 

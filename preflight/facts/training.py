@@ -1,12 +1,11 @@
 """What is trained, and how: from the flags, the config files and the script."""
 
 from collections.abc import Mapping
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from preflight.facts.command import Problem
-from preflight.records import dataclass
 
 Dtype = Literal["fp32", "fp16", "bf16"]
 Strategy = Literal["ddp", "fsdp", "zero1", "zero2", "zero3"]

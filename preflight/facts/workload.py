@@ -1,9 +1,10 @@
 """All that decides how much memory a job takes."""
 
+from dataclasses import dataclass
+
 from preflight.facts.model import Model
 from preflight.facts.shape import Shape
 from preflight.facts.training import Training
-from preflight.records import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)

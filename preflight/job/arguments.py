@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from preflight.core.plugins import Unavailable
 from preflight.facts.request import Environ
 from preflight.facts.training import Arguments, Setting, Source
-from preflight.files import BadFile, read_json, read_yaml
-from preflight.plugins import Unavailable
+from preflight.system.files import BadFile, read_json, read_yaml
 
 CONFIG_FLAGS = ("config", "config_file", "config_path", "cfg", "train_args_file")
 # How the names begin of the libraries' flags that take a truth value, for which "1" and "no" are such values too.

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from preflight.facts.command import Problem
 from preflight.facts.gpus import Gpus
 from preflight.facts.python import PythonEnv
 from preflight.facts.request import Environ
-from preflight.files import BadFile, read_text
-from preflight.records import dataclass
+from preflight.system.files import BadFile, read_text
 
 
 @dataclass(frozen=True, kw_only=True)

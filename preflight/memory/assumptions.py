@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from preflight.core.text import listing, size
 from preflight.facts.workload import Workload
 from preflight.memory import host
 from preflight.memory.optimizers import name_of
 from preflight.memory.setup import loaded_dtype, setup_of
-from preflight.text import listing, size
 
 TUNINGS = {"full": "a full finetune", "lora": "LoRA", "qlora": "QLoRA"}
 

@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
+from preflight.core.findings import Status
+from preflight.core.text import GiB
 from preflight.facts.workload import Workload
-from preflight.findings import Status
 from preflight.memory import gpu, host
 from preflight.memory.favourable import favourable
 from preflight.memory.gpu import Parts, total
 from preflight.memory.setup import Setup, setup_of
 from preflight.memory.states import states_of
-from preflight.text import GiB
 
 
 class Range(NamedTuple):

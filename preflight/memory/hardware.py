@@ -2,8 +2,8 @@
 
 import re
 
+from preflight.core.text import GiB, MiB, listing
 from preflight.facts.gpus import Gpu, Gpus
-from preflight.text import GiB, MiB, listing
 
 # What nvidia-smi gives as each card's total, in MiB.
 CARDS = {

@@ -4,11 +4,11 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from preflight.core.text import dotted, quote
 from preflight.facts.training import DeepSpeed, Fsdp
 from preflight.memory.host import fills_zeros
 from preflight.memory.plan import Plan
 from preflight.memory.versions import CHANGES, since
-from preflight.text import dotted, quote
 
 
 def _zero(plan: Plan, **settings: Any) -> DeepSpeed:

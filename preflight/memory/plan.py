@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from preflight.core.text import quote
 from preflight.facts.job import Job
 from preflight.facts.training import Source
 from preflight.facts.workload import Workload
-from preflight.text import quote
 
 
 class Plan(NamedTuple):

@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from preflight.core.text import GiB, size, version_of
 from preflight.facts.gpus import Gpu, Gpus
 from preflight.facts.host import HostMemory
 from preflight.facts.job import Job
 from preflight.facts.processes import GpuHolders
 from preflight.facts.workload import Workload
 from preflight.memory.estimate import host_need
-from preflight.text import GiB, size, version_of
 
 SPREADING = ("auto", "balanced", "balanced_low_0", "sequential")  # values of device_map
 DRIVER_RESERVE = GiB  # an idle GPU shows up to this much in use

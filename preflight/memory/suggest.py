@@ -5,12 +5,12 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from preflight.core.text import listing
 from preflight.facts.job import Job
 from preflight.facts.workload import Workload
 from preflight.memory import changes, placement
 from preflight.memory.estimate import gpu_need, host_need
 from preflight.memory.plan import Change, Plan
-from preflight.text import listing
 
 LARGEST_BATCH = 4096
 SHORTER = (32768, 16384, 8192, 4096, 2048)

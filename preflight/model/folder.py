@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from preflight.core.plugins import Unavailable
+from preflight.core.text import KiB, MiB, listing
 from preflight.facts.model import Damage, DamageKind, Model, ModelFiles
-from preflight.files import CONFIG_LIMIT, BadFile, read_bytes, read_json
 from preflight.model.headers import LFS_POINTER, Damaged, Tensor, read_shard
 from preflight.model.pipeline import DIFFUSERS_WEIGHTS, PIPELINE_INDEXES, entry_of_part
 from preflight.model.weights import ENTRY_FILES, described, format_of
-from preflight.plugins import Unavailable
-from preflight.text import KiB, MiB, listing
+from preflight.system.files import CONFIG_LIMIT, BadFile, read_bytes, read_json
 
 INDEX_LIMIT = 64 * MiB
 MOST_SUBFOLDERS = 64  # that are looked into for the parts of a pipeline

@@ -7,9 +7,9 @@ import stat
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from preflight.core.plugins import Unavailable
+from preflight.core.text import MiB, size
 from preflight.facts.model import Damage, DamageKind
-from preflight.plugins import Unavailable
-from preflight.text import MiB, size
 
 REFUSED_HEADER = 100_000_000  # safetensors' own limit [tensor.rs MAX_HEADER_SIZE]
 HEADER_LIMIT = 24 * MiB  # ours: room for about 200,000 tensors in one file

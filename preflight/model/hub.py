@@ -11,7 +11,7 @@ from preflight.model.folder import ADAPTER_CONFIG
 from preflight.model.pipeline import DIFFUSERS_WEIGHTS, PIPELINE_INDEXES, plain_shards
 from preflight.model.settings import HubSettings
 from preflight.model.weights import described, format_of, main_dtype, quantized_bits
-from preflight.web import Reply, get_all, get_anonymously, host_of
+from preflight.system.web import Reply, get_all, get_anonymously, host_of
 
 # By X-Error-Code, then by status [huggingface_hub utils/_http.py hf_raise_for_status]. Without a token that may see
 # it, a repository that doesn't exist gives 401.

@@ -5,13 +5,13 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from preflight.core.plugins import Unavailable
+from preflight.core.text import closest
 from preflight.facts.model import Damage, Model, ModelFiles
-from preflight.files import BadFile, read_json, read_text
 from preflight.model.folder import Folder
 from preflight.model.settings import HubSettings, is_hub_id, repository_folder
 from preflight.model.weights import described
-from preflight.plugins import Unavailable
-from preflight.text import closest
+from preflight.system.files import BadFile, read_json, read_text
 
 SCALES = {"m": 10**6, "b": 10**9, "t": 10**12}
 UNFETCHED = ("missing", "no-weights")  # in a cache, the job downloads what is lacking

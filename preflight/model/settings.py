@@ -3,13 +3,12 @@
 import re
 import time
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from preflight.facts.model import HubAnswer
 from preflight.facts.request import Environ, Options
-from preflight.files import read_if_possible
-from preflight.records import dataclass
+from preflight.system.files import read_if_possible
 
 # Most binding first, with the versions of transformers that honour each [transformers utils/hub.py].
 CACHE_VARIABLES = (

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from preflight.core.plugins import Unavailable
 from preflight.facts.model import Model
 from preflight.facts.shape import Linear, Shape
-from preflight.plugins import Unavailable
 
 Config = Mapping[str, Any]
 LARGEST = 2**24  # no real width or depth comes near it

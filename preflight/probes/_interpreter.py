@@ -7,13 +7,13 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from preflight.child import run_child
+from preflight.core.plugins import NotApplicable, Unavailable
 from preflight.facts.command import Command, Runner
 from preflight.facts.request import Environ, Options
-from preflight.files import read_if_possible, read_kernel
 from preflight.job.command import LAUNCHERS, PYTHON
-from preflight.plugins import NotApplicable, Unavailable
 from preflight.probes._programs import is_installed
+from preflight.system.child import run_child
+from preflight.system.files import read_if_possible, read_kernel
 
 FIX = "pass --python"
 # The shims of pyenv and asdf obey these files, where a path may stand in place of a version.

@@ -7,8 +7,9 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from preflight.facts.processes import Leftover, Spared
-from preflight.probes import _proc, _ranks
-from preflight.probes._proc import Stat
+from preflight.probes import _ranks
+from preflight.system import proc
+from preflight.system.proc import Stat
 
 NOTEBOOKS = ("ipykernel", "jupyter")
 
@@ -52,8 +53,8 @@ class LeftoverSearch:
         live = [each for each in topmost if each not in orphans]
         for orphan in orphans:
             self._judge_orphan(orphan, live)
-        for parent in filter(None, map(_proc.stat, sorted({each.status.parent for each in live}))):
-            if parent.state == "T" and _proc.is_launcher(parent):
+        for parent in filter(None, map(proc.stat, sorted({each.status.parent for each in live}))):
+            if parent.state == "T" and proc.is_launcher(parent):
                 self._judge_suspended(parent)
         for status in self._unreadable:
             if _is_orphan(status) and _computes(status.pid) and not self._is_protected([status]):
@@ -92,7 +93,7 @@ class LeftoverSearch:
         children = self._children[status.pid]
         own_identity = _ranks.identity(member.variables)
         starts_ranks = any(_ranks.identity(each.variables) != own_identity for each in children)
-        if starts_ranks or _proc.is_launcher(status):
+        if starts_ranks or proc.is_launcher(status):
             self._spare(status, LAUNCHES)
             return
         is_loader = _ranks.is_loader(status)
@@ -127,30 +128,30 @@ class LeftoverSearch:
         return members
 
     def _is_protected(self, members: Sequence[Stat]) -> bool:
-        lines = [" ".join(_proc.command(member.pid)) for member in members]
+        lines = [" ".join(proc.command(member.pid)) for member in members]
         return any(fnmatch.fnmatchcase(line, f"*{pattern}*") for line in lines for pattern in self._protected)
 
     @cached_property
     def _ports(self) -> dict[str, int]:
-        return {socket.inode: socket.port for socket in _proc.sockets()}
+        return {socket.inode: socket.port for socket in proc.sockets()}
 
     def _listening(self, pid: int) -> tuple[int, ...]:
-        return tuple(sorted({self._ports[target] for target in _proc.descriptors(pid) if target in self._ports}))
+        return tuple(sorted({self._ports[target] for target in proc.descriptors(pid) if target in self._ports}))
 
     def _add(self, status: Stat, kind: Literal["rank", "worker", "launcher"], suspended: bool) -> None:
-        if process := _proc.describe(status.pid, self._ours):
+        if process := proc.describe(status.pid, self._ours):
             ports = self._listening(status.pid)
             self.leftovers.append(Leftover(process=process, kind=kind, suspended=suspended, ports=ports))
 
     def _spare(self, status: Stat, reason: str) -> None:
-        if process := _proc.describe(status.pid, self._ours):
+        if process := proc.describe(status.pid, self._ours):
             self.spared.append(Spared(process=process, reason=reason, unreadable=reason == UNREADABLE))
 
 
 def _is_orphan(status: Stat) -> bool:
-    parent = _proc.stat(status.parent)
+    parent = proc.stat(status.parent)
     return parent is not None and _ranks.only_adopted(status, parent)
 
 
 def _computes(pid: int) -> bool:
-    return bool(_proc.has_gpu_open(pid)) or _ranks.is_in_process_group(pid)
+    return bool(proc.has_gpu_open(pid)) or _ranks.is_in_process_group(pid)

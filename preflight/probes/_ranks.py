@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Mapping
 
-from preflight.probes import _proc
-from preflight.probes._proc import Stat
+from preflight.system import proc
+from preflight.system.proc import Stat
 
 # Only a launcher sets all of one row. RANK alone may come from Kubeflow, srun or a person.
 MARKS = (
@@ -30,7 +30,7 @@ def identity(variables: Mapping[str, str]) -> tuple[str | None, ...]:
 
 
 def is_python(pid: int) -> bool:
-    return "python" in os.path.basename(_proc.executable(pid) or _proc.command(pid)[0])
+    return "python" in os.path.basename(proc.executable(pid) or proc.command(pid)[0])
 
 
 def is_loader(status: Stat) -> bool:
@@ -39,12 +39,12 @@ def is_loader(status: Stat) -> bool:
 
 def is_in_process_group(pid: int) -> bool:
     """Whether it runs the threads of torch.distributed, which no child inherits."""
-    return any(name.startswith(PROCESS_GROUP_THREADS) for name in _proc.thread_names(pid))
+    return any(name.startswith(PROCESS_GROUP_THREADS) for name in proc.thread_names(pid))
 
 
 def was_launched_as_rank(pid: int, variables: Mapping[str, str]) -> bool:
     """deepspeed and torch.distributed.launch put the local rank straight after the script's name."""
-    argv = _proc.command(pid)
+    argv = proc.command(pid)
     flags = {f"--local_rank={variables['LOCAL_RANK']}", f"--local-rank={variables['LOCAL_RANK']}"}
     return argv[1:2] == ["-u"] and bool(flags.intersection(argv[3:5]))
 
@@ -57,26 +57,26 @@ def only_adopted(child: Stat, parent: Stat) -> bool:
     """Whether the parent is known to collect orphans. Any other may be a launcher, whatever it is called."""
     if _is_watcher(parent):
         return child.session != parent.session
-    if _proc.is_launcher(parent):
+    if proc.is_launcher(parent):
         return False
     if is_python(parent.pid):
         return _is_first_process(parent.pid) and _is_plain_python(parent.pid)
-    program = os.path.basename(_proc.executable(parent.pid) or parent.name).removesuffix(" (deleted)")
+    program = os.path.basename(proc.executable(parent.pid) or parent.name).removesuffix(" (deleted)")
     return bool(REAPERS.fullmatch(program)) or _is_first_process(parent.pid)
 
 
 def _is_watcher(status: Stat) -> bool:
     """`preflight run --watch` adopts its job's orphans."""
-    return status.name == "preflight" and "run" in _proc.command(status.pid)[:3]
+    return status.name == "preflight" and "run" in proc.command(status.pid)[:3]
 
 
 def _is_first_process(pid: int) -> bool:
     """Whether it is process 1, here or in a container of its own."""
-    return pid == 1 or bool(re.search(rb"\nNSpid:.*\t1\n", _proc.read(pid, "status") or b""))
+    return pid == 1 or bool(re.search(rb"\nNSpid:.*\t1\n", proc.read(pid, "status") or b""))
 
 
 def _is_plain_python(pid: int) -> bool:
     """Whether it has kept its title and has not loaded torch."""
-    libraries = _proc.read(pid, "maps")
-    has_own_title = "python" not in os.path.basename(_proc.command(pid)[0])
+    libraries = proc.read(pid, "maps")
+    has_own_title = "python" not in os.path.basename(proc.command(pid)[0])
     return libraries is not None and b"libtorch" not in libraries and not has_own_title

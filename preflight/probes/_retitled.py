@@ -9,8 +9,8 @@ import re
 import struct
 from pathlib import Path
 
-from preflight.plugins import Unavailable
-from preflight.probes import _elf, _proc
+from preflight.core.plugins import Unavailable
+from preflight.system import elf, proc
 
 MOST_VARIABLES = 4096
 PAGE = 4096
@@ -42,13 +42,13 @@ class EnvironmentReader:
 
     def _address_of_environ(self, pid: int) -> int | None:
         """A program may have its own `environ`, which then stands in for the C library's."""
-        program = _proc.executable(pid)
-        mappings = _FIRST_MAPPING.findall(os.fsdecode(_proc.read(pid, "maps") or b""))
+        program = proc.executable(pid)
+        mappings = _FIRST_MAPPING.findall(os.fsdecode(proc.read(pid, "maps") or b""))
         files = [each for each in mappings if each[2] == program]
         files += [each for each in mappings if re.search(r"/(libc[.-]|ld-musl)[^/]*$", each[2])]
         for start, inode, path in files:
             if inode not in self._offsets:
-                self._offsets[inode] = _elf.symbol_offset(Path(f"/proc/{pid}/root{path}"), "__environ")
+                self._offsets[inode] = elf.symbol_offset(Path(f"/proc/{pid}/root{path}"), "__environ")
             if (offset := self._offsets[inode]) is not None:
                 return int(start, 16) + offset
         return None

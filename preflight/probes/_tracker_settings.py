@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from preflight.files import read_if_possible
 from preflight.model.settings import HubSettings, is_true
+from preflight.system.files import read_if_possible
 
 # The default server, from which version on [wandb sdk/wandb_settings.py, sdk/lib/urls.py].
 WANDB_SERVERS = (((0, 31), "https://api.forge.coreweave.com"), ((0,), "https://api.wandb.ai"))

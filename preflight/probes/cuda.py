@@ -4,13 +4,13 @@ import os
 import re
 import sys
 
-from preflight.child import Hung, run_child
+from preflight.core.plugins import NotApplicable, Unavailable, probe
 from preflight.facts.cuda import CudaDriver, TorchKernels
 from preflight.facts.python import Torch
 from preflight.facts.request import Deadline, Environ
-from preflight.plugins import NotApplicable, Unavailable, probe
-from preflight.probes import _elf
 from preflight.probes.gpus import cuda_release, driver_timeout
+from preflight.system import elf
+from preflight.system.child import Hung, run_child
 
 DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 # cuInit makes no context, so it takes no GPU memory and disturbs no running job.
@@ -57,7 +57,7 @@ def torch_kernels(torch: Torch) -> TorchKernels:
     if not torch.cuda:
         raise NotApplicable("this torch is not built for CUDA")
     library = torch.folder / "lib/libtorch_python.so"
-    for text in _elf.constants(library, b"sm_"):
+    for text in elf.constants(library, b"sm_"):
         if re.fullmatch(r"((sm|compute)_\d{2,3}[af]? ?)+", text):
             return TorchKernels(tuple(text.split()))
     raise Unavailable(f"{library.name} lists no GPU architectures")

@@ -4,6 +4,7 @@ import glob
 import os
 from pathlib import Path
 
+from preflight.core.plugins import probe
 from preflight.facts.disk import DataFiles
 from preflight.facts.job import Job
 from preflight.facts.model import Damage
@@ -13,7 +14,6 @@ from preflight.facts.training import Training
 from preflight.job.vocabulary import DATA_SUFFIXES
 from preflight.model.headers import LFS_POINTER
 from preflight.model.locate import absence
-from preflight.plugins import probe
 
 OPTIONAL = ("eval", "valid", "test")  # such files may be opened only when asked for
 # A script that imports one of these may fetch or unpack its data before it reads it.

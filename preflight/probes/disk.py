@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from preflight.core.plugins import Unavailable, probe
 from preflight.facts.disk import CacheDisk, OutputDisk, Room
 from preflight.facts.model import ModelFiles
 from preflight.facts.request import Environ
 from preflight.facts.training import Training
-from preflight.files import read_kernel
 from preflight.model.settings import repository_folder
-from preflight.plugins import Unavailable, probe
-from preflight.probes import _proc
+from preflight.system import proc
+from preflight.system.files import read_kernel
 
 
 @probe
@@ -60,7 +60,7 @@ def _mount_of(path: Path) -> tuple[str, str]:
     real, found = Path(os.path.realpath(path)), ("/", "")
     for line in (read_kernel("/proc/self/mounts") or "").splitlines():
         _, point, kind, *_ = line.split(" ")
-        point = _proc.unescape(point)
+        point = proc.unescape(point)
         if f"{real}/".startswith(point.rstrip("/") + "/") and len(point) >= len(found[0]):
             found = point, kind
     return found

@@ -11,12 +11,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from preflight.child import Hung, run_child
+from preflight.core.plugins import Unavailable, probe
 from preflight.facts.accelerators import DEVICE_FILES
 from preflight.facts.gpus import LIBRARY_NOT_FOUND, MISMATCH, NOT_LOADED, Driver, Gpu, Gpus, GpuUser
 from preflight.facts.request import Deadline, Environ
-from preflight.files import read_kernel
-from preflight.plugins import Unavailable, probe
+from preflight.system.child import Hung, run_child
+from preflight.system.files import read_kernel
 
 MPS_CONTROL = "/tmp/nvidia-mps/control"  # where clients find the daemon, unless a variable says otherwise
 

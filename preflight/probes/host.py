@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from preflight.core.plugins import Unavailable, probe
 from preflight.facts.host import Cgroups, GpuShare, Host, HostMemory, Login, MemoryLimit
 from preflight.facts.request import Environ
-from preflight.files import read_kernel, read_number
-from preflight.plugins import Unavailable, probe
-from preflight.probes import _proc
+from preflight.system import proc
+from preflight.system.files import read_kernel, read_number
 
 UNLIMITED = 2**62  # version 1 writes nearly 2**63 for no limit
 SCHEDULERS = {"PBS_JOBID": "PBS job", "LSB_JOBID": "LSF job", "_CONDOR_JOB_AD": "HTCondor job"}
@@ -77,7 +77,7 @@ def read_cgroups(membership: str, mounts: str) -> Cgroups:
         fields, _, system = line.partition(" - ")
         kind, *_, options = system.split(" ")
         if kind in ("cgroup", "cgroup2"):
-            root, point = map(_proc.unescape, fields.split(" ")[3:5])
+            root, point = map(proc.unescape, fields.split(" ")[3:5])
             mounted |= dict.fromkeys(options.split(",") if kind == "cgroup" else [""], (root, Path(point)))
 
     def folders(controller: str) -> tuple[Path, ...]:

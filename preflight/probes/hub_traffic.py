@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import replace
 
+from preflight.core.plugins import probe
 from preflight.facts.model import HubAnswer
 from preflight.facts.recipe import Recipe
 from preflight.facts.request import Deadline, Options
@@ -11,7 +12,6 @@ from preflight.facts.script import Script
 from preflight.facts.services import HubTraffic
 from preflight.facts.training import Training
 from preflight.model.settings import HubSettings, is_hub_id, repository_folder
-from preflight.plugins import probe
 
 MOST_DATASETS = 8
 

@@ -4,6 +4,8 @@ import os
 import shutil
 from dataclasses import replace
 
+from preflight.core.plugins import NotApplicable, Unavailable, probe
+from preflight.core.text import closest
 from preflight.facts.accelerators import other_accelerator
 from preflight.facts.command import Command, Executable
 from preflight.facts.gpus import Gpus
@@ -16,8 +18,6 @@ from preflight.job.arguments import truth
 from preflight.job.context import Context, Refused
 from preflight.job.frameworks import read_framework_launch
 from preflight.job.launchers import read_launch, unknown_job
-from preflight.plugins import NotApplicable, Unavailable, probe
-from preflight.text import closest
 
 OVERRIDES = ("nnodes", "nproc_per_node", "master_addr", "master_port")
 CPU_FLAGS = ("--use_cpu", "--use-cpu", "--no_cuda", "--no-cuda")

@@ -2,14 +2,14 @@
 
 import re
 
+from preflight.core.plugins import NotApplicable, probe
 from preflight.facts.libraries import FlashAttentionBuild, TransformersCode
 from preflight.facts.model import Model
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.script import Script
 from preflight.facts.training import Training
-from preflight.files import read_if_possible
-from preflight.plugins import NotApplicable, probe
-from preflight.probes import _elf
+from preflight.system import elf
+from preflight.system.files import read_if_possible
 
 TYPE_TABLES = ("models/auto/auto_mappings.py", "models/auto/configuration_auto.py")
 C10 = ("_ZN3c10", "_ZNK3c10")
@@ -55,7 +55,7 @@ def flash_attention_build(
     libraries = sorted(found, key=lambda path: path.stat().st_size)  # the large ones are seldom needed
     if not built or not {"libc10.so", "libtorch_cpu.so"} <= {path.name for path in libraries}:
         raise NotApplicable("the compiled libraries were not seen")
-    needed = {name for name in _elf.symbols(built, "_ZN", defined=False) if name.startswith(C10)}
+    needed = {name for name in elf.symbols(built, "_ZN", defined=False) if name.startswith(C10)}
     for library in libraries:
-        needed = needed and _elf.unnamed(library, needed)
+        needed = needed and elf.unnamed(library, needed)
     return FlashAttentionBuild(unresolved=tuple(sorted(needed)))

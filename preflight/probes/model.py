@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from preflight.core.plugins import Unavailable, probe
 from preflight.facts.job import Job
 from preflight.facts.model import HubAnswer, Model, ModelFiles, ModelUse
 from preflight.facts.python import PythonEnv
@@ -11,7 +12,6 @@ from preflight.facts.script import Script
 from preflight.facts.training import Training
 from preflight.model.locate import locate
 from preflight.model.settings import ROUTE_VARIABLES, HubSettings
-from preflight.plugins import Unavailable, probe
 
 TOKEN_ARGUMENTS = ("token", "hf_token", "hf_hub_token", "use_auth_token")
 HUB_PREFIXES = ("HF_", "HUGGING", "TRANSFORMERS_CACHE", "TRANSFORMERS_OFFLINE", "XDG_CACHE_HOME")

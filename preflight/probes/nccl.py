@@ -6,15 +6,15 @@ import pwd
 import re
 from pathlib import Path
 
+from preflight.core.plugins import NotApplicable, Unavailable, probe
+from preflight.core.text import version_of
 from preflight.facts.job import Job
 from preflight.facts.nccl import NcclConf, NcclLibrary, NcclSearch, NcclSettings
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.request import Environ
 from preflight.facts.script import Script
-from preflight.files import read_if_possible
-from preflight.plugins import NotApplicable, Unavailable, probe
-from preflight.probes import _elf
-from preflight.text import version_of
+from preflight.system import elf
+from preflight.system.files import read_if_possible
 
 NAME = "libnccl.so.2"
 CONF_FILE_SINCE = (2, 23, 0)  # [misc/param.cc initEnv]
@@ -26,14 +26,14 @@ def nccl_search(torch: Torch, python: PythonEnv, environ: Environ) -> NcclSearch
     if not torch.cuda:
         raise NotApplicable("this torch is not built for CUDA, so it has no NCCL")
     user = torch.folder / "lib/libtorch_cuda.so"
-    entries = _elf.links(user)
+    entries = elf.links(user)
     pin = _pin(python)
-    if NAME not in entries[_elf.NEEDED]:
+    if NAME not in entries[elf.NEEDED]:
         version, cuda = _banner(user)
         return NcclSearch(library=NcclLibrary(version=version, cuda=cuda))
-    entries[_elf.RPATH] += _inherited_rpath(python)
+    entries[elf.RPATH] += _inherited_rpath(python)
     preloaded = _preloaded(environ)
-    found = preloaded or next(_elf.locate(NAME, environ, entries), None)
+    found = preloaded or next(elf.locate(NAME, environ, entries), None)
     # Where the loader finds none, torch looks along sys.path [torch/__init__.py _preload_cuda_deps].
     wheels = (folder / "nvidia/nccl/lib" / NAME for folder in python.paths)
     found = found or next(filter(os.path.isfile, wheels), None)
@@ -43,7 +43,7 @@ def nccl_search(torch: Torch, python: PythonEnv, environ: Environ) -> NcclSearch
     version, cuda = _banner(found)
     library = NcclLibrary(version=version, path=Path(os.path.normpath(found)), cuda=cuda, preloaded=bool(preloaded))
     older = pin and version < version_of(pin[1])
-    lacking = _elf.symbols(user, "nccl", defined=False) - _elf.symbols(found, "nccl", defined=True) if older else ()
+    lacking = elf.symbols(user, "nccl", defined=False) - elf.symbols(found, "nccl", defined=True) if older else ()
     return NcclSearch(library=library, pin=pin, lacking=tuple(sorted(lacking)), from_conda=from_conda)
 
 
@@ -99,13 +99,13 @@ def nccl_settings(environ: Environ, job: Job | None, conf: NcclConf | None, scri
 def _inherited_rpath(python: PythonEnv) -> list[str]:
     """The interpreter's own RPATH, which serves every library that it loads. conda's names its environment's lib."""
     with contextlib.suppress(Unavailable):
-        return _elf.links(python.executable)[_elf.RPATH]
+        return elf.links(python.executable)[elf.RPATH]
     return []
 
 
 def _banner(library: Path) -> tuple[tuple[int, ...], tuple[int, int]]:
     """From the line that NCCL_DEBUG=VERSION prints. Reading it runs none of the library's code."""
-    for text in _elf.constants(library, b"NCCL version "):
+    for text in elf.constants(library, b"NCCL version "):
         if found := re.search(r"NCCL version (\d+\.\d+\.\d+)\S*\+cuda(\d{1,3})\.(\d{1,3})", text):
             return version_of(found[1]), (int(found[2]), int(found[3]))
     raise Unavailable(f"{library} names no NCCL version")
@@ -114,7 +114,7 @@ def _banner(library: Path) -> tuple[tuple[int, ...], tuple[int, int]]:
 def _preloaded(environ: Environ) -> Path | None:
     for word in re.split("[ :]", environ.variables.get("LD_PRELOAD", "")):
         if os.path.basename(word).startswith("libnccl.so"):
-            paths = [environ.path(word)] if "/" in word else _elf.locate(word, environ)
+            paths = [environ.path(word)] if "/" in word else elf.locate(word, environ)
             if found := next(filter(os.path.isfile, paths), None):
                 return found
     return None

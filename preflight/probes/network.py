@@ -5,14 +5,14 @@ import re
 import socket
 from ipaddress import ip_address
 
+from preflight.core.plugins import NotApplicable, probe
 from preflight.facts.host import Host
 from preflight.facts.job import Job
 from preflight.facts.network import Interface, Interfaces, Lookup, Master, OwnName, uses_gloo
 from preflight.facts.request import Deadline, Options
 from preflight.facts.script import Script
-from preflight.files import read_kernel
-from preflight.plugins import NotApplicable, probe
-from preflight.threads import side_by_side
+from preflight.system.files import read_kernel
+from preflight.system.threads import side_by_side
 
 DNS_SECONDS = 2.0
 CONNECT_SECONDS = 0.7

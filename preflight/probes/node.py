@@ -7,12 +7,12 @@ import re
 import resource
 from pathlib import Path
 
+from preflight.core.plugins import probe
 from preflight.facts.host import Cgroups
 from preflight.facts.node import Cpus, Limits, Rdma, RdmaPort, SharedMemory
 from preflight.facts.request import Environ
-from preflight.files import read_kernel, read_number
-from preflight.plugins import probe
-from preflight.probes import _elf
+from preflight.system import elf
+from preflight.system.files import read_kernel, read_number
 
 SHM = Path("/dev/shm")
 MOST_SHM_FILES = 10_000
@@ -47,7 +47,7 @@ def rdma(environ: Environ) -> Rdma:
     # NCCL takes no other kind; AWS's EFA has a plugin of its own [transport/net_ib/init.cc].
     ports = tuple(port for port in found if port.link_layer in ("InfiniBand", "Ethernet"))
     openable = any(os.access(device, os.R_OK | os.W_OK) for device in Path("/dev/infiniband").glob("uverbs*"))
-    return Rdma(ports=ports, openable=openable, verbs=not ports or any(_elf.locate("libibverbs.so.1", environ)))
+    return Rdma(ports=ports, openable=openable, verbs=not ports or any(elf.locate("libibverbs.so.1", environ)))
 
 
 def _port(folder: Path) -> RdmaPort:

@@ -10,17 +10,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from preflight.child import run_child
+from preflight.core.plugins import NotApplicable, Unavailable, probe
+from preflight.core.text import dotted
 from preflight.facts.cuda import OpBuild
 from preflight.facts.gpus import Gpus
 from preflight.facts.job import Job
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.request import Deadline, Environ
 from preflight.facts.training import Training
-from preflight.files import BadFile, read_text
-from preflight.plugins import NotApplicable, Unavailable, probe
 from preflight.probes._programs import is_installed
-from preflight.text import dotted
+from preflight.system.child import run_child
+from preflight.system.files import BadFile, read_text
 
 # By the config's optimizer type: its op on the GPU, and with offload [runtime/engine.py _configure_basic_optimizer].
 OPTIMIZER_OPS = {

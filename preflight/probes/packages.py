@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from preflight.core.plugins import probe
+from preflight.core.text import KiB, version_of
 from preflight.facts.packages import Requirements, Unmet
 from preflight.facts.python import PythonEnv
-from preflight.files import read_kernel
-from preflight.plugins import probe
-from preflight.text import KiB, version_of
+from preflight.system.files import read_kernel
 
 OWNERS = ("transformers", "accelerate", "peft", "trl", "deepspeed", "datasets", "bitsandbytes", "torchvision")
 TARGETS = (*OWNERS, "torch", "tokenizers", "huggingface-hub", "safetensors", "numpy", "pydantic", "pyarrow")

@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from preflight.core.plugins import NotApplicable, Unavailable, probe
 from preflight.facts.gpus import Gpus
 from preflight.facts.host import Host
 from preflight.facts.job import Job
@@ -15,7 +16,6 @@ from preflight.facts.peers import Node, Peers, Roster, Vote
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.rehearsal import Transport
 from preflight.facts.request import Deadline, Environ, Options, Standing
-from preflight.plugins import NotApplicable, Unavailable, probe
 from preflight.probes.network import resolve
 
 if TYPE_CHECKING:

@@ -5,12 +5,12 @@ import socket
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from preflight.core.plugins import NotApplicable, probe
 from preflight.facts.job import Job
 from preflight.facts.network import Port
 from preflight.facts.processes import Process
 from preflight.facts.request import Environ
-from preflight.plugins import NotApplicable, probe
-from preflight.probes import _proc
+from preflight.system import proc
 
 USUAL_PORT = 29500
 SPARE_PORTS = range(29501, 32768)  # below the kernel's ephemeral range, which outgoing connections draw from
@@ -42,20 +42,20 @@ def port(job: Job | None, environ: Environ) -> Port:
     if error != errno.EADDRINUSE:
         return Port(number=number, state="forbidden", spare=spare)
     sockets = _sockets(number, connected=False) or _sockets(number, connected=True)
-    owned = [each for each in sockets if each.state == _proc.LISTEN] or [s for s in sockets if s.inode != "socket:[0]"]
+    owned = [each for each in sockets if each.state == proc.LISTEN] or [s for s in sockets if s.inode != "socket:[0]"]
     if not owned:
         return Port(number=number, state="closing" if sockets else "bound", spare=spare)
-    state: Any = "listening" if owned[0].state == _proc.LISTEN else "bound"
+    state: Any = "listening" if owned[0].state == proc.LISTEN else "bound"
     holder = _holder({each.inode for each in owned}, environ.variables)
-    return Port(number=number, state=state, holder=holder, user=_proc.user_name(owned[0].uid), spare=spare)
+    return Port(number=number, state=state, holder=holder, user=proc.user_name(owned[0].uid), spare=spare)
 
 
-def _sockets(number: int, connected: bool) -> list[_proc.Socket]:
-    return [each for each in _proc.sockets(connected) if each.port == number]
+def _sockets(number: int, connected: bool) -> list[proc.Socket]:
+    return [each for each in proc.sockets(connected) if each.port == number]
 
 
 def _holder(inodes: set[str], ours: Mapping[str, str]) -> Process | None:
     """Forked workers share their parent's socket, so the oldest holder is the one to name."""
-    holding = (pid for pid in _proc.pids() if not inodes.isdisjoint(_proc.descriptors(pid)))
-    described = filter(None, (_proc.describe(pid, ours) for pid in holding))
+    holding = (pid for pid in proc.pids() if not inodes.isdisjoint(proc.descriptors(pid)))
+    described = filter(None, (proc.describe(pid, ours) for pid in holding))
     return min(described, key=lambda process: (process.started, process.pid), default=None)

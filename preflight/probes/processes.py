@@ -2,32 +2,33 @@
 
 import os
 
+from preflight.core.plugins import Unavailable, probe
 from preflight.facts.gpus import Gpus
 from preflight.facts.processes import GpuHolders, Processes
 from preflight.facts.request import Environ, Options
-from preflight.plugins import Unavailable, probe
-from preflight.probes import _proc, _ranks, _retitled
+from preflight.probes import _ranks, _retitled
 from preflight.probes._leftovers import LeftoverSearch, Marked
+from preflight.system import proc
 
 
 @probe
 def processes(environ: Environ, options: Options) -> Processes:
-    if not (pids := _proc.pids()):
+    if not (pids := proc.pids()):
         raise Unavailable("/proc is not mounted")
     marked, unreadable, closed = {}, [], []
     retitled = _retitled.EnvironmentReader()
     for pid in pids:
         if pid == os.getpid():
             continue
-        if (block := _proc.read(pid, "environ")) is None:
+        if (block := proc.read(pid, "environ")) is None:
             closed.append(pid)
             continue
-        variables = _proc.variables(pid) if b"LOCAL_RANK=" in block else {}
+        variables = proc.variables(pid) if b"LOCAL_RANK=" in block else {}
         if not _ranks.has_marks(variables) and _retitled.is_wiped(block) and _ranks.is_python(pid):
             variables = retitled.variables(pid)
-            if not variables and (status := _proc.stat(pid)):
+            if not variables and (status := proc.stat(pid)):
                 unreadable.append(status)
-        if _ranks.has_marks(variables) and (status := _proc.stat(pid)):
+        if _ranks.has_marks(variables) and (status := proc.stat(pid)):
             marked[pid] = Marked(status, variables)
     search = LeftoverSearch(marked, unreadable, environ.variables, options.never_stale)
     search.run()
@@ -42,15 +43,15 @@ def processes(environ: Environ, options: Options) -> Processes:
 
 def _may_be_an_orphan(pid: int) -> bool:
     """For a process whose environment is closed to us: it looks like a rank, and process 1 is its parent."""
-    words = _proc.command(pid)
-    if words[1:2] != ["-u"] or "python" not in words[0] or not (status := _proc.stat(pid)) or status.parent != 1:
+    words = proc.command(pid)
+    if words[1:2] != ["-u"] or "python" not in words[0] or not (status := proc.stat(pid)) or status.parent != 1:
         return False
-    init = _proc.stat(1)
-    return not (init and _proc.is_launcher(init))
+    init = proc.stat(1)
+    return not (init and proc.is_launcher(init))
 
 
 @probe
 def gpu_holders(gpus: Gpus, environ: Environ) -> GpuHolders:
     named = sorted({user.pid for gpu in gpus.devices for user in gpu.users})
-    described = (_proc.describe(pid, environ.variables) for pid in named)
+    described = (proc.describe(pid, environ.variables) for pid in named)
     return GpuHolders(tuple(process for process in described if process and process.gpu_open is not False))

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping
 from itertools import takewhile
 from pathlib import Path
 
+from preflight.core.plugins import NotApplicable, Unavailable, probe
+from preflight.core.text import version_of
 from preflight.facts.command import Command, Runner
 from preflight.facts.python import Package, PythonEnv, Torch
 from preflight.facts.request import Deadline, Environ, Options
-from preflight.files import read_kernel
 from preflight.job.command import PYTHON
-from preflight.plugins import NotApplicable, Unavailable, probe
 from preflight.probes._interpreter import FIX, find_interpreter
-from preflight.text import version_of
+from preflight.system.files import read_kernel
 
 IGNORED_BY_E = ("PYTHONPATH", "PYTHONHOME", "PYTHONNOUSERSITE")
 

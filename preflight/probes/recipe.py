@@ -1,5 +1,6 @@
 """A framework's own description of the job."""
 
+from preflight.core.plugins import NotApplicable, probe
 from preflight.facts.gpus import Gpus
 from preflight.facts.job import Job
 from preflight.facts.python import PythonEnv
@@ -7,7 +8,6 @@ from preflight.facts.recipe import Recipe
 from preflight.facts.request import Environ
 from preflight.job.context import Context
 from preflight.job.frameworks import read_recipe
-from preflight.plugins import NotApplicable, probe
 
 
 @probe(portable=True, essential=True)

@@ -2,6 +2,8 @@
 
 import time
 
+from preflight.core.plugins import NotApplicable, Unavailable, probe
+from preflight.core.text import count
 from preflight.facts.host import Host
 from preflight.facts.job import Job
 from preflight.facts.network import Interfaces
@@ -9,9 +11,7 @@ from preflight.facts.peers import Peers
 from preflight.facts.python import PythonEnv
 from preflight.facts.rehearsal import Rank, Rehearsal, Transport
 from preflight.facts.request import Deadline, Environ, Options
-from preflight.plugins import NotApplicable, Unavailable, probe
 from preflight.probes.peers import Room
-from preflight.text import count
 
 USUAL_TIME = 60.0  # seconds, unless --timeout is given
 CLEANING_UP = 2.0

@@ -3,6 +3,7 @@
 import time
 from dataclasses import replace
 
+from preflight.core.plugins import NotApplicable, Unavailable, probe
 from preflight.facts.gpus import Gpus
 from preflight.facts.job import Job, Launch, Spawn
 from preflight.facts.python import PythonEnv
@@ -10,7 +11,6 @@ from preflight.facts.recipe import Recipe
 from preflight.facts.request import Deadline, Environ
 from preflight.facts.script import Script
 from preflight.facts.training import Arguments
-from preflight.plugins import NotApplicable, Unavailable, probe
 
 PATIENCE = 3.0  # seconds
 

@@ -1,9 +1,9 @@
 """The sizes of the model's tensors."""
 
+from preflight.core.plugins import probe
 from preflight.facts.model import Model
 from preflight.facts.shape import Shape
 from preflight.model.shape import shape_of
-from preflight.plugins import probe
 
 
 @probe(portable=True)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from preflight.core.plugins import probe
 from preflight.facts.job import Job
 from preflight.facts.python import PythonEnv
 from preflight.facts.request import Deadline, Options
@@ -10,7 +11,6 @@ from preflight.facts.script import Script
 from preflight.facts.services import Trackers, TrackerState
 from preflight.facts.training import Training
 from preflight.model.settings import HubSettings, is_true
-from preflight.plugins import probe
 from preflight.probes._tracker_settings import READERS
 
 REPORTS_TO_NONE = (5,)  # before this transformers, report_to is every tracker that is installed
@@ -89,7 +89,7 @@ def _contact(
     reason = "--offline is set" if options.offline else "its server is not known"
     states = [state._replace(unasked=reason) for state in urls if state not in asked]
     if asked:
-        from preflight.web import get_anonymously, host_of
+        from preflight.system.web import get_anonymously, host_of
 
         replies = get_anonymously([*asked.values()], settings.environ, settings.user_variables, deadline)
         for (state, url), reply in zip(asked.items(), replies, strict=True):

@@ -1,12 +1,12 @@
 """What the job trains, and how."""
 
+from preflight.core.plugins import probe
 from preflight.facts.job import Job
 from preflight.facts.python import PythonEnv
 from preflight.facts.recipe import Recipe
 from preflight.facts.request import Environ, Options
 from preflight.facts.script import Script
 from preflight.facts.training import Arguments, Training
-from preflight.plugins import probe
 
 
 @probe(portable=True)

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from preflight.core.plugins import probe
 from preflight.facts.gpus import Gpus
 from preflight.facts.job import Job
 from preflight.facts.nccl import NcclLibrary, NcclSettings
@@ -11,7 +12,6 @@ from preflight.facts.python import Torch
 from preflight.facts.rehearsal import Transport
 from preflight.facts.request import Environ
 from preflight.facts.script import Script
-from preflight.plugins import probe
 
 STEERING = r"(?:NCCL|GLOO)_(?!DEBUG|ASYNC_ERROR|BLOCKING_WAIT|TIMEOUT)|CUDA_VISIBLE_DEVICES$"
 

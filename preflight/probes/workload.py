@@ -1,5 +1,6 @@
 """Gathers what the memory estimate is made from."""
 
+from preflight.core.plugins import Unavailable, probe
 from preflight.facts.command import Command
 from preflight.facts.job import Job
 from preflight.facts.model import Model
@@ -7,7 +8,6 @@ from preflight.facts.python import PythonEnv
 from preflight.facts.shape import Shape
 from preflight.facts.training import Training
 from preflight.facts.workload import Workload
-from preflight.plugins import Unavailable, probe
 
 
 @probe(portable=True)

@@ -3,9 +3,9 @@
 import re
 import time
 
+from preflight.core.plugins import NotApplicable, Unavailable, probe
+from preflight.core.text import MiB
 from preflight.facts.gpus import Gpus, Xids
-from preflight.plugins import NotApplicable, Unavailable, probe
-from preflight.text import MiB
 
 READ_ALL = 3  # syslog(2): the newest bytes, in one call, and the log is left as it is
 

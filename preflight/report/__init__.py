@@ -2,12 +2,11 @@
 
 import importlib
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any
 
+from preflight.core.findings import Finding, Status, worst
 from preflight.facts.request import Options
-from preflight.findings import Finding, Status, worst
-from preflight.records import dataclass
 
 FORMATS = ("table", "json", "junit", "prometheus", "nagios")
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from preflight.core.text import printable
 from preflight.explain import Explanation
 from preflight.report.layout import advice, wrap
-from preflight.text import printable
 
 PHASES = {
     "startup": "while connecting",

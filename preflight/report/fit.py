@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from preflight.findings import Finding, Status
+from preflight.core.findings import Finding, Status
+from preflight.core.text import listing, size
 from preflight.memory.breakdown import Breakdown
 from preflight.memory.estimate import GpuNeed
 from preflight.memory.room import share
@@ -13,7 +14,6 @@ from preflight.report import Report
 from preflight.report.json import record
 from preflight.report.layout import advice, wrap
 from preflight.report.table import LABELS
-from preflight.text import listing, size
 
 BAR = 50
 SHOWN = 5  # suggestions, without --verbose

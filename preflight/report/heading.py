@@ -4,12 +4,12 @@ import os
 from collections import Counter
 from typing import Any
 
+from preflight.core.text import GiB, count
 from preflight.facts.gpus import Gpus
 from preflight.facts.host import Host
 from preflight.facts.job import Job
 from preflight.facts.model import Model
 from preflight.facts.training import Training
-from preflight.text import GiB, count
 
 JOB_FIELDS = ("framework", "nnodes", "nproc_per_node", "node_rank", "master_addr", "master_port")
 TRAINING_FIELDS = ("model", "strategy", "offload", "tuning", "precision", "optimizer", "micro_batch",

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from preflight.findings import Finding
+from preflight.core.findings import Finding
 from preflight.report import Report
 from preflight.version import VERSION
 

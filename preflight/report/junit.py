@@ -2,11 +2,11 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from preflight.core.findings import Finding, Status
+from preflight.core.text import printable
 from preflight.facts.request import Options
-from preflight.findings import Finding, Status
 from preflight.report import Report
 from preflight.report.plain import by_check, lines
-from preflight.text import printable
 
 
 def render(report: Report, verbose: bool = False) -> str:

@@ -3,7 +3,7 @@
 import re
 import textwrap
 
-from preflight.text import printable
+from preflight.core.text import printable
 
 WIDTH = 80
 _COLOURS = {

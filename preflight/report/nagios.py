@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from preflight.findings import Finding, Status
+from preflight.core.findings import Finding, Status
+from preflight.core.text import count, printable
 from preflight.report import Report
 from preflight.report.plain import lines, worst_first
-from preflight.text import count, printable
 
 STATES = {Status.FAIL: "CRITICAL", Status.WARN: "WARNING", Status.UNKNOWN: "UNKNOWN"}
 HEADLINE = 400  # NRPE 2 passes on only 1,024 bytes, and the performance data must be among them

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from preflight.findings import Finding
-from preflight.text import printable
+from preflight.core.findings import Finding
+from preflight.core.text import printable
 
 
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:

@@ -5,10 +5,10 @@ Labels hold names only, never a summary or a figure, so that a new run makes no 
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from preflight.findings import Status, worst
+from preflight.core.findings import Status, worst
+from preflight.core.text import printable
 from preflight.report import Report
 from preflight.report.plain import by_check, figures
-from preflight.text import printable
 
 Sample = tuple[Mapping[str, str], float]
 

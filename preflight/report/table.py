@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from preflight.findings import Finding, Status
+from preflight.core.findings import Finding, Status
+from preflight.core.text import count, listing, printable
 from preflight.report import Report
 from preflight.report.layout import WIDTH, advice, wrap
-from preflight.text import count, listing, printable
 
 LABELS = {Status.SKIP: "skip", Status.PASS: "pass", Status.UNKNOWN: "unknown", Status.FAIL: "FAIL", Status.WARN: "warn"}
 SHORT_FIX = 40  # a longer way to settle an unknown goes above the verdict, not into it

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any
 
+from preflight.core.text import closest
 from preflight.facts.request import Options
 from preflight.settings.table import JOB, SETTINGS
-from preflight.text import closest
 
 PREFIX = "PREFLIGHT_"
 

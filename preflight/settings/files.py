@@ -9,10 +9,10 @@ from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any
 
-from preflight.files import CONFIG_LIMIT, BadFile, read_if_possible, read_kernel, read_text, working_folder
-from preflight.plugins import Unavailable
+from preflight.core.plugins import Unavailable
 from preflight.settings import PREFIX, Misuse, parse_all
 from preflight.settings.table import SETTINGS, names
+from preflight.system.files import CONFIG_LIMIT, BadFile, read_if_possible, read_kernel, read_text, working_folder
 
 SYSTEM_FILE = Path("/etc/preflight.toml")
 

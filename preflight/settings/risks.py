@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from preflight.files import read_if_possible
+from preflight.system.files import read_if_possible
 
 # Takes a value and the project's folder. Gives words that complete "it ...", or None for a harmless value.
 Risk = Callable[[Any, Path], str | None]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from preflight.findings import Status
+from preflight.core.findings import Status
 from preflight.report import FORMATS
 from preflight.settings.risks import Risk, always, replaces_a_file, when_off, when_on
 

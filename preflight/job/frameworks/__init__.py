@@ -11,14 +11,14 @@ from dataclasses import replace
 from pathlib import PurePath
 from types import ModuleType
 
+from preflight.core.plugins import Unavailable
 from preflight.entry_points import entry_points
 from preflight.facts.job import Job, Launch, Program
 from preflight.facts.recipe import Recipe
-from preflight.files import BadFile, read_bytes
 from preflight.job.command import FRAMEWORKS, PYTHON
 from preflight.job.context import Context, Refused
 from preflight.job.launchers.python import python_program
-from preflight.plugins import Unavailable
+from preflight.system.files import BadFile, read_bytes
 
 GROUP = "preflight.frameworks"  # an entry point's name is a command, or a module that the ranks run
 LAUNCHERS = ("torch", "torchrun", "deepspeed", "accelerate")  # never a plugin's, so no plugin is looked for

@@ -2,6 +2,7 @@
 
 import os
 
+from preflight.core.plugins import Unavailable
 from preflight.facts.job import Job, Launch, Launcher, Program
 from preflight.facts.recipe import Recipe
 from preflight.job import vocabulary
@@ -9,7 +10,6 @@ from preflight.job.context import Context
 from preflight.job.frameworks import launching
 from preflight.job.frameworks.settings import Settings, key_of, split_flags
 from preflight.job.frameworks.translation import Translation
-from preflight.plugins import Unavailable
 
 NAME = "axolotl"
 LAUNCHER = Launcher(name=NAME, ranks="--num-processes {}", port="--main-process-port {}")

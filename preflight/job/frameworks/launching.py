@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from preflight.core.text import quote
 from preflight.facts.job import Launch, Launcher, Program
 from preflight.job.context import Context, Refused
 from preflight.job.launchers import read_launch, unknown_job
-from preflight.text import quote
 
 PROGRAM = "framework.py"  # stands for the script that the framework hands to its launcher
 

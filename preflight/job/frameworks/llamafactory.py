@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from preflight.core.text import dotted, quote
 from preflight.facts.command import Problem
 from preflight.facts.job import Job, Launch, Launcher, Program
 from preflight.facts.recipe import Recipe
@@ -12,7 +13,6 @@ from preflight.job.context import Context, Refused
 from preflight.job.frameworks import launching
 from preflight.job.frameworks.settings import Settings
 from preflight.job.frameworks.translation import Translation
-from preflight.text import dotted, quote
 
 NAME = "llama-factory"
 LAUNCHER = Launcher(name=NAME, ranks="NPROC_PER_NODE={}", port="MASTER_PORT={}")

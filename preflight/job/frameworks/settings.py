@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from preflight.core.text import quote
 from preflight.facts.training import Source
-from preflight.files import YAML_LIMIT, BadFile, read_json, read_text, read_yaml
 from preflight.job.arguments import number_or_text, truth
 from preflight.job.context import Context, Refused
-from preflight.text import quote
+from preflight.system.files import YAML_LIMIT, BadFile, read_json, read_text, read_yaml
 
 WORDS = {"true": True, "false": False, "none": None, "null": None}
 REFERENCE = r"\$\{([^${}]*)\}"

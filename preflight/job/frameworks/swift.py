@@ -3,17 +3,17 @@
 import contextlib
 from typing import Any
 
+from preflight.core.text import count, quote
 from preflight.facts.command import Problem
 from preflight.facts.job import Job, Launch, Launcher, Program
 from preflight.facts.recipe import Recipe
-from preflight.files import BadFile, read_json
 from preflight.job import vocabulary
 from preflight.job.arguments import truth
 from preflight.job.context import Context
 from preflight.job.frameworks import launching
 from preflight.job.frameworks.settings import Settings
 from preflight.job.frameworks.translation import Translation
-from preflight.text import count, quote
+from preflight.system.files import BadFile, read_json
 
 NAME = "ms-swift"
 LAUNCHER = Launcher(name=NAME, ranks="NPROC_PER_NODE={}", port="MASTER_PORT={}")

@@ -2,6 +2,7 @@
 
 import os
 
+from preflight.core.text import quote
 from preflight.facts.job import Job, Launch, Launcher, Program
 from preflight.facts.recipe import Recipe
 from preflight.facts.training import Fsdp, Source
@@ -11,7 +12,6 @@ from preflight.job.frameworks import launching
 from preflight.job.frameworks.settings import Settings, find_installed
 from preflight.job.frameworks.translation import Translation
 from preflight.job.launchers.torchrun import GRAMMAR
-from preflight.text import quote
 
 NAME = "torchtune"
 LAUNCHER = Launcher(name=NAME, ranks="--nproc_per_node {}", port="--rdzv_endpoint localhost:{}")

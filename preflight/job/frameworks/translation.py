@@ -4,16 +4,16 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from preflight.core.plugins import Unavailable
 from preflight.facts.command import Problem
 from preflight.facts.job import Job
 from preflight.facts.recipe import Recipe
 from preflight.facts.training import DeepSpeed, Source
-from preflight.files import BadFile, read_json
 from preflight.job import vocabulary
 from preflight.job.arguments import literally
 from preflight.job.frameworks.settings import Settings
 from preflight.job.training.fields import TRAINER_NAMES
-from preflight.plugins import Unavailable
+from preflight.system.files import BadFile, read_json
 
 # The Trainer's own arguments. Only these are handed on, since a framework's `model_name` or `dataset` is its own.
 TRAINER_ARGUMENTS = (

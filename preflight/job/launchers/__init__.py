@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Sequence
 
+from preflight.core.plugins import Unavailable
 from preflight.facts.job import Job, Launch, Launcher, Program
 from preflight.job.command import PYTHON, SHELLS
 from preflight.job.context import Context
 from preflight.job.launchers.flags import UnknownFlag
 from preflight.job.launchers.python import python_job, python_program
-from preflight.plugins import Unavailable
 
 MODULES = {
     "torch.distributed.run": ("torchrun",),

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from preflight.core.plugins import Unavailable
+from preflight.core.text import listing, quote
 from preflight.facts import rtx40
 from preflight.facts.command import Problem
 from preflight.facts.job import AccelerateSettings, Job, Launch, Launcher
@@ -12,8 +14,6 @@ from preflight.job.launchers.accelerate_config import find_config, read_config
 from preflight.job.launchers.deepspeed import read_deepspeed
 from preflight.job.launchers.flags import Grammar, flags
 from preflight.job.launchers.torchrun import with_rendezvous
-from preflight.plugins import Unavailable
-from preflight.text import listing, quote
 
 
 def _prefixed(prefix: str, names: str) -> str:

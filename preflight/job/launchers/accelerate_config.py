@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from preflight.core.text import closest, listing, quote
 from preflight.facts.request import Environ
-from preflight.files import BadFile, read_json, read_yaml
 from preflight.job.context import Context, Refused
-from preflight.text import closest, listing, quote
+from preflight.system.files import BadFile, read_json, read_yaml
 
 SOURCE = "accelerate/commands/config/config_args.py"
 SECTIONS = ("deepspeed_config", "fsdp_config", "parallelism_config", "megatron_lm_config", "mpirun_config",

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from preflight.core.plugins import Unavailable
+from preflight.core.text import listing, quote, shorten
 from preflight.facts.command import Problem
 from preflight.facts.job import Job, Launch, Launcher
-from preflight.files import BadFile, read_text
 from preflight.job.context import Context, Refused
 from preflight.job.launchers.flags import Grammar, flags
-from preflight.plugins import Unavailable
-from preflight.text import listing, quote, shorten
+from preflight.system.files import BadFile, read_text
 
 HAS_NO_SSH = (0, 14, 5)  # before, --no_ssh is short for --no_ssh_check
 GRAMMAR = Grammar(

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from preflight.core.plugins import Unavailable
+from preflight.core.text import closest, dotted, listing, quote
 from preflight.facts.command import Problem
 from preflight.facts.job import Program
 from preflight.job.context import Refused
-from preflight.plugins import Unavailable
-from preflight.records import dataclass
-from preflight.text import closest, dotted, listing, quote
 
 Version = tuple[int, ...]
 Kind = Callable[[str], Any] | tuple[str, ...] | None  # a converter, the choices, or None for a switch

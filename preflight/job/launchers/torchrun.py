@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from preflight.core.text import quote
 from preflight.facts.command import Problem
 from preflight.facts.job import Job, Launch, Launcher, Program
 from preflight.job.context import Context, Refused
 from preflight.job.launchers.flags import Grammar, Parsed, flags
-from preflight.text import quote
 
 GRAMMAR = Grammar(
     tool="torchrun",

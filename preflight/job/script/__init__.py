@@ -13,6 +13,7 @@ that list.
 import os
 from pathlib import Path
 
+from preflight.core.plugins import Unavailable
 from preflight.facts.job import Job, Spawn
 from preflight.facts.python import PythonEnv
 from preflight.facts.request import Environ
@@ -27,7 +28,6 @@ from preflight.job.script.reader import Reader
 from preflight.job.script.saves import find_saves
 from preflight.job.script.spawning import find_spawn
 from preflight.job.script.training import read_training
-from preflight.plugins import Unavailable
 
 
 def read_script(

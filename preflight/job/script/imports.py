@@ -5,11 +5,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+from preflight.core.plugins import Unavailable
 from preflight.facts.script import Import
 from preflight.job.script.modules import Modules
 from preflight.job.script.statements import Statements
 from preflight.job.script.values import Scope, Thing
-from preflight.plugins import Unavailable
 
 
 class Imports(Statements):

@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
+from preflight.core.plugins import Unavailable
+from preflight.core.text import KiB
 from preflight.facts.python import PythonEnv
-from preflight.files import BadFile, read_bytes
-from preflight.plugins import Unavailable
-from preflight.text import KiB
+from preflight.system.files import BadFile, read_bytes
 
 FILE_LIMIT = 256 * KiB
 TOTAL_LIMIT = 512 * KiB

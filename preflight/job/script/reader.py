@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from preflight.core.redaction import secrets_in
 from preflight.facts.job import Job
 from preflight.facts.training import Arguments
 from preflight.job import vocabulary
@@ -15,7 +16,6 @@ from preflight.job.script.imports import Imports
 from preflight.job.script.modules import FAMILIAR, MODELLED, Modules
 from preflight.job.script.parsers import Parsers, is_arguments
 from preflight.job.script.values import ABSENT, MORE, UNKNOWN, Function, Method, Thing, each, either, fold, ranked
-from preflight.redaction import secrets_in
 
 PURE: dict[str, Any] = {
     **{f"builtins.{kind.__name__}": kind for kind in (int, float, str, len, min, max)},

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from preflight.core.text import quote
 from preflight.facts.command import Problem
 from preflight.facts.job import Job
 from preflight.facts.python import PythonEnv
@@ -16,7 +17,6 @@ from preflight.job import vocabulary
 from preflight.job.arguments import file_settings
 from preflight.job.training import deepspeed, fields, fsdp
 from preflight.job.training.draft import Draft
-from preflight.text import quote
 
 FIELDS = {field.name for field in dataclasses.fields(Training)}
 # Whether the script honours these shows only in what it does with the model.

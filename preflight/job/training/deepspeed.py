@@ -11,14 +11,14 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from preflight.core.plugins import Unavailable
+from preflight.core.text import KiB, quote, shorten
 from preflight.facts.command import Problem
 from preflight.facts.training import DeepSpeed, Setting, Source
-from preflight.files import BadFile, read_json, read_text
 from preflight.job import vocabulary
 from preflight.job.arguments import literally, number_or_text, truth
 from preflight.job.training.draft import Draft
-from preflight.plugins import Unavailable
-from preflight.text import KiB, quote, shorten
+from preflight.system.files import BadFile, read_json, read_text
 
 Reader = Literal["trainer", "accelerate", "deepspeed"]
 HJSON_LIMIT = 256 * KiB  # its parser is pure Python

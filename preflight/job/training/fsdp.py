@@ -6,14 +6,14 @@ Follows accelerate 1.16 (utils/launch.py, FullyShardedDataParallelPlugin) and tr
 import json
 from typing import Any
 
+from preflight.core.plugins import Unavailable
+from preflight.core.text import quote, shorten
 from preflight.facts.command import Problem
 from preflight.facts.training import Fsdp, Setting
-from preflight.files import BadFile, read_json
 from preflight.job import vocabulary
 from preflight.job.arguments import truth
 from preflight.job.training.draft import Draft
-from preflight.plugins import Unavailable
-from preflight.text import quote, shorten
+from preflight.system.files import BadFile, read_json
 
 TRAINER_PREFERS_FSDP2 = (5, 10)
 SHARDING: dict[str, Any] = {

@@ -1,0 +1,89 @@
+"""launch: the script takes what it will be given, and suits a launch of several ranks."""
+
+from collections.abc import Iterator
+
+from preflight.core.findings import Finding, failed, flagged, warned
+from preflight.core.plugins import check
+from preflight.core.text import closest, listing, quote, shorten
+from preflight.facts.job import Job, Launch
+from preflight.facts.script import Parser, Script
+from preflight.facts.training import Arguments, Training
+
+EXITS = 'Every rank would exit at once with "unrecognized arguments", or its like.'
+
+
+@check("launch")
+def takes_local_rank(job: Job, script: Script) -> Iterator[Finding]:
+    parser, flag = script.parser, job.program.injected
+    if not parser or not flag or _accepts(parser, flag):
+        return
+    other = "--local_rank" if flag == "--local-rank" else "--local-rank"
+    without = "--no_local_rank" if job.launcher.name == "deepspeed" else "--use-env"
+    declare = '\n  parser.add_argument("--local-rank", "--local_rank", type=int)'
+    if parser.generated and other in parser.flags:
+        fix = f"Launch with torchrun, or add this before the script's name:\n  {without}"
+    else:
+        fix = f"Declare both spellings:{declare}\nOr, if the script reads LOCAL_RANK, add before its name:\n  {without}"
+    yield flagged(
+        f"the script gets {flag}, but " + (f"declares {other}" if other in parser.flags else "lacks that flag"),
+        certain=parser.certain,
+        cause=f"The launcher adds {flag}=N, which the parser at {parser.where} refuses. {EXITS}",
+        fix=fix,
+        data={"flag": flag, "parser": parser.where},
+    )
+
+
+@check("launch")
+def takes_its_flags(launch: Launch, arguments: Arguments, script: Script) -> Iterator[Finding]:
+    parser = script.parser
+    if not parser or parser.partial or not parser.certain or (launch.job and "--" in launch.job.program.arguments):
+        return
+    misplaced = {problem.flag for problem in launch.problems}  # a launcher's flag, which is reported as such
+    typed = [each.source.where for each in arguments.flags.values()]
+    refused = [flag for flag in typed if flag[:2] == "--" and flag not in misplaced and not _accepts(parser, flag)]
+    if not refused:
+        return
+    yield failed(
+        f"the script has no flag {listing((shorten(flag, 40) for flag in refused), 1)}",
+        cause=f"The parser at {parser.where} doesn't declare {listing(refused)}. {EXITS}"
+        + " The Trainer's flags differ between versions of transformers." * parser.generated,
+        fix=_instead(refused[0], parser.flags),
+        data={"flags": refused, "parser": parser.where},
+    )
+
+
+@check("launch")
+def trainer_takes_keywords(script: Script) -> Iterator[Finding]:
+    if not script.unknown_keywords:
+        return
+    first, names = script.unknown_keywords[0], [each.name for each in script.unknown_keywords]
+    yield failed(
+        f"the installed TrainingArguments has no {listing(names, 2)}",
+        cause=f"{first.where} passes {listing(names)}, so each rank would stop with a TypeError. The script was "
+        "written for another version of transformers.",
+        fix=_instead(first.name, first.known),
+        data={"keywords": names, "where": first.where},
+    )
+
+
+@check("launch")
+def one_device_per_rank(job: Job, training: Training) -> Iterator[Finding]:
+    spreads = training.device_map not in (None, "device") and training.certain("device_map")
+    if spreads and (job.nproc_per_node or 0) > 1 and not job.on_cpu and training.uses_trainer:
+        where = training.sources["device_map"].where
+        yield warned(
+            f'device_map="{training.device_map}" under {job.nproc_per_node} ranks',
+            cause=f"With it ({where}) each rank spreads the model over all the GPUs that it sees, and accelerate "
+            "refuses to train such a model in any distributed mode.",
+            fix="Leave device_map out, or give each rank its own GPU:\n"
+            '  device_map={"": int(os.environ["LOCAL_RANK"])}',
+        )
+
+
+def _instead(name: str, known: frozenset[str]) -> str:
+    close = closest(name, known, 0.75)
+    return f"Remove {quote(name)}" + (f", or use the nearest that there is:\n  {quote(close)}" if close else ".")
+
+
+def _accepts(parser: Parser, flag: str) -> bool:
+    return flag in parser.flags or (parser.abbreviations and any(own.startswith(flag) for own in parser.flags))

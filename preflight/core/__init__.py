@@ -1,0 +1,1 @@
+"""What every part shares: findings, the plugin decorators, text and redaction."""

@@ -1,0 +1,90 @@
+"""What a check says."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Literal, get_args
+
+Fault = Literal["node", "environment", "job"]
+"""Whose problem it is: an admin's; the container's, packages' or another job's; or the command's."""
+
+
+class Status(str, Enum):
+    """How a check ended, from the least serious to the most."""
+
+    SKIP = "skip"
+    PASS = "pass"
+    UNKNOWN = "unknown"
+    WARN = "warn"
+    FAIL = "fail"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @property
+    def severity(self) -> int:
+        return list(Status).index(self)
+
+
+def worst(statuses: Iterable[Status]) -> Status:
+    return max(statuses, key=lambda status: status.severity, default=Status.SKIP)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One result of one check."""
+
+    status: Status
+    summary: str  # one line, with the numbers
+    check: str = ""  # the engine fills this in
+    cause: str = ""  # what would happen, and why
+    fix: str = ""  # prose is wrapped; a line indented by two spaces is for pasting, and is never wrapped
+    fault: Fault | None = None
+    data: Mapping[str, Any] = field(default_factory=dict)  # the numbers for programs; sizes are bytes
+    notable: bool = False  # a pass whose figures get a line in the default view
+    transient: bool = False  # may clear by itself, so --wait retries
+    notes: tuple[str, ...] = ()  # assumptions, shown by --verbose
+
+
+def flaw_of(finding: object) -> str | None:
+    """What makes a plugin's finding unfit for a report, if anything."""
+    if not isinstance(finding, Finding):
+        return "something that is not a Finding"
+    kinds: dict[str, Any] = {"status": Status, "summary": str, "cause": str, "fix": str, "notes": tuple | list}
+    wrong = [name for name, kind in kinds.items() if not isinstance(getattr(finding, name), kind)]
+    wrong += ["fault"] * (finding.fault not in (None, *get_args(Fault)))
+    wrong += ["notes"] * (not wrong and not all(isinstance(note, str) for note in finding.notes))
+    try:
+        json.dumps([{**finding.data}, [*finding.data.get("hosts", ())]], default=str)
+    except (TypeError, ValueError, RecursionError):
+        wrong.append("data")
+    return f"a finding with a malformed {wrong[0]} field" if wrong else None
+
+
+def passed(summary: str, **details: Any) -> Finding:
+    return Finding(status=Status.PASS, summary=summary, **details)
+
+
+def warned(summary: str, *, fix: str, fault: Fault = "job", **details: Any) -> Finding:
+    """A named, plausible risk."""
+    return Finding(status=Status.WARN, summary=summary, fix=fix, fault=fault, **details)
+
+
+def failed(summary: str, *, fix: str, fault: Fault = "job", **details: Any) -> Finding:
+    """The job cannot work, on the most favourable reading."""
+    return Finding(status=Status.FAIL, summary=summary, fix=fix, fault=fault, **details)
+
+
+def flagged(summary: str, *, certain: bool, fix: str, **details: Any) -> Finding:
+    """A failure if `certain`, else a warning."""
+    return (failed if certain else warned)(summary, fix=fix, **details)
+
+
+def unknown(summary: str, **details: Any) -> Finding:
+    """Not seen. `fix` names the flag that would settle it, as in "pass --model"."""
+    return Finding(status=Status.UNKNOWN, summary=summary, **details)
+
+
+def skipped(summary: str) -> Finding:
+    return Finding(status=Status.SKIP, summary=summary)

@@ -1,0 +1,98 @@
+"""The decorators that make probes and checks, and how a probe says that it has no fact."""
+
+import itertools
+import types
+import typing
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+from preflight.core.findings import Finding
+
+P = ParamSpec("P")
+Fact = TypeVar("Fact")
+MOST_FINDINGS = 1000  # of one check, so that an endless one ends
+
+
+class Unavailable(Exception):
+    """A probe can't have its fact, so the checks that need it are `unknown`."""
+
+    def __init__(self, reason: str, fix: str = "") -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.fix = fix  # the flag that would settle it, as in "pass --model"
+
+
+class NotApplicable(Unavailable):
+    """The fact has no meaning here, so the checks that need it are skipped."""
+
+
+@dataclass(frozen=True)
+class Need:
+    """One parameter of a probe or a check."""
+
+    name: str
+    fact: type
+    optional: bool
+
+
+def needs_of(function: Callable[..., Any]) -> tuple[Need, ...]:
+    hints = typing.get_type_hints(function)
+    needs = []
+    for name in function.__code__.co_varnames[: function.__code__.co_argcount + function.__code__.co_kwonlyargcount]:
+        if name not in hints:
+            raise TypeError(f"parameter {name} of {function.__name__} needs a fact as its type")
+        union = typing.get_origin(hints[name]) in (types.UnionType, typing.Union)
+        members = typing.get_args(hints[name]) if union else (hints[name],)
+        needs.append(Need(name, next(fact for fact in members if fact is not type(None)), type(None) in members))
+    return tuple(needs)
+
+
+class Probe(Generic[P, Fact]):
+    """A function that reads one fact, named by its return type."""
+
+    def __init__(self, function: Callable[P, Fact], portable: bool, essential: bool) -> None:
+        self.function = function
+        self.portable = portable
+        self.essential = essential
+        self.needs = needs_of(function)
+        self.fact: type = typing.get_type_hints(function)["return"]
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Fact:
+        return self.function(*args, **kwargs)
+
+
+class Check(Generic[P]):
+    """A function that turns facts into findings. Several may share one id."""
+
+    def __init__(self, function: Callable[P, Iterable[Finding]], id: str) -> None:
+        self.function = function
+        self.id = id
+        self.needs = needs_of(function)
+        self.description = (function.__doc__ or "").strip().partition("\n")[0]
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> list[Finding]:
+        return list(itertools.islice(self.function(*args, **kwargs) or (), MOST_FINDINGS))
+
+
+@overload
+def probe(function: Callable[P, Fact], /) -> Probe[P, Fact]: ...
+@overload
+def probe(*, portable: bool = False, essential: bool = False) -> Callable[[Callable[P, Fact]], Probe[P, Fact]]: ...
+def probe(
+    function: Callable[P, Fact] | None = None, /, *, portable: bool = False, essential: bool = False
+) -> Probe[P, Fact] | Callable[[Callable[P, Fact]], Probe[P, Fact]]:
+    """Make a probe. Its parameters are the facts that it needs.
+
+    `portable`: the fact is about the job, not this machine, so it is read even when the job runs elsewhere.
+    `essential`: a parameter typed `Fact | None` is None only when the probe raises `NotApplicable`. Any other
+    trouble makes the asker unknown, so that a job which we failed to read is never taken for a spot check.
+    """
+    if function is not None:
+        return Probe(function, portable, essential)
+    return lambda function: Probe(function, portable, essential)
+
+
+def check(id: str) -> Callable[[Callable[P, Iterable[Finding]]], Check[P]]:
+    """Make a check. Its parameters are the facts that it needs; one typed `Fact | None` is optional."""
+    return lambda function: Check(function, id)

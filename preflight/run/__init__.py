@@ -1,0 +1,1 @@
+"""Becoming the job: --fix, --watch and --intercept."""

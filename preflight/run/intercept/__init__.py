@@ -1,0 +1,106 @@
+"""`preflight run --intercept`: runs a script so that each launcher that it calls is checked first.
+
+Every launcher is a Python program. So the script gets a `sitecustomize` on its PYTHONPATH, which sees each call
+however the shell made it, and no shell is parsed. `bash_env.sh` puts it there only while the script isn't looking.
+"""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from preflight.job.frameworks import training_commands
+from preflight.job.launchers import ALIASES, MODULES
+from preflight.run.watch.forwarding import SignalForwarder, detector_for
+from preflight.run.watch.signals import SignalQueue, die_of
+from preflight.system.files import read_if_possible
+
+HERE = Path(__file__).resolve().parent
+PYTHONS = ("python", "python3", *(f"python3.{minor}" for minor in range(8, 16)))
+READS_PYTHONPATH = re.compile(r"\$\{?PYTHONPATH\b")
+LONGEST_SHEBANG = 127
+LINGER = 1.0  # seconds for a call that the script's last line put in the background
+NONE_SEEN = (
+    "preflight: no launcher call was seen, so nothing was checked.\n"
+    "To check one, put `preflight run --` before it in the script.\n"
+)
+
+
+def intercept(words: Sequence[str], env: Mapping[str, str], forward: Sequence[str]) -> int:
+    """Run `words` and end as they do. `forward` holds the options for each inner `preflight run`."""
+    queue = SignalQueue()
+    with tempfile.TemporaryDirectory(prefix="preflight-", ignore_cleanup_errors=True) as folder:
+        commands = _commands()
+        _write_shims(Path(folder, "bin"), [name for name in commands if "." not in name])
+        code = _run(words, {**env, **_variables(env, folder, commands, forward), **_pythonpath(words, env)}, queue)
+        until = time.monotonic() + LINGER * (code == 0)
+        while not (seen := Path(folder, "seen").exists()) and time.monotonic() < until:
+            time.sleep(0.02)
+    if not seen:
+        with contextlib.suppress(OSError):
+            os.write(2, NONE_SEEN.encode())
+    if code < 0:
+        die_of(-code)
+    return code if code >= 0 else 128 - code
+
+
+def _commands() -> dict[str, list[str]]:
+    """The console scripts and modules to check, each with the first words that start a job; none stands for any."""
+    launchers: dict[str, list[str]] = {name: [] for name in ("torchrun", "deepspeed", "preflight", *ALIASES, *MODULES)}
+    subcommands = {name: ["launch"] for name in ("accelerate", "accelerate.commands.accelerate_cli")}
+    return {**training_commands(), **launchers, **subcommands}
+
+
+def _variables(
+    env: Mapping[str, str], folder: str, commands: Mapping[str, list[str]], forward: Sequence[str]
+) -> dict[str, str]:
+    state = {
+        "python": sys.executable,
+        "path": ":".join(map(os.path.abspath, sys.path)),
+        "options": [*forward, "--no-intercept"],  # a variable or a settings file may have turned it on
+        "commands": commands,
+    }
+    return {
+        "_PREFLIGHT_HOOK": json.dumps(state),
+        "_PREFLIGHT_FOLDER": folder,
+        "_PREFLIGHT_BASH_ENV": env.get("BASH_ENV", ""),
+        "BASH_ENV": str(HERE / "bash_env.sh"),
+        "_PREFLIGHT_NAMES": " ".join(["python", *commands]),
+    }
+
+
+def _pythonpath(words: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
+    """The hook's entry, for a shell that doesn't read `bash_env.sh`, unless the script would see it there."""
+    texts = [*words, *(read_if_possible(Path(shutil.which(word) or word)) for word in words)]
+    lines = (line for text in texts for line in text.splitlines())
+    if any(READS_PYTHONPATH.search(line) and "PYTHONPATH=" not in line for line in lines):
+        return {}
+    if env.get("PYTHONPATH"):
+        return {"PYTHONPATH": f"{HERE}/hook:{env['PYTHONPATH']}"}
+    if "PYTHONPATH" in env:  # it is empty, and would be given back as unset
+        return {}
+    return {"PYTHONPATH": f"{HERE}/hook/."}
+
+
+def _write_shims(folder: Path, names: Sequence[str]) -> None:
+    line = os.fsencode(f"#!/bin/sh {HERE / 'shim.sh'}\n")
+    folder.mkdir()
+    for name in (*names, *PYTHONS) if len(line) <= LONGEST_SHEBANG else ():
+        (folder / name).write_bytes(line)
+        (folder / name).chmod(0o700)
+
+
+def _run(words: Sequence[str], env: Mapping[str, str], queue: SignalQueue) -> int:
+    detector = detector_for(words, env)
+    # env(1) gives a script with no #! line to sh, and has the usual codes for one that can't be run.
+    argv = ["/usr/bin/env", "--", *words]
+    script = subprocess.Popen(argv, env=env, close_fds=False, preexec_fn=queue.restore_for_job)
+    script.returncode = SignalForwarder(script.pid, queue, detector).wait()
+    return script.returncode

@@ -1,0 +1,1 @@
+"""The operating system: files, child processes, threads, /proc, ELF and HTTP."""

@@ -1,0 +1,144 @@
+"""Reads users' files within limits, telling a file that the real tool would refuse from one that we can't read."""
+
+import json
+import os
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from preflight.core.plugins import Unavailable
+from preflight.core.text import MiB, size
+
+CONFIG_LIMIT = 4 * MiB
+YAML_LIMIT = MiB
+DEPTH_LIMIT = 100
+VALUE_LIMIT = 100_000  # in one YAML file, with its aliases expanded
+NUMBER_LIMIT = 60  # characters, so that a product of a few still fits a float
+
+
+class BadFile(Exception):
+    """The file is missing or malformed, so the real tool would refuse it too. The text completes "FILE ..."."""
+
+
+def read_bytes(path: Path, limit: int = CONFIG_LIMIT) -> bytes:
+    """A regular file's content. A pipe is never opened, since that would take what is meant for the job."""
+    try:
+        status = os.stat(path)
+        if stat.S_ISDIR(status.st_mode):
+            raise BadFile("is a folder, not a file")
+        if not stat.S_ISREG(status.st_mode):
+            raise Unavailable(f"{path} is not a regular file, so it is left unread")
+        with open(path, "rb") as file:
+            data = file.read(limit + 1) if status.st_size <= limit else None
+    except (FileNotFoundError, NotADirectoryError):
+        raise BadFile("does not exist") from None
+    except PermissionError:
+        raise BadFile("can't be read: permission denied") from None
+    except OSError as error:
+        raise Unavailable(f"{path} can't be read: {error.strerror}") from None
+    except ValueError:
+        raise BadFile("has a character that no file's name can hold") from None
+    if data is None or len(data) > limit:
+        raise Unavailable(f"{path} is over the limit of {size(limit)}, so it is left unread")
+    return data
+
+
+def read_text(path: Path, limit: int = CONFIG_LIMIT) -> str:
+    """UTF-8 text as `open(path).read()` gives it: a byte-order mark stays, since it breaks some of the real tools."""
+    try:
+        return read_bytes(path, limit).decode().replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        raise BadFile(f"is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+
+
+def read_if_possible(path: Path) -> str:
+    """Text with its line ends as they are; empty for a file that can't be read, which its real reader passes over."""
+    try:
+        return read_bytes(path).decode(errors="replace")
+    except (BadFile, Unavailable):
+        return ""
+
+
+def read_json(path: Path, limit: int = CONFIG_LIMIT) -> Any:
+    """Strict JSON, as `json.load` reads it."""
+    text = read_text(path, limit)
+    if text.startswith("\ufeff"):
+        raise BadFile("begins with a byte-order mark, which Python's json refuses; save it as UTF-8 without BOM")
+    try:
+        return json.loads(text, parse_int=_whole)
+    except json.JSONDecodeError as error:
+        raise BadFile(f"is not valid JSON: {error.msg}, line {error.lineno} column {error.colno}") from None
+    except (RecursionError, ValueError):
+        raise Unavailable(f"{path} is nested too deeply or holds too long a number, so it is left unread") from None
+
+
+def _whole(digits: str) -> int:
+    if len(digits) > NUMBER_LIMIT:
+        raise ValueError(digits)
+    return int(digits)
+
+
+def read_yaml(path: Path) -> Any:
+    """YAML as `yaml.safe_load` reads it."""
+    import yaml
+
+    text = read_text(path, YAML_LIMIT)
+    try:
+        try:
+            _refuse_oversized(path, yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+        except yaml.YAMLError:  # the fast parser refuses a little that safe_load takes
+            _refuse_oversized(path, yaml.parse(text, yaml.SafeLoader))
+        return yaml.safe_load(text)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise BadFile(f"is not valid YAML: {error.problem}{line}") from None
+    except yaml.YAMLError as error:
+        raise BadFile(f"is not valid YAML: {str(error).splitlines()[0]}") from None
+    except (ValueError, LookupError, AttributeError, OverflowError):  # their text may hold the value, and that a token
+        raise BadFile("is not valid YAML: a number, a date or a value with a !!tag is malformed") from None
+
+
+def _refuse_oversized(path: Path, events: Iterable[Any]) -> None:
+    """Count the values that aliases stand for, without building them."""
+    import yaml
+
+    total = 0
+    opened: list[tuple[str | None, int]] = []
+    sizes: dict[str | None, int] = {}
+    for event in events:
+        total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = 1 + len(event.value) // 100
+            if not event.style and len(event.value) > NUMBER_LIMIT and not event.value.strip("0123456789:._+-"):
+                raise Unavailable(f"{path} holds too long a number, so it is left unread")
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, total))
+            sizes[event.anchor] = VALUE_LIMIT  # an alias inside its own anchor is endless
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            sizes[anchor] = total - start
+        if total > VALUE_LIMIT or len(opened) > DEPTH_LIMIT:
+            raise Unavailable(f"{path} is over the limit of {VALUE_LIMIT:,} values or {DEPTH_LIMIT} levels")
+
+
+def read_kernel(path: Path | str, limit: int = -1) -> str | None:
+    """A small file of /proc or /sys, stripped; None where it is absent or forbidden."""
+    try:
+        with open(path, errors="replace") as file:
+            return file.read(limit).strip()
+    except (OSError, ValueError):
+        return None
+
+
+def read_number(path: Path) -> int | None:
+    """A file of /sys that holds a count; None for any other word, such as a cgroup's "max"."""
+    text = read_kernel(path) or ""
+    return int(text) if text.isdecimal() else None
+
+
+def working_folder() -> Path:
+    try:
+        return Path.cwd()
+    except OSError:  # it has been deleted
+        return Path("/proc/self/cwd")

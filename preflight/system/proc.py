@@ -1,0 +1,175 @@
+"""Reads /proc. A process may vanish or be closed to us at any moment, so each reader may give nothing."""
+
+import contextlib
+import itertools
+import os
+import pwd
+import re
+import time
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from preflight.core.redaction import redact, secrets_in
+from preflight.core.text import printable
+from preflight.facts.processes import Process
+
+LISTEN = "0A"
+UNORDERED_ROWS = 1000  # are read in any case, since a sandbox's kernel may keep another order
+_LAUNCHER = re.compile(
+    r"(?:^|[ /])(?:torchrun|deepspeed|ds|accelerate launch|accelerate-launch|tune run|ft_launcher|pt_elastic)(?: |$)"
+    r"|torch[./]distributed[./](?:run|launch)|deepspeed[./]launcher|accelerate[./]commands"
+)
+# Together these name one step of srun, or one mpirun.
+_STEP_VARIABLES = (
+    ("SLURM_JOB_ID", "SLURM_STEP_ID"),
+    ("PMIX_NAMESPACE",),
+    ("OMPI_MCA_ess_base_jobid",),
+    ("PMI_KVSNAME",),
+)
+
+
+class Stat(NamedTuple):
+    pid: int
+    name: str
+    state: str
+    parent: int
+    session: int
+    started: int
+    resident: int
+    has_terminal: bool
+
+
+class Socket(NamedTuple):
+    port: int
+    state: str
+    uid: int
+    inode: str
+
+
+def pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
+def read(pid: int | str, name: str) -> bytes | None:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return None
+
+
+def stat(pid: int) -> Stat | None:
+    if not (data := read(pid, "stat")):
+        return None
+    head, _, tail = data.rpartition(b") ")
+    fields = tail.split()
+    name, pages = os.fsdecode(head.partition(b"(")[2]), int(fields[21])
+    return Stat(
+        pid,
+        name,
+        fields[0].decode(),
+        int(fields[1]),
+        int(fields[3]),
+        int(fields[19]),
+        pages * os.sysconf("SC_PAGESIZE"),
+        int(fields[4]) != 0,
+    )
+
+
+def command(pid: int) -> list[str]:
+    return os.fsdecode((read(pid, "cmdline") or b"").rstrip(b"\0")).split("\0")
+
+
+def variables(pid: int) -> dict[str, str]:
+    return dict(entry.partition("=")[::2] for entry in os.fsdecode(read(pid, "environ") or b"").split("\0"))
+
+
+def executable(pid: int) -> str | None:
+    """The path of the program that it runs, which no change of title touches."""
+    try:
+        return os.readlink(f"/proc/{pid}/exe")
+    except OSError:
+        return None
+
+
+def thread_names(pid: int) -> Iterator[bytes]:
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            yield read(pid, f"task/{thread}/comm") or b""
+
+
+def descriptors(pid: int) -> Iterator[str]:
+    """What the process has open."""
+    with contextlib.suppress(OSError):
+        folder = os.open(f"/proc/{pid}/fd", os.O_RDONLY)
+        try:
+            for name in os.listdir(folder):
+                with contextlib.suppress(OSError):
+                    yield os.readlink(name, dir_fd=folder)
+        finally:
+            os.close(folder)
+
+
+def sockets(connected: bool = False) -> Iterator[Socket]:
+    """The TCP sockets that listen, which Linux lists first; with `connected`, the many others too."""
+    for table in ("tcp", "tcp6"):
+        with contextlib.suppress(OSError), open(f"/proc/self/net/{table}") as rows:
+            for number, row in enumerate(itertools.islice(rows, 1, None)):
+                _, local, _, state, _, _, _, uid, _, inode, *_ = row.split()
+                if state == LISTEN or connected:
+                    yield Socket(int(local[-4:], 16), state, int(uid), f"socket:[{inode}]")
+                elif number > UNORDERED_ROWS:
+                    break
+
+
+def unescape(field: str) -> str:
+    """A path in a table of mounts, where a space is written in octal."""
+    return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field)
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def is_launcher(status: Stat) -> bool:
+    words = command(status.pid)
+    return bool(_LAUNCHER.search(" ".join([status.name, *words[:5]]))) and not words[0].endswith("sh")
+
+
+def has_gpu_open(pid: int) -> bool | None:
+    if not os.access(f"/proc/{pid}/fd", os.R_OK):
+        return None
+    return any(target.startswith(("/dev/nvidia", "/dev/dxg")) for target in descriptors(pid))
+
+
+def describe(pid: int, ours: Mapping[str, str]) -> Process | None:
+    """`ours` is the caller's environment."""
+    status, owner = stat(pid), re.search(rb"\nUid:\t(\d+)", read(pid, "status") or b"")
+    if not status or not owner or status.state == "Z":
+        return None
+    words, theirs, uid = command(pid), variables(pid), int(owner[1])
+    shown = " ".join([os.path.basename(words[0]) or status.name, *words[1:]])
+    return Process(
+        pid=pid,
+        started=status.started,
+        age=time.clock_gettime(time.CLOCK_BOOTTIME) - status.started / os.sysconf("SC_CLK_TCK"),
+        uid=uid,
+        user=user_name(uid),
+        mine=uid == os.getuid(),
+        command=printable(redact(shown, secrets_in(theirs, words))[:1000]),
+        resident=status.resident,
+        gpu_open=has_gpu_open(pid),
+        sibling=_same_step(ours, theirs),
+        launcher=is_launcher(status),
+    )
+
+
+def _same_step(ours: Mapping[str, str], theirs: Mapping[str, str]) -> bool:
+    """Every process of an interactive `srun --pty bash` shares its step, so the tasks must differ too."""
+    other_task = any(
+        ours.get(name) != theirs.get(name) for name in ("SLURM_PROCID", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+    )
+    return other_task and any(all(n in ours and ours[n] == theirs.get(n) for n in names) for names in _STEP_VARIABLES)
