@@ -10,8 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.hosts import Host, cluster, missing
-from tests.test_many_nodes import BIN, STATIC, TRAIN
+from tests.support.hosts import Host, cluster, missing
+from tests.system.cluster.test_many_nodes import BIN, STATIC, TRAIN
 
 NODES = 4
 

@@ -19,7 +19,7 @@ from preflight.core.text import GiB, MiB
 from preflight.memory import host
 from preflight.memory.estimate import gpu_need
 from preflight.memory.setup import setup_of
-from tests.workloads import CONFIGS, lightning, loaded, rows, traced, traced_zero, workload
+from tests.support.workloads import CONFIGS, lightning, loaded, rows, traced, traced_zero, workload
 
 PREFLIGHT = str(Path(sys.executable).with_name("preflight"))
 

@@ -95,7 +95,7 @@ def measure() -> None:
 if __name__ == "__main__":
     if sys.argv[1:] == ["--inside"]:
         sys.exit(measure())
-    from tests import rig
+    from tests.support import rig
 
     line = shlex.join([sys.executable, os.path.abspath(__file__), "--inside"])
     sys.exit(rig.obstacle() or rig.enter(rig.resolve({"like": "a100-node"}), line).returncode)

@@ -13,7 +13,7 @@ from preflight.model.locate import locate
 from preflight.model.settings import HubSettings
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from tests.storage import write_model
+from tests.support.storage import write_model
 
 TENSORS = 24  # in a shard, as in Llama 3.1 70B
 REPEATS = 20

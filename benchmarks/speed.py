@@ -67,7 +67,7 @@ def main() -> int:
     if options.inside:
         measure(json.loads(options.inside), options.rounds)
         return 0
-    from tests import rig
+    from tests.support import rig
 
     if obstacle := rig.obstacle():
         sys.exit(obstacle)

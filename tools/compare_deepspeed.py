@@ -15,7 +15,7 @@ from unittest import mock
 
 from preflight.core.findings import Status
 from preflight_checks.deepspeed_config import config_is_consistent
-from tests.scripts import TRAINER, Project
+from tests.support.scripts import TRAINER, Project
 
 BY_HAND = "import deepspeed\ndeepspeed.initialize(model=None, config='ds.json')"
 CHOICES = {

@@ -1,0 +1,285 @@
+"""`explain` on written logs. test_crashes.py has the real ones."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from preflight.explain import Log, explain, scan
+from preflight.explain.catalog import advice_for, causes, signatures, tomllib
+from preflight.explain.weigh import weigh
+from preflight.report.explanation import PHASES, render
+from tests.support.running import ROOT
+
+DATA = ROOT / "tests/data/crashes"
+REPORTS = [json.loads(line) for line in (DATA / "logs.jsonl").read_text(encoding="utf-8").splitlines()]
+EXAMPLES = tomllib.loads((DATA / "examples.toml").read_text(encoding="utf-8"))
+OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.\n"
+TIMEOUT = (
+    "[rank1]:[E ProcessGroupNCCL.cpp:616] [Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)\n"
+)
+RESET = "[rank0]: RuntimeError: [pair.cc:525] Read error [10.0.0.1]:71: Connection reset by peer\n"
+STEPS = "".join(f"{{'loss': 2.{step}, 'epoch': 0.{step}}}\n" for step in range(5))
+FINISHED = "{'train_runtime': 9.0, 'train_loss': 1.2}\n"
+
+
+def died(code):
+    return f"E0101 10:00:06.0 7 api.py:869] failed (exitcode: {code}) local_rank: 2 (pid: 71) of binary: python\n"
+
+
+def read(text, name="-"):
+    log = Log(name)
+    data = text if isinstance(text, bytes) else text.encode()
+    for start in range(0, len(data), 4096):
+        log.feed(data[start : start + 4096])
+    return log.close()
+
+
+def explained(*texts):
+    return explain([read(text, f"node{number}") for number, text in enumerate(texts)])
+
+
+def command(*words, **options):
+    return subprocess.run(
+        [sys.executable, "-m", "preflight", "explain", *map(str, words)], capture_output=True, **options
+    )
+
+
+def with_traceback(example):
+    frame, arrow, error = example.partition(" -> ")
+    if not arrow or ", in " not in frame:
+        return example
+    file, name = frame.split(", in ")
+    path = Path("/v/site-packages", file)
+    return f'Traceback (most recent call last):\n  File "{path}", line 1, in {name}\n    f()\n{error}'
+
+
+@pytest.mark.parametrize("id", [signature.id for signature in signatures() if signature.cause])
+def test_each_signature_is_the_best_clue_in_its_examples(id):
+    for example in EXAMPLES[id]:
+        assert [clue.sighting.signature.id for clue in weigh([read(with_traceback(example))])][:1] == [id], example
+
+
+def test_the_catalog_names_only_what_exists():
+    assert {signature.cause for signature in signatures()} - {""} == set(causes())
+    names = {*causes(), *(signature.id for signature in signatures())}
+    for signature in signatures():
+        assert {*signature.yields} <= names and {*signature.others} <= {*causes()} and signature.phase in ("", *PHASES)
+    assert all(advice_for(cause, phase).fix for cause in causes() for phase in PHASES)
+
+
+def each_line(change):
+    return lambda log: "".join(change(line) + "\n" for line in log.splitlines())
+
+
+FORMS = {
+    "plain": str,
+    "windows": lambda log: "\ufeff" + log.replace("\n", "\r\n"),
+    "rank": each_line("[rank3]: {}".format),
+    "pdsh": each_line("gpu-07: {}".format),
+    "srun": each_line(" 3: {}".format),
+    "tee": each_line("[default0]:{}".format),
+    "kubernetes": each_line("2024-01-01T10:00:00.123Z {}".format),
+    "colour": each_line(
+        lambda line: "\x1b[31m" + line.replace("Error:", "Error\x1b[0m:").replace("-9", "\x1b[1;36m-9\x1b[0m")
+    ),
+    "markdown": lambda log: "### Bug\n\nIt fails:\n\n```console\n" + log + "\n```\nAny idea?\n",
+    "quoted": each_line("> {}".format),
+    "after a bar": each_line("\r  0%|    | 0/9 [00:00<?, ?it/s]\r{}".format),
+    "stray bytes": lambda log: b"\xff\x00\xc3\n" + log.encode() + b"\n\x80\x00",
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_public_reports_in_each_form(form):
+    answers = [(report["source"], explained(FORMS[form](report["log"])).cause, report["causes"]) for report in REPORTS]
+    assert [answer for answer in answers if answer[1] not in answer[2]] == []
+
+
+def short_logs(name):
+    for part in ("\n" + (DATA / name).read_text(encoding="utf-8")).split("\n=== ")[1:]:
+        heading, _, logs = part.partition("\n")
+        yield from ((heading.split()[0].split(","), log + "\n") for log in logs.split("\n--\n"))
+
+
+HARMLESS = """\
+df: /root/.triton/autotune: No such file or directory
+ [WARNING]  async_io requires the dev libaio .so object and headers but these were not found.
+/usr/bin/ld: cannot find -lcufile: No such file or directory
+[W socket.cpp:697] [c10d] The client socket has failed to connect to [localhost]:29500 (errno: 99 - Cannot assign).
+n1:7:7 [0] NCCL INFO NET/Plugin: libnccl-net.so: cannot open shared object file: No such file or directory
+"""
+SETTINGS = {
+    "alone": str,
+    "after harmless lines": HARMLESS.__add__,
+    "before the cleanup": lambda log: log + RESET + died(1) + "ChildFailedError:\n",
+    "with a rank's prefix": FORMS["rank"],
+}
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("name", ["excerpts.txt", "written.txt"])
+def test_short_logs_in_each_setting(name, setting):
+    answers = [(explained(SETTINGS[setting](log)).cause, causes, log) for causes, log in short_logs(name)]
+    assert [answer for answer in answers if answer[0] not in answer[1]] == []
+
+
+def test_a_log_that_ends_with_its_own_explanation_keeps_its_cause():
+    for report in REPORTS:
+        first = explained(report["log"])
+        assert explained(report["log"] + "\n" + render(first, places=False)).cause == first.cause, report["source"]
+
+
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        (STEPS, None),
+        (STEPS + FINISHED, None),
+        (OOM + STEPS + FINISHED, None),
+        (OOM + STEPS + died(1), "unknown"),
+        (OOM + STEPS + died(-9), "host-oom"),
+        (OOM + "{'loss': 1.0}\n" + died(1), "gpu-oom"),
+        (OOM + "".join(f"[rank{rank}]:  3%|#  | 3/99 [00:01]\n" for rank in range(8)) + died(1), "gpu-oom"),
+        (OOM + died(1) + STEPS + FINISHED, None),
+        (OOM + died(1) + "Setting OMP_NUM_THREADS environment variable\nKeyError: 'x'\n" + died(1), "script-error"),
+        (OOM + died(1) + STEPS + RESET + died(1), "gpu-oom"),
+        (OOM + died(1) + "ChildFailedError:\n" + STEPS, "gpu-oom"),
+        (" 3%|#  | 3/99 [00:01<00:09]KeyError: 'x'\n" + died(1), "script-error"),
+        (RESET + died(-9), "host-oom"),
+        (RESET + died(-7), "shm"),
+        (RESET + "[rank1]: KeyError: 'x'\n" + died(1), "script-error"),
+        (RESET + died(1), "unknown"),
+        (TIMEOUT + "ValueError: garbage\n" + died(-6), "collective-timeout"),
+        ("ValueError: first\n" + TIMEOUT + died(-6), "script-error"),
+        (RESET + "forcefully exiting via 9\n" + died(1) + "  exitcode  : -9 (pid: 7)\n", "unknown"),
+        ("UserWarning: CUDA out of memory\n" + STEPS + died(1), "unknown"),
+        ("UserWarning: Failed to load image extension: undefined symbol: f, ImportError\n" + died(1), "unknown"),
+        ("[W socket.cpp:436] failed to bind (errno: 98 - Address already in use).\nKeyError: 1\n", "script-error"),
+        (STEPS + FINISHED + "Exception ignored in: <f>\nTraceback (most recent call last):\nTypeError: x\n", None),
+        ("ModuleNotFoundError: No module named 'apex'\nLoading checkpoint shards:  0%\nKeyError: 1\n", "script-error"),
+        ("Installed CUDA version 11.8 does not match the version torch was compiled with 11.7 but since the APIs are "
+         "compatible, accepting this combination\n" + died(-9), "host-oom"),
+        ("n1:7:7 [0] NCCL INFO Channel 00 : 0[0] -> 1[1] via P2P/IPC\n" + STEPS, None),
+        ("warn  shm  may die with Bus error\n\nNo blockers: 1 warning, 9 passed (0.2 s)\n" + died(1), "unknown"),
+        ("NVRM: Xid (PCI:0000:3b:00): 31, pid=7, MMU Fault\n" + died(1), "unknown"),
+        (" 61%|###   | 610/1000 [2:02:00<1:18:00]\n", "unknown"),
+        ("100%|######| 1000/1000 [3:20:00<00:00]\n", None),
+        (FINISHED + "UserWarning: Failed to clone() tensor. Error: CUDA out of memory.\n" + TIMEOUT, "gpu-oom"),
+        ("n1:7:7 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM\nNCCL INFO Connected all rings\n", "p2p"),
+        ("", "unknown"),
+    ],
+)  # fmt: skip
+def test_weighing(log, cause):
+    assert explained(log).cause == cause
+
+
+def test_the_node_that_died_explains_its_peers():
+    found = explained(STEPS + RESET + died(1), "node2: " + died(-9))
+    assert (found.cause, found.rank, found.host, found.phase) == ("host-oom", 2, "node2", "training")
+    assert found.evidence[0].file == "node1"
+
+
+def test_the_phase_decides_the_fix():
+    before = {
+        "loading": "Loading checkpoint shards:  50%|##  | 1/2 [00:09<00:09]",
+        "tokenising": "Map: 9%|#  | 9/100 [00:01<00:09, 9 examples/s]",
+        "training": " 60%|######   | 600/1000 [2:00:00<1:20:00]",
+        "saving": "100%|######| 1000/1000 [3:20:00<00:00]",
+    }
+    for ending in (died(-9), TIMEOUT):
+        found = [explained(f"\r{line}{ending}") for line in before.values()]
+        assert [each.phase for each in found] == list(before)
+        assert len({each.fix for each in found}) == len(before)
+    assert "gpu-oom" in found[-1].others and "rank 0 entered the save alone" in found[-1].fix
+
+
+def test_the_first_traceback_is_shown_once():
+    lines = [
+        "Traceback (most recent call last):", '  File "train.py", line 9, in <module>', "    main()",
+        '  File "/v/site-packages/a.py", line 1, in f', "    g()",
+        '  File "/v/site-packages/b.py", line 2, in g', "    1 / 0", "ZeroDivisionError: division by zero",
+    ]  # fmt: skip
+    found = explained("".join(f"[rank{rank}]: {line}\n" for line in lines for rank in (5, 1)) + died(1))
+    assert [each.text for each in found.evidence] == lines[:3] + lines[5:]
+    assert (found.rank, found.evidence[-1].line) == (5, 15)
+
+
+def test_evidence_holds_no_secret_and_no_control_character():
+    found = explained("ValueError: \x1b]0;title\x07 bad token hf_" + "a" * 30 + " at https://me:hunter22@hub.example\n")
+    assert "bad token" in render(found)
+    assert not any(word in render(found) for word in ("\x1b", "hunter22", "hf_aaa"))
+
+
+@pytest.mark.parametrize("filler", [b"x", b"a line that says nothing\n", b"Error" + b" " * 50, b"\r 0%|"])
+def test_an_error_is_found_across_any_boundary(monkeypatch, filler):
+    monkeypatch.setattr(scan, "BLOCK", 8192)
+    monkeypatch.setattr(scan, "TAIL", 4096)
+    for length in range(8192 - 45, 8192 + 10, 12):
+        before = (filler * length)[:length] + b" "
+        found = explained(before + OOM.encode() + (filler * 20_000)[:20_000])
+        assert (found.cause, found.evidence[0].line) == ("gpu-oom", before.count(b"\n") + 1)
+
+
+def test_memory_does_not_grow_with_the_log():
+    log = Log("-")
+    for number in range(12):
+        log.feed("".join(f"ValueError: {chr(97 + number)}{each:x}\n" for each in range(60_000)).encode())
+        assert len(log._buffer) < scan.BLOCK + scan.TAIL
+    assert len(log.close().sightings) <= scan.WORDINGS * scan.REPEATS
+
+
+PIECES = st.sampled_from([phrase.encode() for signature in signatures() for phrase in signature.says])
+GLUE = st.sampled_from(
+    [b"\n", b"\r", b"[rank1]: ", b": ", b"\x1b[0m", b'  File "a", line 1, in f\n', b"9" * 5000, b" GiB "]
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(st.lists(PIECES | GLUE | st.binary(max_size=8), max_size=30))
+def test_any_bytes_get_an_answer(pieces):
+    found = explained(b"".join(pieces))
+    assert found.cause in (None, *causes())
+    assert render(found).replace("\n", "").isprintable()
+
+
+def test_exit_codes_and_json(tmp_path):
+    crashed = command("-", "--format", "json", input=(OOM + died(1)).encode())
+    assert crashed.returncode == 0
+    answer = json.loads(crashed.stdout)
+    assert (answer["cause"], answer["rank"], answer["check"]) == ("gpu-oom", 2, "gpu-memory")
+    assert answer["evidence"] == [{"file": "-", "line": 1, "text": OOM.strip()}]
+    healthy = command("-", "--format", "json", input=STEPS.encode())
+    assert (healthy.returncode, json.loads(healthy.stdout)["cause"]) == (1, None)
+    for name, words in ((tmp_path / "absent", b"No such file"), (tmp_path, b"holds no logs")):
+        refused = command(name)
+        assert refused.returncode == 2 and words in b" ".join(refused.stderr.split())
+
+
+@pytest.mark.parametrize(
+    "encode", [gzip.compress, lambda data: gzip.compress(data)[:-9], lambda data: data.decode().encode("utf-16")]
+)
+def test_gzip_even_cut_short_and_utf16(encode):
+    assert b"gpu-oom: " in command("-", input=encode((OOM + died(1)).encode())).stdout
+
+
+def test_a_log_folder_gives_its_latest_attempt(tmp_path):
+    record = {"message": {"extraInfo": {"py_callstack": "Traceback (most recent call last):\nKeyError: 'x'\n"}}}
+    files = {
+        "attempt_0/0/stderr.log": OOM,
+        "attempt_1/1/error.json": json.dumps(record),
+        "attempt_1/0/stderr.log": "ValueError: later",
+    }
+    for when, (name, text) in enumerate(files.items()):
+        path = tmp_path / "none_a" / name
+        path.parent.mkdir(parents=True)
+        path.write_text(text)
+        for each in (path, path.parent.parent):
+            os.utime(each, (when, when))
+    answer = json.loads(command(tmp_path, "--format", "json").stdout)
+    assert (answer["cause"], answer["rank"], answer["evidence"][-1]["text"]) == ("script-error", 1, "KeyError: 'x'")

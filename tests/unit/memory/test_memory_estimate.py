@@ -1,0 +1,198 @@
+"""The estimate against what was traced and measured, and the rules that keep it from stopping a sound job."""
+
+import statistics
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from preflight.core.text import GiB, MiB
+from preflight.facts.job import Job, Launcher
+from preflight.facts.model import Model
+from preflight.facts.training import Fsdp
+from preflight.memory import host
+from preflight.memory.estimate import CONTEXT, gpu_need, host_need
+from preflight.memory.favourable import LEAST
+from preflight.memory.setup import setup_of
+from preflight.memory.suggest import Room, fits, largest_micro_batch, suggestions
+from tests.support.workloads import lightning, loaded, model_of, rows, traced, traced_zero, workload, zero
+
+LLAMA = 6_738_415_616
+
+
+def errors(pairs):
+    return [abs(estimate / measured - 1) for estimate, measured in pairs]
+
+
+def per_parameter(amount):
+    return pytest.approx(amount * LLAMA, rel=0.03)
+
+
+def test_agrees_with_the_traces():
+    traces = rows("traces")
+    found = errors((gpu_need(traced(row)).allocated, row["peak"]) for row in traces)
+    assert len(traces) >= 60 and len({row["model"] for row in traces}) >= 6
+    assert statistics.median(found) <= 0.01 and max(found) <= 0.1
+
+
+def test_agrees_with_deepspeed():
+    found = errors((gpu_need(traced_zero(row)).allocated, row["peak"]) for row in rows("zero"))
+    assert max(found) <= 0.03
+
+
+def test_published_ddp_and_zero_runs():
+    (ddp, ddp_peak), (sharded, peak) = (
+        (gpu_need(lightning(row)), row["allocated_mib"] * MiB) for row in rows("lightning")
+    )
+    assert ddp.allocated == pytest.approx(ddp_peak, rel=0.05)
+    assert sharded.free.low < peak < sharded.free.high
+
+
+def test_low_is_never_above_a_traced_peak():
+    for job, row in [
+        *((traced(row), row) for row in rows("traces")),
+        *((traced_zero(row), row) for row in rows("zero")),
+    ]:
+        assert gpu_need(job).free.low - CONTEXT.low <= row["peak"], row
+
+
+@pytest.mark.parametrize("row", rows("loads"), ids=lambda row: "-".join(map(str, list(row.values())[:4])))
+def test_agrees_with_real_loads(row):
+    assert host.one_load(setup_of(loaded(row))) == pytest.approx(row["peak"], rel=0.1, abs=sum(row["shards"]) / 20)
+
+
+@pytest.mark.parametrize(
+    ("settings", "size"),
+    [
+        ({"optimizer": "adamw_torch"}, 10),
+        ({"optimizer": "adamw_torch_fused"}, 8),
+        ({"optimizer": "adamw_torch", "torch": (2, 0, 1)}, 12),
+        ({"optimizer": "adamw_torch_fused", "weights_dtype": "fp32"}, 16),
+        ({"optimizer": "adamw_torch_fused", "ranks": 2}, 10),
+        ({"optimizer": "adamw_bnb_8bit"}, 6),
+        ({"optimizer": "paged_adamw_32bit"}, 4),
+        ({"optimizer": "adamw_torch_fused", "objective": "dpo"}, 10),
+        ({"optimizer": "adamw_torch", "strategy": "fsdp", "ranks": 4, "nodes": 2}, 20 / 8),
+        ({"optimizer": "adamw_torch", "strategy": "fsdp", "ranks": 4, "nodes": 2, "fsdp": Fsdp(sharding="hybrid")}, 5),
+        ({"tuning": "qlora"}, 0.71),
+    ],
+)
+def test_bytes_per_parameter_in_the_optimizer_step(settings, size):
+    assert gpu_need(workload(**settings)).phases["optimizer step"] == per_parameter(size)
+
+
+def test_a_sequence_limit_counts_in_low_only_when_batches_reach_it():
+    job = {"tuning": "lora", "micro_batch": 8, "seq_len": 4096}
+    limit, packed = gpu_need(workload(**job)).free, gpu_need(workload(**job, packed=True)).free
+    assert limit.expected == packed.expected > 100 * GiB
+    assert limit.low < 14 * GiB and packed.low > 100 * GiB
+    assert gpu_need(workload(**job, packed=True, **zero(2))).free.low < 14 * GiB
+
+
+@pytest.mark.parametrize(("reentrant", "peak"), [(True, 18869192), (False, 14909128)])
+def test_fsdp_1_keeps_the_inputs_of_old_reentrant_checkpoints(reentrant, peak):
+    """These two were traced on transformers 4.46.3, whose checkpoints are outside the units."""
+    row = next(row for row in rows("traces") if row["seed"] == 71)
+    row |= {
+        "precision": "fp32",
+        "pure": False,
+        "weights_dtype": "fp32",
+        "attention": "flash",
+        "use_reentrant": reentrant,
+    }
+    row |= {"micro_batch": 4, "seq_len": 128, "gradient_accumulation": 1}
+    row["config"] |= {"vocab_size": 100, "num_hidden_layers": 16}
+    assert gpu_need(replace(traced(row), transformers=(4, 46, 3))).allocated == pytest.approx(peak, rel=0.05)
+
+
+def test_a_large_evaluation_batch_sets_the_peak():
+    assert gpu_need(workload("qwen2.5-0.5b", eval_batch=16)).phase == "evaluation"
+
+
+def test_a_fused_loss_spares_the_logits():
+    plain, fused = (gpu_need(workload("qwen2.5-0.5b", micro_batch=8, fused_loss=each)) for each in (False, True))
+    assert plain.parts["logits"] == 12 * 8 * 1024 * 151936
+    assert fused.allocated < plain.allocated - 0.9 * plain.parts["logits"]
+
+
+def test_a_bare_size_has_a_wider_range():
+    known = gpu_need(workload(tuning="lora", micro_batch=4, packed=True)).free
+    sized = workload(Model(name="7B", origin="size", parameters=LLAMA), tuning="lora", micro_batch=4, packed=True)
+    assert gpu_need(sized).free.low < known.low and gpu_need(sized).free.high > known.high
+
+
+ONE_RANK_LOADS = {"strategy": "fsdp", "fsdp": Fsdp(cpu_ram_efficient_loading=True)}
+
+
+@pytest.mark.parametrize(
+    ("settings", "size"),
+    [
+        ({"transformers": (4, 46, 3), "weights_dtype": None}, 8 * 4),
+        ({"transformers": (4, 46, 3), **ONE_RANK_LOADS}, 2),
+        ({"transformers": (5, 27, 1), **ONE_RANK_LOADS}, 8 * 2),
+        ({"transformers": (5, 27, 1), "weights_dtype": "auto", **ONE_RANK_LOADS}, 0),
+        ({"transformers": (5, 8, 0), "weights_dtype": "auto", **ONE_RANK_LOADS}, 7 * 2),
+        ({"device_map": "device"}, 0),
+        (zero(3), 0),
+    ],
+)
+def test_host_bytes_per_parameter_while_eight_ranks_load(settings, size):
+    assert host.loading(setup_of(workload(ranks=8, **settings))) == per_parameter(size)
+
+
+@pytest.mark.parametrize(
+    ("settings", "size"),
+    [
+        ({"offload": "optimizer", **zero(2)}, 16),
+        ({"offload": "all", **zero(3)}, 18),
+        ({"offload": "all", "nodes": 2, **zero(3)}, 9),
+        ({"offload": "all", **zero(3, offload_optimizer={"device": "nvme"})}, 2),
+        ({"offload": "all", "strategy": "fsdp"}, 16),
+        ({"offload": "all", "strategy": "fsdp", "tuning": "lora"}, 2),
+    ],
+)
+def test_host_bytes_per_parameter_with_offload(settings, size):
+    assert host.offloaded(setup_of(workload(ranks=4, **settings)))[0] == per_parameter(size)
+
+
+JOBS = st.builds(
+    lambda model, strategy, **settings: workload(model_of(model, stored_dtype="bf16"), **strategy, **settings),
+    st.sampled_from(["llama-2-7b", "qwen2.5-0.5b", "mixtral-8x7b", "gpt2"]),
+    st.sampled_from(
+        [{}, {"strategy": "fsdp"}, {"strategy": "fsdp", "fsdp": Fsdp(version=2)}, zero(1), zero(2), zero(3)]
+    ),
+    ranks=st.sampled_from([1, 2, 8]),
+    tuning=st.sampled_from(["full", "lora", "qlora"]),
+    offload=st.sampled_from(["none", "none", "all"]),
+    weights_dtype=st.sampled_from([None, "bf16", "fp32"]),
+    transformers=st.sampled_from([None, (4, 28, 1), (4, 46, 3)]),
+    micro_batch=st.sampled_from([1, 6, 32]),
+    gradient_checkpointing=st.booleans(),
+    packed=st.booleans(),
+)
+
+
+@given(JOBS, st.sets(st.sampled_from([*LEAST, "strategy", "offload", "fsdp", "optimizer", "seq_len", "attention"])))
+def test_a_doubt_never_raises_low(job, guessed):
+    sources = {name: source for name, source in job.training.sources.items() if name not in guessed}
+    doubted = replace(job, training=replace(job.training, sources=sources))
+    for sure, unsure in zip(
+        (gpu_need(job).free, *host_need(job)), (gpu_need(doubted).free, *host_need(doubted)), strict=True
+    ):
+        assert unsure.low - GiB / 8 <= sure.low <= sure.expected <= sure.high
+
+
+@settings(max_examples=40)
+@given(JOBS, st.sampled_from([16, 80]), st.sampled_from([32, 512]))
+def test_suggestions_fit_and_those_that_change_the_result_come_last(job, gpu, ram):
+    room = Room(gpu * GiB, ram * GiB)
+    offered = [] if fits(job, room) else list(suggestions(job, Job(launcher=Launcher(name="torchrun")), room))
+    assert all(each.gpu < room.gpu and (each.more_gpus or each.host < room.host) for each in offered)
+    assert [each.changes_result for each in offered] == sorted(each.changes_result for each in offered)
+
+
+def test_the_largest_micro_batch_fits_and_the_next_does_not():
+    room, settings = Room(gpu=40 * GiB), {"tuning": "lora", "gradient_checkpointing": True}
+    largest = largest_micro_batch(workload(**settings), room)
+    assert [fits(workload(**settings, micro_batch=largest + more), room) for more in (0, 1)] == [True, False]
