@@ -30,7 +30,8 @@ __all__ = [
     "Unavailable", "__version__", "check", "failed", "inspect", "passed", "probe", "skipped", "unknown", "warned",
 ]  # fmt: skip
 _HOMES = (
-    "findings", "plugins", "facts.command", "facts.gpus", "facts.host", "facts.job", "facts.model", "facts.network",
+    "core.findings", "core.plugins", "facts.command", "facts.gpus", "facts.host", "facts.job", "facts.model",
+    "facts.network",
     "facts.processes", "facts.python", "facts.request", "facts.training", "report", "inspection",
 )  # fmt: skip
 

@@ -1,0 +1,1 @@
+"""What is known of other people's releases: version boundaries and known issues, each with its source."""
