@@ -7,7 +7,7 @@ from preflight.facts.job import Job
 from preflight.facts.workload import Workload
 from preflight.memory.assumptions import TUNINGS, guesses
 from preflight.memory.estimate import Range
-from preflight.memory.suggest import Room, Suggestion, suggestions
+from preflight.memory.suggest import MemoryBudget, Suggestion, suggestions
 from preflight.memory.unfavourable import SAVINGS
 from preflight.memory.unmodelled import Estimate, affecting
 
@@ -69,7 +69,7 @@ def undecided(workload: Workload) -> Finding | None:
     return None
 
 
-def smallest_change(workload: Workload, job: Job, whole: Room, own: Room, gpus_here: int = 0) -> str:
+def smallest_change(workload: Workload, job: Job, whole: MemoryBudget, own: MemoryBudget, gpus_here: int = 0) -> str:
     """A fix that makes the whole job fit or, failing that, mends the shortage in `own`. Empty if there is none."""
     here = grown = None
     for room in (whole, own):

@@ -27,7 +27,7 @@ from preflight.memory.room import (
     share,
     without_file_cache,
 )
-from preflight.memory.suggest import Room
+from preflight.memory.suggest import MemoryBudget
 from preflight.memory.unfavourable import deciding_guesses, without
 from preflight.memory.unmodelled import has_gpu_floor
 
@@ -204,7 +204,9 @@ def _too_large(
     limited = training.seq_len and training.certain("seq_len") and not training.packed
     if not certain and limited and largest[0] in ("activations", "logits"):
         cause += f" That is if sequences reach the limit of {training.seq_len} tokens."
-    fix = smallest_change(workload, job, Room(free, memory.headroom if memory else None), Room(gpu=free), idle)
+    fix = smallest_change(
+        workload, job, MemoryBudget(free, memory.headroom if memory else None), MemoryBudget(gpu=free), idle
+    )
     where = "the GPUs have" if is_spread(workload) else f"GPU {gpu.index} has"
     return flagged(
         f"a rank {needs(need.free, free)}; {where} {size(free)} free",

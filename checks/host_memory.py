@@ -15,7 +15,7 @@ from preflight.memory.assumptions import assumptions
 from preflight.memory.estimate import Range, host_need
 from preflight.memory.room import least_free, share
 from preflight.memory.setup import loaded_dtype, setup_of
-from preflight.memory.suggest import Room
+from preflight.memory.suggest import MemoryBudget
 from preflight.memory.unfavourable import deciding_guesses, without
 from preflight.memory.unmodelled import affecting
 
@@ -45,7 +45,7 @@ def node_fits(
         finding = doubt
     else:
         gpu = least_free(job, workload, gpus, memory)
-        change = smallest_change(workload, job, Room(gpu, free), Room(host=free))
+        change = smallest_change(workload, job, MemoryBudget(gpu, free), MemoryBudget(host=free))
         ceiling = memory.binding.limit if memory.binding else memory.total
         by_others = peak.high <= ceiling and ceiling - free > peak.high / 4
         outcome = f"The kernel {'would' if certain else 'may'} kill a rank: exitcode -9 (SIGKILL), no traceback."

@@ -17,7 +17,7 @@ from preflight.facts.workload import Workload
 from preflight.memory.breakdown import Breakdown, breakdown
 from preflight.memory.hardware import parse_gpus, parse_size
 from preflight.memory.room import least_free
-from preflight.memory.suggest import Room
+from preflight.memory.suggest import MemoryBudget
 from preflight.report import fit
 from preflight.settings import Misuse
 from preflight.settings.table import HARDWARE, JOB, MACHINE, REPORT
@@ -81,4 +81,4 @@ def _breakdown(engine: Engine) -> Breakdown | None:
     if not workload or not job:
         return None
     free = least_free(job, workload, engine.known(Gpus), memory, engine.known(GpuHolders))
-    return breakdown(workload, job, Room(free, memory.headroom if memory else None))
+    return breakdown(workload, job, MemoryBudget(free, memory.headroom if memory else None))

@@ -8,7 +8,7 @@ from preflight.facts.model import Damage
 LOCAL = ("ext2", "ext3", "ext4", "xfs", "overlay", "tmpfs", "btrfs", "zfs", "f2fs")
 
 
-class Room(NamedTuple):
+class Filesystem(NamedTuple):
     """The file system of a folder, which need not exist yet."""
 
     path: Path
@@ -29,14 +29,14 @@ class Room(NamedTuple):
 
 
 class OutputDisk(NamedTuple):
-    room: Room
+    room: Filesystem
     checkpoints: tuple[int, ...] = ()  # the size of each checkpoint-N that is there already
 
 
 class CacheDisk(NamedTuple):
     """Where the model would be downloaded to. `room` is None where there is nothing to download."""
 
-    room: Room | None = None
+    room: Filesystem | None = None
     present: int = 0  # bytes of this model that are there already
 
 

@@ -9,11 +9,11 @@ from preflight.facts.workload import Workload
 from preflight.memory.assumptions import TUNINGS, assumptions
 from preflight.memory.estimate import GpuNeed, HostNeed, gpu_need, host_need
 from preflight.memory.setup import loaded_dtype, setup_of
-from preflight.memory.suggest import Room, Suggestion, fits, largest_micro_batch, suggestions
+from preflight.memory.suggest import MemoryBudget, Suggestion, fits, largest_micro_batch, suggestions
 
 
 class Breakdown(NamedTuple):
-    room: Room
+    room: MemoryBudget
     reading: str  # what was estimated, as in "a full finetune under DDP"
     least_as_read: int  # what a GPU surely needs if every guess is right
     gpu: GpuNeed | None  # None for a job on the CPU
@@ -41,7 +41,7 @@ def _with_guesses_believed(workload: Workload) -> Workload:
     return replace(workload, training=settled)
 
 
-def breakdown(workload: Workload, job: Job, room: Room) -> Breakdown:
+def breakdown(workload: Workload, job: Job, room: MemoryBudget) -> Breakdown:
     modelled = not workload.training.unmodelled
     limited = modelled and (room.host if workload.on_cpu else room.gpu) is not None
     return Breakdown(

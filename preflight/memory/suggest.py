@@ -17,7 +17,7 @@ SHORTER = (32768, 16384, 8192, 4096, 2048)
 GPUS_IN_A_NODE, MOST_NODES = 8, 16
 
 
-class Room(NamedTuple):
+class MemoryBudget(NamedTuple):
     """What the job may take. What is None is not judged."""
 
     gpu: int | None = None
@@ -34,14 +34,14 @@ class Suggestion(NamedTuple):
     ranks: int  # on all nodes together
 
 
-def fits(workload: Workload, room: Room) -> bool:
+def fits(workload: Workload, room: MemoryBudget) -> bool:
     """Whether it would pass, with nothing tight."""
     if room.gpu is not None and gpu_need(workload, with_low=False).free.high > room.gpu:
         return False
     return room.host is None or max(need.high for need in host_need(workload)[:2]) <= room.host
 
 
-def largest_micro_batch(workload: Workload, room: Room) -> int:
+def largest_micro_batch(workload: Workload, room: MemoryBudget) -> int:
     """0 where not even one sequence fits."""
     room = _for_steps(workload, room)
     fitting, too_large = 0, LARGEST_BATCH + 1
@@ -54,7 +54,7 @@ def largest_micro_batch(workload: Workload, room: Room) -> int:
     return fitting
 
 
-def suggestions(workload: Workload, job: Job, room: Room) -> Iterator[Suggestion]:
+def suggestions(workload: Workload, job: Job, room: MemoryBudget) -> Iterator[Suggestion]:
     """From the least invasive to the most. None repeats an earlier one with more added."""
     offered: list[tuple[set[str], int]] = []  # the changes of each but the micro batch, and that
     for ways in _ladder(workload, room):
@@ -73,7 +73,7 @@ def suggestions(workload: Workload, job: Job, room: Room) -> Iterator[Suggestion
             )
 
 
-def _ladder(workload: Workload, room: Room) -> Iterator[list[tuple[Change, ...]]]:
+def _ladder(workload: Workload, room: MemoryBudget) -> Iterator[list[tuple[Change, ...]]]:
     """Each rung is one idea, as a list of ways to carry it out."""
     shard, offload, halve = placement.full_sharding, placement.offload, changes.sixteen_bit_load
     training, steps_too_large = workload.training, not fits(workload, _for_steps(workload, room))
@@ -83,7 +83,7 @@ def _ladder(workload: Workload, room: Room) -> Iterator[list[tuple[Change, ...]]
             yield [(change,)]
     if training.strategy != "ddp" or training.tuning != "full":  # no master copy is lost
         yield [(halve,)]
-    if not fits(workload, Room(host=room.host)):
+    if not fits(workload, MemoryBudget(host=room.host)):
         yield [(placement.lean_load,), (halve, placement.lean_load)]
         yield [(placement.no_offload,)]
         yield [(placement.partitioned_load,)]
@@ -102,9 +102,9 @@ def _ladder(workload: Workload, room: Room) -> Iterator[list[tuple[Change, ...]]
         yield [(partial(changes.shorter_sequences, length=length),) for length in lengths]
 
 
-def _for_steps(workload: Workload, room: Room) -> Room:
+def _for_steps(workload: Workload, room: MemoryBudget) -> MemoryBudget:
     """The room that a training step takes up."""
-    return room if workload.on_cpu else Room(gpu=room.gpu)
+    return room if workload.on_cpu else MemoryBudget(gpu=room.gpu)
 
 
 def _larger(workload: Workload) -> Iterator[tuple[int, int]]:
@@ -114,7 +114,7 @@ def _larger(workload: Workload) -> Iterator[tuple[int, int]]:
         yield ranks, nodes
 
 
-def _completed(start: Plan, steps: tuple[Change, ...], room: Room) -> Plan | None:
+def _completed(start: Plan, steps: tuple[Change, ...], room: MemoryBudget) -> Plan | None:
     """The steps, with as little else as it takes to fit."""
     plan = start
     for step in steps:
@@ -122,7 +122,7 @@ def _completed(start: Plan, steps: tuple[Change, ...], room: Room) -> Plan | Non
             return None
         plan = changed
     if plan.workload.world > start.workload.world:  # on other hardware, whose RAM is not known
-        room = Room(gpu=room.gpu)
+        room = MemoryBudget(gpu=room.gpu)
     extras = iter((changes.checkpointing, changes.smaller_evaluation) if steps else ())
     while (fitting := _with_fitting_batch(plan, _for_steps(plan.workload, room))) is None:
         if (extra := next(extras, None)) is None:
@@ -133,7 +133,7 @@ def _completed(start: Plan, steps: tuple[Change, ...], room: Room) -> Plan | Non
     return fitting if fitting and fitting.words and fits(fitting.workload, room) else None
 
 
-def _with_fitting_batch(plan: Plan, room: Room) -> Plan | None:
+def _with_fitting_batch(plan: Plan, room: MemoryBudget) -> Plan | None:
     batch = plan.workload.training.micro_batch
     if fits(plan.workload, room):
         return plan

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from preflight.core.plugins import Unavailable, probe
-from preflight.facts.disk import CacheDisk, OutputDisk, Room
+from preflight.facts.disk import CacheDisk, Filesystem, OutputDisk
 from preflight.facts.model import ModelFiles
 from preflight.facts.request import Environ
 from preflight.facts.training import Training
@@ -35,12 +35,12 @@ def cache_disk(files: ModelFiles) -> CacheDisk:
     return CacheDisk(room_at(repository), _size_of(repository / "blobs"))
 
 
-def room_at(path: Path) -> Room:
+def room_at(path: Path) -> Filesystem:
     nearest = next(place for place in (path, *path.parents) if os.path.lexists(place))
     try:
         usage = os.statvfs(nearest)
     except FileNotFoundError:
-        return Room(path, obstacle=f"{nearest} is a link to nothing")
+        return Filesystem(path, obstacle=f"{nearest} is a link to nothing")
     except OSError as error:
         raise Unavailable(f"{nearest} can't be looked at: {error.strerror}") from None
     if not os.path.isdir(nearest):
@@ -52,7 +52,7 @@ def room_at(path: Path) -> Room:
     blocks = usage.f_bfree if os.geteuid() == 0 else usage.f_bavail  # some are reserved for root
     free = blocks * usage.f_frsize if usage.f_blocks else None
     counts_inodes = usage.f_files > 0 and 0 <= usage.f_favail <= usage.f_files  # CephFS gives -1 for "no limit"
-    return Room(path, *_mount_of(nearest), free, usage.f_favail if counts_inodes else None, obstacle)
+    return Filesystem(path, *_mount_of(nearest), free, usage.f_favail if counts_inodes else None, obstacle)
 
 
 def _mount_of(path: Path) -> tuple[str, str]:

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from preflight.core.findings import Status
-from preflight.facts.disk import OutputDisk, Room
+from preflight.facts.disk import Filesystem, OutputDisk
 from preflight.facts.training import Fsdp
 from tests.support.running import ROOT
 from tests.support.storage import read, verdict
@@ -18,7 +18,7 @@ GB = 10**9
 
 def judge(cwd, free, *, earlier=(), kind="ext4", inodes=10**6, **job):
     """A model of 1B parameters in fp32: 4 GB of weights, and 12 GB a checkpoint."""
-    disk = OutputDisk(Room(cwd / "out", "/data", kind, int(free * GB), inodes), earlier)
+    disk = OutputDisk(Filesystem(cwd / "out", "/data", kind, int(free * GB), inodes), earlier)
     return verdict("disk", cwd, given={OutputDisk: disk}, **{"model": "1B", "output_dir": "out"} | job)
 
 

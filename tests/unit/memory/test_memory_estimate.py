@@ -15,7 +15,7 @@ from preflight.memory import host
 from preflight.memory.estimate import CONTEXT, gpu_need, host_need
 from preflight.memory.favourable import LEAST
 from preflight.memory.setup import setup_of
-from preflight.memory.suggest import Room, fits, largest_micro_batch, suggestions
+from preflight.memory.suggest import MemoryBudget, fits, largest_micro_batch, suggestions
 from tests.support.workloads import lightning, loaded, model_of, rows, traced, traced_zero, workload, zero
 
 LLAMA = 6_738_415_616
@@ -186,13 +186,13 @@ def test_a_doubt_never_raises_low(job, guessed):
 @settings(max_examples=40)
 @given(JOBS, st.sampled_from([16, 80]), st.sampled_from([32, 512]))
 def test_suggestions_fit_and_those_that_change_the_result_come_last(job, gpu, ram):
-    room = Room(gpu * GiB, ram * GiB)
+    room = MemoryBudget(gpu * GiB, ram * GiB)
     offered = [] if fits(job, room) else list(suggestions(job, Job(launcher=Launcher(name="torchrun")), room))
     assert all(each.gpu < room.gpu and (each.more_gpus or each.host < room.host) for each in offered)
     assert [each.changes_result for each in offered] == sorted(each.changes_result for each in offered)
 
 
 def test_the_largest_micro_batch_fits_and_the_next_does_not():
-    room, settings = Room(gpu=40 * GiB), {"tuning": "lora", "gradient_checkpointing": True}
+    room, settings = MemoryBudget(gpu=40 * GiB), {"tuning": "lora", "gradient_checkpointing": True}
     largest = largest_micro_batch(workload(**settings), room)
     assert [fits(workload(**settings, micro_batch=largest + more), room) for more in (0, 1)] == [True, False]
