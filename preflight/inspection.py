@@ -21,11 +21,11 @@ from preflight.facts.model import Model
 from preflight.facts.peers import Peers, Vote
 from preflight.facts.recipe import Recipe
 from preflight.facts.rehearsal import Rehearsal
-from preflight.facts.request import Environ, Options, Standing
+from preflight.facts.request import Environ, LocalBlockers, Options
 from preflight.facts.script import Script
 from preflight.facts.training import Training
 from preflight.job.command import read_command
-from preflight.probes.peers import AFTER_GATHERING, Room
+from preflight.probes.peers import AFTER_GATHERING, PeerSession
 from preflight.report import Report
 from preflight.report.heading import job_record, job_sources, title
 from preflight.report.scope import job_is_hidden, what_was_not_tried
@@ -34,7 +34,7 @@ from preflight.system.files import working_folder
 
 TIMEOUT, LIVE_TIMEOUT, PEERS_TIMEOUT = 10.0, 60.0, 600.0
 # These wait for the other checks' results. With each: the flag that asks for it, and the facts that are read only then.
-LATE_CHECKS = {"peers": ("--peers", (Room, Peers)), "collective": ("--live", (Rehearsal,))}
+LATE_CHECKS = {"peers": ("--peers", (PeerSession, Peers)), "collective": ("--live", (Rehearsal,))}
 SHARES_OUR_FILES = ("srun", "sbatch", "salloc", "qsub", "bsub", "sudo")
 
 
@@ -80,14 +80,14 @@ class Inspection:
         if self.engine.known(Rehearsal):
             self._stand(findings)
             findings = self._judge(ordinary)
-        if (room := self.engine.known(Room)) and room.meeting:
+        if (room := self.engine.known(PeerSession)) and room.meeting:
             self._stand(findings + rest)
             rest = [finding for finding in self._judge(voting) if finding.status is not Status.SKIP] + rest
         return findings + rest
 
     def _stand(self, findings: list[Finding]) -> None:
         """Say what stops this node so far, and give the next checks all the time that is left."""
-        self.engine.give(Standing, Standing(tuple(filter(self.options.stops, self.safe(findings)))))
+        self.engine.give(LocalBlockers, LocalBlockers(tuple(filter(self.options.stops, self.safe(findings)))))
         self.engine.allow(max(self._long_timeout(), 1.0))
 
     def summary(self, findings: Iterable[Finding]) -> Report:

@@ -6,8 +6,8 @@ import typing
 from collections.abc import Mapping
 from pathlib import Path
 
-from preflight.admin.snapshot import FACTS, KIND, SCHEMA, Stored
-from preflight.codec import field_names, required_names
+from preflight.cluster.codec import field_names, required_names
+from preflight.cluster.snapshots.storage import FACTS, KIND, SCHEMA, Stored
 
 PLAIN = {bool: "boolean", int: "integer", float: "number", str: "string", Path: "string", type(None): "null"}
 

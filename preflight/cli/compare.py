@@ -9,10 +9,10 @@ from typing import Annotated
 
 import typer
 
-from preflight.admin.comparison import CHECK, compare
-from preflight.admin.makeup import makeup_of
-from preflight.admin.snapshot import load
 from preflight.cli.options import Call, command
+from preflight.cluster.snapshots.comparison import CHECK, compare
+from preflight.cluster.snapshots.profile import profile_of
+from preflight.cluster.snapshots.storage import load
 from preflight.core.findings import unknown
 from preflight.core.plugins import Unavailable
 from preflight.core.text import count
@@ -46,7 +46,7 @@ def app(
             unread.append(unknown(f"{path} {error}" if isinstance(error, BadFile) else str(error), check=CHECK))
         else:
             host = snapshot.known(Host)
-            nodes.append((host and host.name, path, makeup_of(snapshot)))
+            nodes.append((host and host.name, path, profile_of(snapshot)))
     if not nodes:
         raise Misuse(unread[0].summary if unread else f"{files[0]} holds no .json file")
     names = Counter(name for name, _, _ in nodes)

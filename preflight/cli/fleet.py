@@ -8,11 +8,11 @@ from typing import Annotated, Any
 
 import typer
 
-from preflight.admin.agent import Order, carry_out
 from preflight.cli.console import emit
 from preflight.cli.exits import Exit
 from preflight.cli.options import Call, command
-from preflight.codec import decode, encode
+from preflight.cluster.codec import decode, encode
+from preflight.cluster.fleet.agent import Order, carry_out
 from preflight.core.plugins import Unavailable
 from preflight.core.text import quote
 from preflight.settings import Misuse
@@ -51,7 +51,7 @@ def app(
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from preflight.admin.fleet import check_fleet
+    from preflight.cluster.fleet.coordinator import check_fleet
 
     names = _names(nodes, hostfile)
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())

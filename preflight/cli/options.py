@@ -52,8 +52,8 @@ class Call:
     def prepare(self, given: Mapping[type, object] | None = None) -> Inspection:
         allow(self.options.timeout or TIMEOUT)
         if name := self.values.get("machine"):
-            from preflight.admin.replay import prepare_replay
-            from preflight.admin.snapshot import load
+            from preflight.cluster.snapshots.replay import prepare_replay
+            from preflight.cluster.snapshots.storage import load
 
             try:
                 snapshot = load(Path(name))

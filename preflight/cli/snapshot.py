@@ -2,10 +2,10 @@
 
 import json
 
-from preflight.admin.snapshot import take
 from preflight.cli.console import complain
 from preflight.cli.exits import exit_code
 from preflight.cli.options import Call, command
+from preflight.cluster.snapshots.storage import take
 from preflight.settings.table import CHECKS, READING, VERDICT
 
 

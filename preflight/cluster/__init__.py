@@ -1,1 +1,1 @@
-"""The meeting of a job's nodes, and the live rehearsal."""
+"""Many nodes: their meeting, the live rehearsal, snapshots and fleet, with one comparison of nodes."""

@@ -45,7 +45,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Standing:
+class LocalBlockers:
     """What would stop the job on this node. It is given once the ordinary checks have run."""
 
     blockers: tuple[Finding, ...] = ()

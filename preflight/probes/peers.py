@@ -15,18 +15,18 @@ from preflight.facts.network import Interfaces
 from preflight.facts.peers import Node, Peers, Roster, Vote
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.rehearsal import Transport
-from preflight.facts.request import Deadline, Environ, Options, Standing
+from preflight.facts.request import Deadline, Environ, LocalBlockers, Options
 from preflight.probes.network import resolve
 
 if TYPE_CHECKING:
-    from preflight.cluster.meeting import Meeting
-    from preflight.cluster.sockets import Listener
+    from preflight.cluster.peers.meeting import Meeting
+    from preflight.cluster.peers.sockets import Listener
 
 AFTER_GATHERING = 15.0  # seconds kept for the connections and the vote, but at most a third of the time
 CLOSING = 1.0
 
 
-class Room(NamedTuple):
+class PeerSession(NamedTuple):
     """This node's place at the meeting, which stays open until the vote."""
 
     peers: Peers
@@ -56,7 +56,7 @@ def this_node(
         raise NotApplicable("only this node runs the launcher: check the others with preflight fleet")
     if job.rendezvous not in ("static", "c10d") or not job.master_port:
         raise Unavailable("the job names no TCP rendezvous at which the nodes could meet")
-    from preflight.cluster import links, traits
+    from preflight.cluster.peers import links, traits
 
     own_name = resolve(host.name, replace(options, offline=False), deadline)
     endpoints = tuple(links.endpoints(job, transport, interfaces, own_name))
@@ -73,12 +73,14 @@ def this_node(
 
 
 @probe
-def room(me: Node, job: Job, python: PythonEnv, environ: Environ, standing: Standing, deadline: Deadline) -> Room:
-    from preflight.cluster.meeting import Meeting
+def room(
+    me: Node, job: Job, python: PythonEnv, environ: Environ, standing: LocalBlockers, deadline: Deadline
+) -> PeerSession:
+    from preflight.cluster.peers.meeting import Meeting
+    from preflight.cluster.peers.sockets import Listener
+    from preflight.cluster.peers.store import Lost, Store, Unreached
     from preflight.cluster.program import Program
     from preflight.cluster.progress import Progress
-    from preflight.cluster.sockets import Listener
-    from preflight.cluster.store import Lost, Store, Unreached
 
     end = deadline.at - CLOSING
     latest = end - min(AFTER_GATHERING, deadline.remaining() / 3)
@@ -97,10 +99,10 @@ def room(me: Node, job: Job, python: PythonEnv, environ: Environ, standing: Stan
             roster = meeting.gather(job, replace(me, port=listener.port), until, progress)
         except (Unreached, Lost) as error:
             obstacle = error.obstacle if isinstance(error, Unreached) else "lost"
-            return Room(replace(peers, obstacle=obstacle, waited=time.monotonic() - began))
+            return PeerSession(replace(peers, obstacle=obstacle, waited=time.monotonic() - began))
         unless_seated.pop_all()
     absent = () if roster.complete else _absent(job, roster)
-    return Room(replace(peers, roster=roster, absent=absent, late=meeting.seat is None), meeting, listener)
+    return PeerSession(replace(peers, roster=roster, absent=absent, late=meeting.seat is None), meeting, listener)
 
 
 def _absent(job: Job, roster: Roster) -> tuple[str, ...]:
@@ -116,17 +118,17 @@ def _absent(job: Job, roster: Roster) -> tuple[str, ...]:
 
 
 @probe
-def peers(room: Room) -> Peers:
-    from preflight.cluster.links import try_links
+def peers(room: PeerSession) -> Peers:
+    from preflight.cluster.peers.links import try_links
 
     return try_links(room.meeting, room.peers) if room.meeting else room.peers
 
 
 @probe
-def vote(room: Room, standing: Standing) -> Vote:
+def vote(room: PeerSession, standing: LocalBlockers) -> Vote:
     if not (room.meeting and room.listener and room.peers.roster):
         raise NotApplicable("the nodes did not meet")
-    from preflight.cluster.vote import take_vote
+    from preflight.cluster.peers.vote import take_vote
 
     with contextlib.closing(room.listener):
         return take_vote(room.meeting, room.peers.roster, standing.blockers)

@@ -11,7 +11,7 @@ from preflight.facts.peers import Peers
 from preflight.facts.python import PythonEnv
 from preflight.facts.rehearsal import Rank, Rehearsal, Transport
 from preflight.facts.request import Deadline, Environ, Options
-from preflight.probes.peers import Room
+from preflight.probes.peers import PeerSession
 
 USUAL_TIME = 60.0  # seconds, unless --timeout is given
 CLEANING_UP = 2.0
@@ -31,7 +31,7 @@ def rehearsal(
     host: Host,
     job: Job | None,
     interfaces: Interfaces | None,
-    room: Room | None,
+    room: PeerSession | None,
     peers: Peers | None,  # so that the connections are tried first
 ) -> Rehearsal:
     """The inspection asks for this only after the other probes, which must not see our ranks."""
@@ -43,11 +43,11 @@ def rehearsal(
         raise Unavailable(
             "this is one task of many, so it can't rehearse", "run `preflight check --live` once per node"
         )
+    from preflight.cluster.live.rehearsal import Part, Rehearser
+    from preflight.cluster.live.remedies import remedies
+    from preflight.cluster.peers.store import Lost
     from preflight.cluster.program import Program
     from preflight.cluster.progress import Progress
-    from preflight.cluster.rehearsal import Part, Rehearser
-    from preflight.cluster.remedies import remedies
-    from preflight.cluster.store import Lost
 
     meeting = room.meeting if room else None
     if room and not (meeting and meeting.in_session and peers and peers.roster and peers.roster.complete):

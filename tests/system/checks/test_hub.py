@@ -10,7 +10,7 @@ import threading
 
 import pytest
 
-from preflight.codec import decode, encode
+from preflight.cluster.codec import decode, encode
 from preflight.core.findings import Status
 from preflight.facts.job import Program
 from preflight.facts.model import HubAnswer, Model

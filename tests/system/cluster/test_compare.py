@@ -3,9 +3,9 @@ import subprocess
 
 import pytest
 
-from preflight.admin.comparison import compare
-from preflight.admin.makeup import makeup_of
-from preflight.admin.snapshot import restore
+from preflight.cluster.snapshots.comparison import compare
+from preflight.cluster.snapshots.profile import profile_of
+from preflight.cluster.snapshots.storage import restore
 from preflight.core.findings import Status
 from preflight.core.text import GiB, MiB
 from tests.support.rig import PROGRAM
@@ -16,7 +16,7 @@ INTERFACES = node()["facts"]["interfaces"]["all"]
 
 
 def told(*snapshots, status=Status.WARN):
-    nodes = {data["facts"]["host"]["name"]: makeup_of(restore(data)) for data in snapshots}
+    nodes = {data["facts"]["host"]["name"]: profile_of(restore(data)) for data in snapshots}
     return [(finding.check, finding.summary) for finding in compare(nodes) if finding.status is status]
 
 

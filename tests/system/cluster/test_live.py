@@ -100,7 +100,7 @@ def test_remedies_are_tried_until_one_works(tmp_path):
 
 
 def test_a_hang_names_the_rank_that_the_others_wait_for(tmp_path, monkeypatch):
-    monkeypatch.setattr("preflight.cluster.rehearsal.LONGEST_STALL", 6)
+    monkeypatch.setattr("preflight.cluster.live.rehearsal.LONGEST_STALL", 6)
     monkeypatch.setattr("preflight_checks.collective.HUNG", {"nccl": 4})
     hang = """
         def stack(parts, real=torch.stack):

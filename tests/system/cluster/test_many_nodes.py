@@ -32,7 +32,9 @@ table inet wall { chain in {
 }; }
 END"""
 # Runs in preflight, whose wait for a connection is then no reason for a slow test.
-IMPATIENT = "from preflight.cluster import sockets; sockets.PATIENCE = 3; from preflight.cli import main; main()"
+IMPATIENT = (
+    "from preflight.cluster.peers import sockets; sockets.CONNECT_TIMEOUT = 3; from preflight.cli import main; main()"
+)
 
 
 @pytest.fixture

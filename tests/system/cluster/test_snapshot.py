@@ -7,9 +7,9 @@ import subprocess
 import jsonschema
 import pytest
 
-from preflight.admin.replay import prepare_replay
-from preflight.admin.snapshot import FACTS, load, restore
-from preflight.codec import encode
+from preflight.cluster.codec import encode
+from preflight.cluster.snapshots.replay import prepare_replay
+from preflight.cluster.snapshots.storage import FACTS, load, restore
 from preflight.core.plugins import Unavailable
 from preflight.facts.gpus import Driver
 from preflight.facts.host import Host

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import pytest
 
-from preflight.cluster import links, sockets, traits
-from preflight.cluster.remedies import remedies
+from preflight.cluster.live.remedies import remedies
+from preflight.cluster.peers import links, sockets, traits
 from preflight.core.findings import Status
 from preflight.facts.job import Job, Launcher, Program
 from preflight.facts.model import Model
@@ -129,7 +129,7 @@ def test_an_address_that_leads_to_another_machine_is_not_open(monkeypatch):
     with contextlib.closing(sockets.Listener("a")) as listener:
         assert sockets.obstacle_to("127.0.0.1", listener.port, "a") is None
         assert sockets.obstacle_to("127.0.0.1", listener.port, "b") == "stranger"
-    monkeypatch.setattr(sockets, "PATIENCE", 0.5)
+    monkeypatch.setattr(sockets, "CONNECT_TIMEOUT", 0.5)
     with socket.create_server(("127.0.0.1", 0)) as mute:
         assert sockets.obstacle_to(*mute.getsockname(), "a") == "stalled"
 

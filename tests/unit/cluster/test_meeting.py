@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import pytest
 
-from preflight.cluster import meeting as rules
-from preflight.cluster.meeting import Meeting
+from preflight.cluster.peers import meeting as rules
+from preflight.cluster.peers.meeting import Meeting
+from preflight.cluster.peers.sockets import partners
+from preflight.cluster.peers.store import Store
+from preflight.cluster.peers.vote import take_vote
 from preflight.cluster.progress import Progress
-from preflight.cluster.sockets import partners
-from preflight.cluster.store import Store
-from preflight.cluster.vote import take_vote
 from preflight.core.findings import failed
 from preflight.core.plugins import Unavailable
 from preflight.facts.job import Job, Launcher

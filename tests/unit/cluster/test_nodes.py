@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from preflight.admin.folding import fold_findings
+from preflight.cluster.fleet.folding import fold_findings
 from preflight.cluster.nodes import NAME, BadNodes, expand, fold, read_hostfile
 from preflight.core.findings import Status, failed, passed, unknown
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
-from preflight.cluster import sockets
-from preflight.cluster.meeting import Meeting
-from preflight.cluster.store import Lost
+from preflight.cluster.peers import sockets
+from preflight.cluster.peers.meeting import Meeting
+from preflight.cluster.peers.store import Lost
 from preflight.core.plugins import Unavailable
 from preflight.facts.job import Job
 from preflight.facts.network import Interface, Interfaces, Lookup
@@ -59,8 +59,8 @@ def try_links(meeting: Meeting, peers: Peers) -> Peers:
     nodes = peers.roster.nodes if peers.roster else ()
     reports: list[Any] = [None] * len(nodes)
     with contextlib.suppress(Lost, Unavailable):  # the vote names the node
-        seconds = min(sockets.PATIENCE + 1, meeting.remaining() * 0.7)
-        able = meeting.seat is not None and seconds >= sockets.LEAST_PATIENCE
+        seconds = min(sockets.CONNECT_TIMEOUT + 1, meeting.remaining() * 0.7)
+        able = meeting.seat is not None and seconds >= sockets.LEAST_TIMEOUT
         reports = meeting.exchange("links", _call(nodes, meeting.seat or 0, seconds) if able else False)
     heard = {seat: report for seat, report in enumerate(reports) if isinstance(report, list)}
     return replace(

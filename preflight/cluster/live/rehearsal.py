@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from preflight.cluster.meeting import Meeting
+from preflight.cluster.codec import decode, encode
+from preflight.cluster.peers.meeting import Meeting
+from preflight.cluster.peers.store import PREFIX
 from preflight.cluster.program import Program
 from preflight.cluster.progress import Progress
-from preflight.cluster.store import PREFIX
-from preflight.codec import decode, encode
 from preflight.core.plugins import Unavailable
 from preflight.core.text import count
 from preflight.facts.rehearsal import STAGES, Attempt, Backend, Rank, Rehearsal, Remedy

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from preflight.admin.snapshot import Snapshot
+from preflight.cluster.snapshots.storage import Snapshot
 from preflight.core.findings import Fault
 from preflight.core.plugins import NotApplicable
 from preflight.core.text import dotted, size
@@ -25,7 +25,7 @@ HARDWARE_ADDRESS = re.compile(r"(?<=^(?:en|wl)x)[0-9a-f]{12}")
 OWN_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NCCL_HOSTID", "NCCL_DEBUG_FILE")
 
 
-class Roughly(int):
+class ApproximateBytes(int):
     """Bytes, which count as equal where they are close."""
 
     def __str__(self) -> str:
@@ -41,14 +41,14 @@ class Subject(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Makeup:
+class NodeProfile:
     group: str  # the kind of GPU
     problem: str  # why that isn't known
     subjects: Mapping[str, Traits]
     unseen: tuple[str, ...]  # the subjects that the snapshot doesn't tell
 
 
-def makeup_of(snapshot: Snapshot) -> Makeup:
+def profile_of(snapshot: Snapshot) -> NodeProfile:
     subjects: dict[str, Traits] = {}
     for subject, (fact, traits, *_) in SUBJECTS.items():
         if isinstance(value := snapshot.facts[fact], fact):
@@ -66,7 +66,7 @@ def makeup_of(snapshot: Snapshot) -> Makeup:
         problem = "No GPU answered"
     group = NO_DRIVER if problem else max(sorted(models), key=models.__getitem__, default="no GPU")
     unseen = tuple(subject for subject in SUBJECTS if subject not in subjects)
-    return Makeup(group=group, problem=problem, subjects=subjects, unseen=unseen)
+    return NodeProfile(group=group, problem=problem, subjects=subjects, unseen=unseen)
 
 
 def _gpus(driver: Driver) -> Traits:
@@ -75,7 +75,7 @@ def _gpus(driver: Driver) -> Traits:
     return {
         "GPU count": len(gpus),
         "GPU model": _each(gpu.name for gpu in gpus),
-        "GPU memory": Roughly(min(whole, default=0)),
+        "GPU memory": ApproximateBytes(min(whole, default=0)),
         "GPUs under MIG": sum(gpu.mig for gpu in gpus),
         "GPUs with ECC or remapping errors": sum(bool(gpu.ecc_errors or gpu.remap_failed) for gpu in gpus),
         "compute mode": _each(gpu.compute_mode for gpu in gpus),
@@ -89,7 +89,7 @@ def _each(values: Iterable[object]) -> str:
 
 
 def _amount(limit: int | None) -> object:
-    return "unlimited" if limit is None else Roughly(limit)
+    return "unlimited" if limit is None else ApproximateBytes(limit)
 
 
 def _limits(limits: Limits) -> Traits:
@@ -126,7 +126,7 @@ SUBJECTS = {
         "A job may lack a GPU there, or every rank may wait for the slowest."),
     "driver": Subject(Driver, lambda driver: {"driver": driver.gpus.driver or "none"}, "cuda-stack", "node",
         "What runs on one driver may fail, or take another path, on the other."),
-    "memory": Subject(HostMemory, lambda memory: {"RAM": Roughly(memory.total)}, "host-memory", "node",
+    "memory": Subject(HostMemory, lambda memory: {"RAM": ApproximateBytes(memory.total)}, "host-memory", "node",
         "A job that fits the other nodes may be killed there."),
     "CPUs": Subject(Cpus, lambda cpus: {"CPU count": cpus.total}, "cpu", "node",
         "Every rank waits for the node that loads its data slowest."),

@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, TypeVar
 
-from preflight.codec import OtherRelease, Undecodable, decode, encode
+from preflight.cluster.codec import OtherRelease, Undecodable, decode, encode
 from preflight.core.plugins import NotApplicable, Unavailable
 from preflight.core.redaction import is_secret, redact_all, secrets_in
 from preflight.core.text import MiB

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from preflight.admin.snapshot import take
+from preflight.cluster.snapshots.storage import take
 from preflight.core.findings import Finding, warned
 from preflight.core.plugins import NotApplicable, Unavailable
 from preflight.engine import Engine

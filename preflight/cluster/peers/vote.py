@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from preflight.cluster.meeting import Meeting
-from preflight.cluster.store import Lost
-from preflight.codec import decode, encode
+from preflight.cluster.codec import decode, encode
+from preflight.cluster.peers.meeting import Meeting
+from preflight.cluster.peers.store import Lost
 from preflight.core.findings import Finding
 from preflight.core.plugins import Unavailable
 from preflight.core.text import shorten

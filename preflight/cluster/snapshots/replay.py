@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from preflight.admin.snapshot import Snapshot
+from preflight.cluster.snapshots.storage import Snapshot
 from preflight.core.findings import Finding, Status
 from preflight.core.plugins import NotApplicable, Unavailable
 from preflight.engine import Engine

@@ -8,15 +8,15 @@ import threading
 from preflight.facts.peers import Obstacle
 
 GREETING = 2**16  # bytes: several full packets, which a path with a smaller MTU may drop
-PATIENCE = 8.0  # seconds for one connection: four SYNs, or a failed ARP lookup
-LEAST_PATIENCE = 1.2  # with less, one lost SYN would pass for a firewall
+CONNECT_TIMEOUT = 8.0  # seconds for one connection: four SYNs, or a failed ARP lookup
+LEAST_TIMEOUT = 1.2  # with less, one lost SYN would pass for a firewall
 EVERYONE = 9  # up to this many nodes, every direction is tried
 
 
 def obstacle_to(address: str, port: int, token: str = "") -> Obstacle | None:
     """What stands in the way of a connection. With a token, the `Listener` that has it must answer."""
     try:
-        connection = socket.create_connection((address, port), PATIENCE)
+        connection = socket.create_connection((address, port), CONNECT_TIMEOUT)
     except (socket.gaierror, UnicodeError):
         return "unresolvable"
     except OSError as error:

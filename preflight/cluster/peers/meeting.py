@@ -11,9 +11,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from preflight.cluster.codec import decode, encode
+from preflight.cluster.peers.store import Lost, Store, unpack
 from preflight.cluster.progress import Progress
-from preflight.cluster.store import Lost, Store, unpack
-from preflight.codec import decode, encode
 from preflight.core.plugins import Unavailable
 from preflight.facts.job import Job
 from preflight.facts.peers import Node, Roster

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from preflight.admin.agent import PROTOCOL, Answer, Order
-from preflight.admin.comparison import compare
-from preflight.admin.fanout import Reply, fan_out
-from preflight.admin.folding import CHECK, fold_findings
-from preflight.admin.makeup import SUBJECTS, Makeup, makeup_of
-from preflight.admin.snapshot import STEERING, restore
-from preflight.codec import Undecodable, decode, encode
+from preflight.cluster.codec import Undecodable, decode, encode
+from preflight.cluster.fleet.agent import PROTOCOL, Answer, Order
+from preflight.cluster.fleet.fanout import Reply, fan_out
+from preflight.cluster.fleet.folding import CHECK, fold_findings
+from preflight.cluster.snapshots.comparison import compare
+from preflight.cluster.snapshots.profile import SUBJECTS, NodeProfile, profile_of
+from preflight.cluster.snapshots.storage import STEERING, restore
 from preflight.core.findings import Finding, failed, unknown, warned
 from preflight.core.text import count, shorten
 from preflight.facts.command import Command
@@ -75,7 +75,7 @@ def check_fleet(
         answer = _answer(reply)
         results[node] = answer.findings if answer else (_trouble(reply, node, program, slurm),)
         with contextlib.suppress(BadFile):
-            makeups[node] = makeup_of(restore(answer and answer.snapshot))
+            makeups[node] = profile_of(restore(answer and answer.snapshot))
     report = here.summary(fold_findings(results, _odd_ones(makeups, here)))
     return replace(report, title="; ".join(filter(None, (count(len(nodes), "node"), report.title))))
 
@@ -98,7 +98,7 @@ def _on_the_node(command: Command) -> tuple[str, ...]:
     return (*filter(ASSIGNMENT.match, command.words[: command.start]), *command.inner)
 
 
-def _odd_ones(makeups: Mapping[str, Makeup], here: Inspection) -> Iterator[Finding]:
+def _odd_ones(makeups: Mapping[str, NodeProfile], here: Inspection) -> Iterator[Finding]:
     """What no node can see alone. A spot check tells every difference, and a job those that its ranks can't bear."""
     job = here.engine.known(Job)
     subjects = SUBJECTS if not job else MUST_AGREE if job.nnodes > 1 else ()

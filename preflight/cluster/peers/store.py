@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterable
 from typing import Any
 
-from preflight.cluster import sockets
+from preflight.cluster.peers import sockets
 from preflight.cluster.program import Program
 from preflight.cluster.progress import Progress
 from preflight.core.plugins import Unavailable
@@ -57,12 +57,12 @@ class Store:
                 taken = True  # perhaps by another task of this job, on this node
         obstacle: Obstacle | None = None
         while True:
-            left = min(until - time.monotonic(), sockets.PATIENCE)
-            late: Obstacle | None = obstacle if obstacle and left < sockets.PATIENCE else "filtered"
+            left = min(until - time.monotonic(), sockets.CONNECT_TIMEOUT)
+            late: Obstacle | None = obstacle if obstacle and left < sockets.CONNECT_TIMEOUT else "filtered"
             [obstacle] = side_by_side([lambda: sockets.obstacle_to(address, port)], max(left, 1), late)
             if not obstacle:
                 with contextlib.suppress(Lost):
-                    self._call("connect", address, port, patience=sockets.PATIENCE if taken else PATIENCE)
+                    self._call("connect", address, port, patience=sockets.CONNECT_TIMEOUT if taken else PATIENCE)
                     return self._leader(f"{address}:{port}") == token
                 obstacle = "stranger"
             if taken:

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from preflight.codec import OtherRelease, Undecodable, WrongType, decode, encode
+from preflight.cluster.codec import OtherRelease, Undecodable, WrongType, decode, encode
 from preflight.core.findings import Status
 
 

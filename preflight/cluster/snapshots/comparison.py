@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from preflight.admin.makeup import NO_DRIVER, SUBJECTS, Makeup, Roughly
 from preflight.cluster.nodes import fold
+from preflight.cluster.snapshots.profile import NO_DRIVER, SUBJECTS, ApproximateBytes, NodeProfile
 from preflight.core.findings import Finding, passed, unknown, warned
 from preflight.core.text import count, listing, quote, shorten
 
@@ -14,8 +14,8 @@ ABSENT = "none"
 Difference = tuple[str, str, str, bool]  # the trait, these nodes' value, the usual one, and whether most have that
 
 
-def compare(nodes: Mapping[str, Makeup]) -> Iterator[Finding]:
-    groups: dict[str, dict[str, Makeup]] = {}
+def compare(nodes: Mapping[str, NodeProfile]) -> Iterator[Finding]:
+    groups: dict[str, dict[str, NodeProfile]] = {}
     for name, makeup in nodes.items():
         groups.setdefault(makeup.group, {})[name] = makeup
     for kind, group in groups.items():
@@ -27,7 +27,7 @@ def compare(nodes: Mapping[str, Makeup]) -> Iterator[Finding]:
             yield from _within(kind, group)
 
 
-def _without_driver(group: Mapping[str, Makeup]) -> Finding:
+def _without_driver(group: Mapping[str, NodeProfile]) -> Finding:
     return warned(
         f"{fold(group)}: the GPUs were not seen",
         check=SUBJECTS["GPUs"].check,
@@ -38,7 +38,7 @@ def _without_driver(group: Mapping[str, Makeup]) -> Finding:
     )
 
 
-def _within(kind: str, group: Mapping[str, Makeup]) -> Iterator[Finding]:
+def _within(kind: str, group: Mapping[str, NodeProfile]) -> Iterator[Finding]:
     """One finding for each set of nodes that differs in one subject, however many of its traits do."""
     odd: dict[tuple[str, tuple[str, ...]], list[Difference]] = {}
     for subject in dict.fromkeys(subject for makeup in group.values() for subject in makeup.subjects):
@@ -71,9 +71,9 @@ def _differences(nodes: Mapping[str, Mapping[str, object]]) -> Iterator[tuple[tu
 def _sides(values: Mapping[str, object]) -> dict[object, list[str]]:
     """The nodes that have each value. A size that is close to a more common one counts as that one."""
     stands_for: dict[object, object] = {}
-    anchors: list[Roughly] = []
+    anchors: list[ApproximateBytes] = []
     for value, _ in Counter(values.values()).most_common():
-        if isinstance(value, Roughly):
+        if isinstance(value, ApproximateBytes):
             close = next((anchor for anchor in anchors if abs(anchor - value) <= TOLERANCE * anchor), None)
             anchors += [value] if close is None else []
             stands_for[value] = value if close is None else close

@@ -1,1 +1,0 @@
-"""For admins: snapshots of nodes, their comparison, and checks of a whole fleet."""

@@ -1,0 +1,1 @@
+"""fleet: checks many nodes at once, from one of them."""

@@ -1,0 +1,1 @@
+"""--live: the rehearsal of the job's communication."""

@@ -1,0 +1,1 @@
+"""--peers: the nodes of one launch meet, try their connections, and vote."""
