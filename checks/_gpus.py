@@ -1,15 +1,13 @@
 """What the checks of GPUs, NCCL and the node share: whether they apply, and how sure they may be."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
-from preflight.core.findings import Finding, Status, unknown
+from preflight.core.findings import Finding, unknown
 from preflight.core.text import listing
 from preflight.facts.cuda import CudaDriver
 from preflight.facts.gpus import Gpu, Gpus
 from preflight.facts.job import Job
 from preflight.facts.network import uses_gloo
-from preflight.facts.rehearsal import Rehearsal
 from preflight.facts.script import Script
 
 DEVICES = "CUDA_VISIBLE_DEVICES"
@@ -76,15 +74,3 @@ def named(gpus: Iterable[Gpu]) -> str:
     """As in "GPU 5" and "GPUs 0, 1 and 2"."""
     indices = sorted({gpu.index for gpu in gpus})
     return f"GPU{'s' * (len(indices) > 1)} {listing(indices, 8)}"
-
-
-def proven(rehearsal: Rehearsal | None, *, between_nodes: bool = False) -> bool:
-    return rehearsal is not None and rehearsal.proves(between_nodes=between_nodes)
-
-
-def overruled(finding: Finding, proof: bool) -> Finding:
-    """A prediction of trouble gives way to ranks that really talked."""
-    if not proof or finding.status.severity <= Status.PASS.severity:
-        return finding
-    summary, notes = "the rehearsal passed", (f"Predicted without it: {finding.summary}",)
-    return replace(finding, status=Status.PASS, summary=summary, notes=notes, cause="", fix="", fault=None)

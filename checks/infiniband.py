@@ -3,25 +3,22 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from preflight.core.findings import Finding, flagged, passed, skipped, warned
+from preflight.core.findings import Finding, flagged, passed, skipped, unless_rehearsed, warned
 from preflight.core.plugins import check
 from preflight.core.text import count, listing, quote
 from preflight.facts.job import Job
 from preflight.facts.nccl import NcclSettings
 from preflight.facts.node import Rdma, RdmaPort
-from preflight.facts.rehearsal import Rehearsal
 from preflight.facts.script import Script
 
-from ._gpus import may_set, not_read, overruled, proven, surely_uses_nccl, uses_nccl
+from ._gpus import may_set, not_read, surely_uses_nccl, uses_nccl
 from ._rdma import in_use, selected, turned_off, wanted
 
 SOCKETS = "NCCL would fall back to TCP without a word, which is far slower."
 
 
 @check("infiniband")
-def ports_are_up(
-    rdma: Rdma, settings: NcclSettings, job: Job | None, script: Script | None, rehearsal: Rehearsal | None
-) -> Iterator[Finding]:
+def ports_are_up(rdma: Rdma, settings: NcclSettings, job: Job | None, script: Script | None) -> Iterator[Finding]:
     """The ports that NCCL is told to use are there and active."""
     used = in_use(rdma, settings)
     if job and job.accelerator and job.nnodes > 1:
@@ -36,7 +33,7 @@ def ports_are_up(
             fix="  unset NCCL_NET",
             fault="environment",
         )
-        yield overruled(finding, proven(rehearsal))
+        yield unless_rehearsed(finding)
     elif job and job.nnodes == 1:
         yield skipped("the job has one node")
     elif turned_off(settings):

@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator
 
-from preflight.core.findings import Finding, flagged, passed, warned
+from preflight.core.findings import Finding, flagged, passed, unless_rehearsed, warned
 from preflight.core.plugins import check
 from preflight.core.text import GiB, size
 from preflight.facts.host import Host
 from preflight.facts.job import Job
 from preflight.facts.nccl import NcclSettings
 from preflight.facts.node import Limits, Rdma
-from preflight.facts.rehearsal import Rehearsal
 from preflight.facts.script import Script
 from preflight.facts.training import Training
 
-from ._gpus import overruled, proven, uses_gpus, uses_nccl
+from ._gpus import uses_gpus, uses_nccl
 from ._rdma import in_use
 
 MEMLOCK = GiB
@@ -31,24 +30,24 @@ def roomy_limits(
     job: Job | None,
     training: Training | None,
     script: Script | None,
-    rehearsal: Rehearsal | None,
 ) -> Iterator[Finding]:
     """The limits on locked memory, open files and threads leave room for the job."""
     workers = max(training.loader_workers, 0) if training else 0
     ranks = (job and job.nproc_per_node) or 1
     nccl, between_nodes = uses_nccl(job, script), job is None or job.nnodes > 1
-    proof = proven(rehearsal, between_nodes=job is not None and between_nodes)
     files = (FILES_WITH_NCCL if nccl else FILES_WITHOUT) + FILES_PER_PEER * ((job and job.world_size) or 1)
     threads = THREADS_WITH_GPU if uses_gpus(job, script) else THREADS_WITHOUT
     to_start = 0 if job and job.per_task else ranks  # a task and its siblings are running already
     problems = []
     if nccl and between_nodes and rdma and settings and in_use(rdma, settings):
-        problems += [overruled(each, proven(rehearsal, between_nodes=True)) for each in _memlock(limits, host)]
+        problems += [unless_rehearsed(each, between_nodes=True) for each in _memlock(limits, host)]
     guesses = [
         *_open_files(limits, host, files + FILES_PER_WORKER * workers),
         *_threads(limits, host, to_start, ranks * (threads + THREADS_PER_WORKER * workers)),
     ]
-    problems += [overruled(each, proof and not workers) for each in guesses]  # a rehearsal starts no loader
+    if not workers:  # a rehearsal starts no loader
+        guesses = [unless_rehearsed(each, between_nodes=job is not None and between_nodes) for each in guesses]
+    problems += guesses
     memlock = "unlimited" if limits.memlock is None else size(limits.memlock)
     yield from problems or [passed(f"{limits.open_files or 'unlimited'} open files, memlock {memlock}")]
 

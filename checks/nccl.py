@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from preflight.core.findings import Finding, flagged, passed, skipped, warned
+from preflight.core.findings import Finding, flagged, passed, skipped, unless_rehearsed, warned
 from preflight.core.plugins import check
 from preflight.core.text import dotted, listing, quote, version_of
 from preflight.facts import rtx40
@@ -13,11 +13,10 @@ from preflight.facts.job import Job
 from preflight.facts.nccl import NcclConf, NcclLibrary, NcclSearch, NcclSettings
 from preflight.facts.node import Limits
 from preflight.facts.python import PythonEnv, Torch
-from preflight.facts.rehearsal import Rehearsal
 from preflight.facts.script import Script
 from preflight.facts.training import Training
 
-from ._gpus import judged_gpus, may_set, overruled, proven, served_cuda, surely_uses_nccl, uses_gpus, uses_nccl
+from ._gpus import judged_gpus, may_set, served_cuda, surely_uses_nccl, uses_gpus, uses_nccl
 from ._shm import Layout
 
 FIRST_WITH_CODE = {8: (2, 7, 8), 9: (2, 15, 1), 10: (2, 25, 1), 12: (2, 25, 1)}  # by GPU major [makefiles/common.mk]
@@ -32,7 +31,6 @@ def right_library(
     python: PythonEnv,
     job: Job | None,
     script: Script | None,
-    rehearsal: Rehearsal | None,
 ) -> Iterator[Finding]:
     """The NCCL that will be loaded suits torch, the driver and the GPUs."""
     library, (wheel, pinned) = search.library, search.pin or ("", "")
@@ -59,7 +57,7 @@ def right_library(
             fault="environment",
             data=data,
         )
-        yield overruled(finding, proven(rehearsal))
+        yield unless_rehearsed(finding)
     elif uses_nccl(job, script):
         yield passed(f"NCCL {version}", data=data, notes=(f"From {library.path or 'torch itself'}",))
     else:
@@ -78,7 +76,6 @@ def suits_the_node(
     limits: Limits | None,
     job: Job | None,
     script: Script | None,
-    rehearsal: Rehearsal | None,
 ) -> Iterator[Finding]:
     """Combinations of NCCL, driver and GPU that are known to fail."""
     own, _ = judged_gpus(gpus, job, script)
@@ -111,7 +108,7 @@ def suits_the_node(
                 fault="environment",
             )
         )
-    yield from (overruled(finding, proven(rehearsal)) for finding in problems)
+    yield from (unless_rehearsed(finding) for finding in problems)
 
 
 def _unsuited(library: NcclLibrary, gpu: Gpu, python: PythonEnv, search: NcclSearch, wheel: str) -> Finding | None:
@@ -143,7 +140,6 @@ def rtx_40(
     python: PythonEnv | None,
     training: Training | None,
     script: Script | None,
-    rehearsal: Rehearsal | None,
 ) -> Iterator[Finding]:
     """Older drivers claim peer-to-peer access on RTX 40 cards, where it doesn't work."""
     accelerate = (python and python.version("accelerate")) or ()
@@ -168,7 +164,7 @@ def rtx_40(
             fix="  export NCCL_P2P_DISABLE=1 NCCL_IB_DISABLE=1",
             fault="environment",
         )
-        yield overruled(finding, proven(rehearsal) and not refuses)
+        yield finding if refuses else unless_rehearsed(finding)
 
 
 @check("nccl")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from preflight.core.findings import Finding, flagged, passed, unknown, warned
+from preflight.core.findings import Finding, flagged, passed, unknown, unless_rehearsed, warned
 from preflight.core.plugins import check
 from preflight.core.text import GiB, MiB, count, dotted, size
 from preflight.facts.cuda import CudaDriver
@@ -12,11 +12,10 @@ from preflight.facts.host import Host
 from preflight.facts.job import Job
 from preflight.facts.nccl import NcclLibrary, NcclSettings
 from preflight.facts.node import SharedMemory
-from preflight.facts.rehearsal import Rehearsal
 from preflight.facts.script import Script
 from preflight.facts.training import Training
 
-from ._gpus import DEVICES, judged_gpus, may_set, overruled, proven, served_cuda, surely_uses_nccl, uses_nccl
+from ._gpus import DEVICES, judged_gpus, may_set, served_cuda, surely_uses_nccl, uses_nccl
 from ._shm import NEWEST_READ, PAGE, SIGBUS, Layout
 
 GROUPS = 3  # the communicators allowed for where a job may have several
@@ -37,7 +36,6 @@ def room_in_shm(
     job: Job | None,
     training: Training | None,
     script: Script | None,
-    rehearsal: Rehearsal | None,
 ) -> Iterator[Finding]:
     """/dev/shm has room for NCCL and the data loaders."""
     if shm.writable and shm.free is None:
@@ -88,7 +86,7 @@ def room_in_shm(
             data=data,
         )
     elif job and not seen:
-        yield overruled(unknown(f"{state}, and the ranks' need was not seen", data=data), proven(rehearsal))
+        yield unless_rehearsed(unknown(f"{state}, and the ranks' need was not seen", data=data))
     else:
         need = f"needs {size(least)} or more" if free < least else f"may need {size(safe)}"
         as_seen = surely_uses_nccl(job, script) and not may_set(script, "NCCL_", DEVICES)
@@ -101,7 +99,7 @@ def room_in_shm(
             data=data,
             transient=(shm.total or 0) >= safe,
         )
-        yield overruled(finding, proven(rehearsal, between_nodes=bool(job and job.nnodes > 1)))
+        yield unless_rehearsed(finding, between_nodes=bool(job and job.nnodes > 1))
 
 
 def _several_groups(training: Training | None) -> bool:

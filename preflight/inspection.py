@@ -31,11 +31,11 @@ from preflight.report.heading import job_record, job_sources, title
 from preflight.report.scope import job_is_hidden, what_was_not_tried
 from preflight.settings import Misuse, no_such, options_from, parse_all
 from preflight.system.files import working_folder
+from preflight.verdict import Circumstances, settle
 
 TIMEOUT, LIVE_TIMEOUT, PEERS_TIMEOUT = 10.0, 60.0, 600.0
 # These wait for the other checks' results. With each: the flag that asks for it, and the facts that are read only then.
 LATE_CHECKS = {"peers": ("--peers", (PeerSession, Peers)), "collective": ("--live", (Rehearsal,))}
-SHARES_OUR_FILES = ("srun", "sbatch", "salloc", "qsub", "bsub", "sudo")
 
 
 @dataclass
@@ -64,11 +64,11 @@ class Inspection:
             for id, (flag, _) in LATE_CHECKS.items()
             if wanted(id) and id not in asked and id in self.catalog.ids
         ]
-        return self.summary(self._with_late_checks(asked, ordinary, findings, rest) if asked else findings + rest)
+        if asked:
+            rest = self._with_late_checks(asked, findings, rest)
+        return self.summary(settle(findings + rest, self.circumstances()))
 
-    def _with_late_checks(
-        self, ids: list[str], ordinary: list[Check[...]], findings: list[Finding], rest: list[Finding]
-    ) -> list[Finding]:
+    def _with_late_checks(self, ids: list[str], findings: list[Finding], rest: list[Finding]) -> list[Finding]:
         """Meet and rehearse; let the proof overrule the ordinary checks; and only then vote, on the final findings."""
         late = [check for check in self.catalog.checks if check.id in ids]
         voting = [check for check in late if any(need.fact is Vote for need in check.needs)]
@@ -77,17 +77,15 @@ class Inspection:
                 self.engine.forget(fact)
         self._stand(findings)
         rest = self._judge([check for check in late if check not in voting]) + rest
-        if self.engine.known(Rehearsal):
-            self._stand(findings)
-            findings = self._judge(ordinary)
         if (room := self.engine.known(PeerSession)) and room.meeting:
             self._stand(findings + rest)
             rest = [finding for finding in self._judge(voting) if finding.status is not Status.SKIP] + rest
-        return findings + rest
+        return rest
 
     def _stand(self, findings: list[Finding]) -> None:
         """Say what stops this node so far, and give the next checks all the time that is left."""
-        self.engine.give(LocalBlockers, LocalBlockers(tuple(filter(self.options.stops, self.safe(findings)))))
+        settled = settle(findings, self.circumstances())
+        self.engine.give(LocalBlockers, LocalBlockers(tuple(filter(self.options.stops, self.safe(settled)))))
         self.engine.allow(max(self._long_timeout(), 1.0))
 
     def summary(self, findings: Iterable[Finding]) -> Report:
@@ -129,19 +127,17 @@ class Inspection:
         return secrets
 
     def _judge(self, checks: list[Check[...]]) -> list[Finding]:
-        return [self._softened(finding) for finding in self.engine.judge(checks, also=(Job, Training, Host))]
+        return self.engine.judge(checks, also=(Job, Training, Host))
 
-    def _softened(self, finding: Finding) -> Finding:
-        """A failure stands only if what we saw is what the job will meet."""
-        job, elsewhere = self.engine.known(Job), self.command.elsewhere
-        if elsewhere and elsewhere not in SHARES_OUR_FILES and finding.status in (Status.WARN, Status.FAIL):
-            return unknown(f"the job runs behind {elsewhere}, with other files", check=finding.check)
-        doubt = f"the job runs behind {elsewhere}" if elsewhere else job.doubt if job else ""
-        if finding.status is Status.FAIL and doubt and (elsewhere or finding.check != "launch"):
-            return replace(finding, status=Status.WARN, notes=(*finding.notes, f"only a warning, since {doubt}"))
-        if finding.status is Status.FAIL and finding.check in self.options.warn_only:
-            return replace(finding, status=Status.WARN, notes=(*finding.notes, "only a warning, by --warn-only"))
-        return finding
+    def circumstances(self) -> Circumstances:
+        """Collect what the rules of the verdict weigh findings against."""
+        job = self.engine.known(Job)
+        return Circumstances(
+            options=self.options,
+            rehearsal=self.engine.known(Rehearsal),
+            elsewhere=self.command.elsewhere,
+            job_doubt=job.doubt if job else "",
+        )
 
     def _long_timeout(self) -> float:
         job = self.engine.known(Job)

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from preflight.core.findings import Finding, flagged, passed, skipped, unknown
+from preflight.core.findings import Finding, flagged, passed, skipped, unknown, unless_rehearsed
 from preflight.core.plugins import check
 from preflight.core.text import listing, quote
 from preflight.facts.accelerators import AMD
 from preflight.facts.job import Job
 from preflight.facts.nccl import NcclLibrary, NcclSettings
 from preflight.facts.network import Interface, Interfaces, Master, OwnName, uses_gloo
-from preflight.facts.rehearsal import Rehearsal
 from preflight.facts.script import Script
 
 from .._gpus import may_set, not_read, surely_uses_nccl
@@ -28,7 +27,6 @@ def nccl_interface(
     settings: NcclSettings,
     library: NcclLibrary | None,
     master: Master | None,
-    rehearsal: Rehearsal | None,
     script: Script | None,
 ) -> Iterator[Finding]:
     """NCCL and gloo choose an interface that works, names resolve, and the master can be reached."""
@@ -53,9 +51,7 @@ def nccl_interface(
         file = script.path.name
     origin = f" in {file}" if file else ""
     sure = surely_uses_nccl(job, script) and not may_set(script, NCCL, "NCCL_SOCKET_FAMILY", "NCCL_COMM_ID")
-    if chosen and rehearsal and rehearsal.proves(between_nodes=across):
-        yield passed(f"NCCL worked over {chosen[0]}")
-    elif not chosen:
+    if not chosen:
         usable = [each for each in interfaces.all if each.addresses and each.running]
         yield flagged(
             f"{NCCL}={wanted}{origin} matches no interface"
@@ -73,12 +69,13 @@ def nccl_interface(
             if len(wanted) > 1
             else "NCCL takes the first in the kernel's list."
         )
-        yield flagged(
+        finding = flagged(
             f"NCCL would use {chosen[0]}, {trouble}",
             certain=sure and across and cut_off and not _may_be_one_machine(job, master),
             cause=f"{why} The ranks would hang, or fail to connect, in the first collective.",
             **_use(NCCL, best, job, script),
         )
+        yield unless_rehearsed(finding, between_nodes=across)
     else:
         notes = (f"its socket transport may also use {listing(chosen[1:])}",) if chosen[1:] else ()
         yield passed(f"NCCL will use {chosen[0]}", notable=across, data={"interface": chosen[0].name}, notes=notes)

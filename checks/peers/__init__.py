@@ -7,7 +7,6 @@ from preflight.core.plugins import check
 from preflight.core.text import age, count, listing
 from preflight.facts.job import Job
 from preflight.facts.peers import Peers, Roster, Vote
-from preflight.facts.rehearsal import Rehearsal
 
 from ._differences import differences
 from ._links import broken_links
@@ -51,7 +50,7 @@ UNREACHED = {
 
 
 @check("peers")
-def peers(peers: Peers, job: Job, rehearsal: Rehearsal | None) -> Iterator[Finding]:
+def peers(peers: Peers, job: Job) -> Iterator[Finding]:
     """With --peers: every node arrives, reaches the others, and matches them."""
     if not peers.roster:
         yield _unreached(peers, job)
@@ -60,7 +59,7 @@ def peers(peers: Peers, job: Job, rehearsal: Rehearsal | None) -> Iterator[Findi
     problems = [
         *_repeated(roster),
         *_attendance(roster, peers),
-        *broken_links(peers, rehearsal),
+        *broken_links(peers),
         *differences(roster.nodes),
     ]
     yield from problems

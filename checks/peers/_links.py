@@ -3,38 +3,34 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
-from preflight.core.findings import Finding, flagged
+from preflight.core.findings import Finding, Trial, flagged
 from preflight.core.text import listing, quote
 from preflight.facts.peers import Endpoint, Link, Node, Peers
-from preflight.facts.rehearsal import VARIABLES, Rehearsal
+from preflight.facts.rehearsal import VARIABLES
 
 from ._nodes import grouped
 
 
-def broken_links(peers: Peers, rehearsal: Rehearsal | None) -> Iterator[Finding]:
+def broken_links(peers: Peers) -> Iterator[Finding]:
     for (purpose, needed, wrong), links in grouped(peers.broken, _kind).items():
-        proved = bool(rehearsal and rehearsal.proves(purpose, between_nodes=True))
-        fatal = _failed_for_real(rehearsal, purpose) or any(_surely_opened(link, peers) for link in links)
+        fatal = any(_surely_opened(link, peers) for link in links)
         summary, cause, fix = (_unnamed if purpose == "store" else _misplaced if wrong else _blocked)(links, peers)
         directions = [{"from": link.source, "to": link.target, "obstacle": link.obstacle} for link in links]
-        if proved:
-            cause += " The rehearsal got by all the same."
-        elif not needed:
+        trial: Trial | None = Trial(backend=purpose, between_nodes=True, obstacle_seen=True)
+        if not needed:
+            trial = None
             cause += " The job is not seen to connect this way, so it may not matter."
         elif not fatal:
-            cause += f" But {purpose} opens only some directions, and may get by: --live settles that."
+            cause += f" But {purpose} opens only some directions, so only --live shows whether it gets by."
         yield flagged(
             summary,
-            certain=needed and fatal and not proved,
+            certain=needed and fatal,
             cause=cause,
             fix=fix,
             fault="environment",
             data={"broken": directions},
+            trial=trial,
         )
-
-
-def _failed_for_real(rehearsal: Rehearsal | None, purpose: str) -> bool:
-    return bool(rehearsal and rehearsal.backend == purpose and rehearsal.spanned_nodes and not rehearsal.passed)
 
 
 def _surely_opened(link: Link, peers: Peers) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Literal, get_args
 
@@ -32,6 +32,15 @@ def worst(statuses: Iterable[Status]) -> Status:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Trial:
+    """The rehearsal that would put a finding to the test. `preflight.verdict` applies its outcome."""
+
+    backend: str = "nccl"
+    between_nodes: bool = False
+    obstacle_seen: bool = False  # the trouble is no mere prediction, so a rehearsal that passes leaves a warning
+
+
+@dataclass(frozen=True, kw_only=True)
 class Finding:
     """One result of one check."""
 
@@ -45,6 +54,7 @@ class Finding:
     notable: bool = False  # a pass whose figures get a line in the default view
     transient: bool = False  # may clear by itself, so --wait retries
     notes: tuple[str, ...] = ()  # assumptions, shown by --verbose
+    trial: Trial | None = None
 
 
 def flaw_of(finding: object) -> str | None:
@@ -84,6 +94,11 @@ def flagged(summary: str, *, certain: bool, fix: str, **details: Any) -> Finding
 def unknown(summary: str, **details: Any) -> Finding:
     """Not seen. `fix` names the flag that would settle it, as in "pass --model"."""
     return Finding(status=Status.UNKNOWN, summary=summary, **details)
+
+
+def unless_rehearsed(finding: Finding, *, between_nodes: bool = False) -> Finding:
+    """Mark a prediction of trouble that gives way if NCCL ranks really talk under --live."""
+    return replace(finding, trial=Trial(between_nodes=between_nodes))
 
 
 def skipped(summary: str) -> Finding:

@@ -77,7 +77,7 @@ class Attempt:
 
 @dataclass(frozen=True, kw_only=True)
 class Rehearsal:
-    """A check that would let proof overrule its guess takes `Rehearsal | None`, and asks `proves`."""
+    """The outcome of --live. A check lets it overrule a guess by marking that with `unless_rehearsed`."""
 
     backend: Backend
     world_size: int  # the ranks that took part

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from preflight.cluster.snapshots.storage import Snapshot
-from preflight.core.findings import Finding, Status
+from preflight.core.findings import Finding
 from preflight.core.plugins import NotApplicable, Unavailable
 from preflight.engine import Engine
 from preflight.facts.command import Command, Executable
@@ -24,11 +24,11 @@ from preflight.facts.training import Training
 from preflight.inspection import Inspection, prepare
 from preflight.job.command import FRAMEWORK_COMMANDS
 from preflight.report import Report
+from preflight.verdict import Circumstances
 
 PYTHON_FACTS: tuple[type, ...] = (PythonEnv, Torch, TorchKernels, NcclSearch, Requirements)
 # The modules whose distributions have the same name.
 NAMED_ALIKE = ("accelerate", "bitsandbytes", "datasets", "deepspeed", "flash_attn", "peft", "transformers", "trl")
-ABOUT_FILES = ("launch", "deepspeed-config")
 
 
 @dataclass
@@ -36,20 +36,11 @@ class Replay(Inspection):
     taken: str = ""
 
     def summary(self, findings: Iterable[Finding]) -> Report:
-        report = super().summary(map(self._allowing_for_distance, findings))
+        report = super().summary(findings)
         return replace(report, title=f"{report.title} (snapshot of {report.host}, {self.taken or 'undated'})".strip())
 
-    def _allowing_for_distance(self, finding: Finding) -> Finding:
-        """What was busy then may be free now, and a job whose script isn't here may have its files there."""
-        if finding.status is not Status.FAIL:
-            return finding
-        if finding.transient:
-            doubt = "it may have passed since the snapshot"
-        elif finding.check in ABOUT_FILES and self._files_are_elsewhere():
-            doubt = "the job's files may be on that node only"
-        else:
-            return finding
-        return replace(finding, status=Status.WARN, notes=(*finding.notes, f"only a warning, since {doubt}"))
+    def circumstances(self) -> Circumstances:
+        return replace(super().circumstances(), from_snapshot=True, files_elsewhere=self._files_are_elsewhere())
 
     def _files_are_elsewhere(self) -> bool:
         script, python = self.engine.known(ScriptFile), self.engine.known(PythonEnv)

@@ -100,7 +100,7 @@ def test_an_older_nccl_fails_only_where_the_loader_does(tmp_path, attribute, sta
     nccl(tmp_path / WHEEL, 18)
     user = torch_in(tmp_path, more=f"{attribute} int ncclCommRegister(void); int f() {{ return ncclCommRegister(); }}")
     torch, python = facts(tmp_path)
-    (finding,) = right_library(nccl_search(torch, python, Environ()), torch, python, None, None, None)
+    (finding,) = right_library(nccl_search(torch, python, Environ()), torch, python, None, None)
     assert finding.status is status
     crash = "undefined symbol: ncclCommRegister"
     assert (crash in load(user, {}).stderr) == (crash in finding.cause) == (status is Status.FAIL)
@@ -138,7 +138,7 @@ def test_conda_forge_s_nccl_is_found(conda, rpaths):
 def test_conda_s_missing_nccl_is_mended_by_conda(conda, monkeypatch):
     torch, python = conda("$ORIGIN", "$ORIGIN/../lib")
     monkeypatch.setattr(elf, "locate", lambda *_: iter(()))  # this machine may have an NCCL of its own
-    (finding,) = right_library(nccl_search(torch, python, Environ()), torch, python, None, None, None)
+    (finding,) = right_library(nccl_search(torch, python, Environ()), torch, python, None, None)
     assert finding.status is Status.FAIL and finding.fix.split()[:2] == ["conda", "install"]
 
 

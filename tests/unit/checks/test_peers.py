@@ -20,6 +20,7 @@ from preflight.facts.rehearsal import Attempt, Rank, Rehearsal, Transport
 from preflight.facts.request import Environ, Options
 from preflight.inspection import prepare
 from preflight.probes.peers import _absent
+from preflight.verdict import Circumstances, settle
 from preflight_checks.peers import one_verdict, peers
 
 JOB = Job(launcher=Launcher(name="torchrun"), nnodes=3, min_nodes=3)
@@ -35,7 +36,8 @@ def roster(*each):
 
 
 def judged(*each, rehearsal=None, **fields):
-    return peers(Peers(master="gpu0:29500", roster=roster(*each), **fields), JOB, rehearsal)
+    findings = peers(Peers(master="gpu0:29500", roster=roster(*each), **fields), JOB)
+    return settle(findings, Circumstances(rehearsal=rehearsal))
 
 
 def nccl(**values):
