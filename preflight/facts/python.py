@@ -4,7 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from packaging.version import Version
+
 from preflight.core.text import quote, version_of
+from preflight.knowledge.versions import release
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,19 @@ class PythonEnv:
         if self.uses_uv:
             return f"uv pip {verb} --python {quote(self.executable)}"
         return f"{quote(self.executable)} -m pip {verb}" + " -y" * (verb == "uninstall")
+
+    def installed(self, name: str) -> Version | None:
+        """Return an installed distribution's release, or None if it is missing or its version can't be read."""
+        package = self.packages.get(name)
+        if package is None:
+            return None
+        return release(package.version)
+
+    def settled(self, name: str) -> Version | None:
+        """Return the release that the job will surely get: None also where a wrapper may install another."""
+        if self.may_change:
+            return None
+        return self.installed(name)
 
     def version(self, name: str) -> tuple[int, ...] | None:
         """An installed distribution's version, as in (4, 46, 3)."""
