@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from preflight.core.edits import Edit
 from preflight.core.findings import Finding, flagged, passed, skipped, unknown
 from preflight.core.plugins import check
 from preflight.core.text import count, quote, size
@@ -10,6 +11,7 @@ from preflight.facts.job import Job
 from preflight.facts.script import Script
 from preflight.facts.training import Training
 from preflight.facts.workload import Workload
+from preflight.job.edits import lines_for
 
 from ._checkpoints import Sizes, number_written, sizes_of
 
@@ -110,7 +112,7 @@ def _fix(sizes: Sizes, training: Training, room: int) -> str:
 
 
 def _spell(training: Training, field: str, value: object) -> str:
-    return training.spellings.get(field, f"--{field} {{}}").replace("{}", str(value))
+    return lines_for([Edit(field, value)], None, training)[0].text
 
 
 def _sharded(training: Training) -> bool:

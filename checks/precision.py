@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from preflight.core.edits import Edit, Fix
 from preflight.core.findings import Finding, flagged, passed, unknown, warned
 from preflight.core.plugins import check
 from preflight.core.text import dotted
@@ -133,12 +134,10 @@ def settings_agree(job: Job, training: Training, python: PythonEnv | None, model
         )
     scaled = training.precision == "fp16" and not training.pure and training.strategy == "ddp" and training.uses_trainer
     if plain and scaled and weights == "fp16" and training.tuning == "full" and training.certain("tuning"):
-        spelling = training.spellings.get("weights_dtype", "--dtype {}")
-        value = "float32" if spelling.startswith("--") else '"float32"'
         yield warned(
             "fp16 mixed precision needs fp32 weights, not fp16",
             cause='The model loads in fp16, so the first step would stop with "Attempting to unscale FP16 gradients".',
-            fix=f"Load it in fp32, or train in bf16:\n  {spelling.format(value)}",
+            fix=["Load it in fp32, or train in bf16:", Edit("weights_dtype", "fp32")],
         )
 
 
@@ -157,7 +156,6 @@ def _fp16(training: Training) -> str:
     return f"fp16 for bf16  # {source.where}" if source and source.kind == "script" else "--fp16 True --bf16 False"
 
 
-def _other_attention(training: Training, python: PythonEnv | None) -> str:
-    spelling = training.spellings.get("attention", "--attn_implementation {}")
+def _other_attention(training: Training, python: PythonEnv | None) -> Fix:
     value = "sdpa" if ((python and python.version("torch")) or (2, 1, 1)) >= (2, 1, 1) else "eager"
-    return f"Use torch's own attention:\n  {spelling.format(repr(value) if '={}' in spelling else value)}"
+    return ["Use torch's own attention:", Edit("attention", value)]

@@ -127,7 +127,16 @@ class Inspection:
         return secrets
 
     def _judge(self, checks: list[Check[...]]) -> list[Finding]:
-        return self.engine.judge(checks, also=(Job, Training, Host))
+        findings = self.engine.judge(checks, also=(Job, Training, Host))
+        return [self._with_edits_written(finding) for finding in findings]
+
+    def _with_edits_written(self, finding: Finding) -> Finding:
+        if not finding.steps:
+            return finding
+        from preflight.job.edits import write_fix
+
+        known = self.engine.known
+        return write_fix(finding, known(Job), known(Training), described=not self.command.words)
 
     def circumstances(self) -> Circumstances:
         """Collect what the rules of the verdict weigh findings against."""

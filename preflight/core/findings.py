@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Literal, get_args
 
+from preflight.core.edits import AnyEdit, Fix, Line, plain_text
+
 Fault = Literal["node", "environment", "job"]
 """Whose problem it is: an admin's; the container's, packages' or another job's; or the command's."""
 
@@ -55,6 +57,19 @@ class Finding:
     transient: bool = False  # may clear by itself, so --wait retries
     notes: tuple[str, ...] = ()  # assumptions, shown by --verbose
     trial: Trial | None = None
+    steps: tuple[str | AnyEdit, ...] = ()  # the prose and edits that `fix` is written from, if it was given so
+    lines: tuple[tuple[Line, ...], ...] = ()  # the edits as this job says them, a tuple for each choice offered
+
+    @property
+    def edits(self) -> tuple[AnyEdit, ...]:
+        return tuple(step for step in self.steps if not isinstance(step, str))
+
+
+def _fix_fields(fix: Fix) -> dict[str, Any]:
+    """The fields of a finding that hold this fix."""
+    if isinstance(fix, list | tuple):
+        return {"fix": plain_text(fix), "steps": tuple(fix)}
+    return {"fix": fix}
 
 
 def flaw_of(finding: object) -> str | None:
@@ -76,24 +91,24 @@ def passed(summary: str, **details: Any) -> Finding:
     return Finding(status=Status.PASS, summary=summary, **details)
 
 
-def warned(summary: str, *, fix: str, fault: Fault = "job", **details: Any) -> Finding:
+def warned(summary: str, *, fix: Fix, fault: Fault = "job", **details: Any) -> Finding:
     """A named, plausible risk."""
-    return Finding(status=Status.WARN, summary=summary, fix=fix, fault=fault, **details)
+    return Finding(status=Status.WARN, summary=summary, fault=fault, **_fix_fields(fix), **details)
 
 
-def failed(summary: str, *, fix: str, fault: Fault = "job", **details: Any) -> Finding:
+def failed(summary: str, *, fix: Fix, fault: Fault = "job", **details: Any) -> Finding:
     """The job cannot work, on the most favourable reading."""
-    return Finding(status=Status.FAIL, summary=summary, fix=fix, fault=fault, **details)
+    return Finding(status=Status.FAIL, summary=summary, fault=fault, **_fix_fields(fix), **details)
 
 
-def flagged(summary: str, *, certain: bool, fix: str, **details: Any) -> Finding:
+def flagged(summary: str, *, certain: bool, fix: Fix, **details: Any) -> Finding:
     """A failure if `certain`, else a warning."""
     return (failed if certain else warned)(summary, fix=fix, **details)
 
 
-def unknown(summary: str, **details: Any) -> Finding:
+def unknown(summary: str, *, fix: Fix = "", **details: Any) -> Finding:
     """Not seen. `fix` names the flag that would settle it, as in "pass --model"."""
-    return Finding(status=Status.UNKNOWN, summary=summary, **details)
+    return Finding(status=Status.UNKNOWN, summary=summary, **_fix_fields(fix), **details)
 
 
 def unless_rehearsed(finding: Finding, *, between_nodes: bool = False) -> Finding:

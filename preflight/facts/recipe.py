@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from preflight.facts.command import Problem
-from preflight.facts.training import Source
+from preflight.facts.training import Dialect, Source
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,5 +16,5 @@ class Recipe:
     arguments: Mapping[str, Any] = field(default_factory=dict)  # under the Trainer's names, as "bf16" and "deepspeed"
     values: Mapping[str, Any] = field(default_factory=dict)  # by field of `Training`; these overrule `arguments`
     sources: Mapping[str, Source] = field(default_factory=dict)  # for the keys of both
-    spellings: Mapping[str, str] = field(default_factory=dict)  # as `Training.spellings`
+    dialect: Dialect = field(default_factory=Dialect)
     problems: tuple[Problem, ...] = ()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from preflight.core.edits import Spelling
 from preflight.facts.training import Setting
 
 
@@ -88,7 +89,7 @@ class Script:
     uses_accelerate: bool = False  # by itself or through a Trainer
     arguments: Mapping[str, Setting] = field(default_factory=dict)  # what the Trainer gets, under its names
     arguments_complete: bool = False  # what is not in `arguments` keeps the library's default
-    argument_spelling: str | None = None  # how to add one: a template of {name}, itself a template of the value
+    argument_spelling: Spelling | None = None  # the pattern for adding one
     values: Mapping[str, Setting] = field(default_factory=dict)  # by field of `Training`
     model_changer: str | None = None  # where code that was not followed gets the model before it trains
     deepspeed: Setting | None = None  # the config that it hands to deepspeed.initialize

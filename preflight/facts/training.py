@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from preflight.core.edits import Line, Spelling
 from preflight.facts.command import Problem
 
 Dtype = Literal["fp32", "fp16", "bf16"]
@@ -25,7 +26,7 @@ class Setting(NamedTuple):
 
     value: Any
     source: Source
-    spelling: str | None = None  # how to set it otherwise, as in "--max_length {}"
+    spelling: Spelling | None = None  # how to give it another value
 
     @property
     def certain(self) -> bool:
@@ -82,6 +83,19 @@ class DeepSpeed:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Dialect:
+    """How a job would say what it doesn't say yet. What it does say has its spelling in its `Setting`."""
+
+    framework: str = ""  # whose code runs the job, if not the user's
+    script_read: bool = False
+    fields: Mapping[str, Spelling] = field(default_factory=dict)  # by field of `Training`
+    trainer: Spelling | None = None  # the pattern for any of the Trainer's arguments
+    accelerate: Spelling | None = None  # the pattern for accelerate's flags, where a framework hands them on
+    presets: Mapping[tuple[str, Any], tuple[Line, ...]] = field(default_factory=dict)  # by setting and value
+    dtype_keyword: str = "dtype"  # from_pretrained's, in the installed transformers
+
+
+@dataclass(frozen=True, kw_only=True)
 class Training:
     """A field with no entry in `sources` is a guess, and only what is certain can cause a failure."""
 
@@ -128,7 +142,9 @@ class Training:
     argument_sources: Mapping[str, Source] = field(default_factory=dict, repr=False)
     arguments_complete: bool = False  # what is not in `arguments` keeps the Trainer's default
     argument_defaults: Mapping[str, Setting] = field(default_factory=dict, repr=False)
-    spellings: Mapping[str, str] = field(default_factory=dict)  # how this job sets a field: "micro_batch_size: {}"
+    given: Mapping[str, Setting] = field(default_factory=dict, repr=False)  # the records of `arguments`
+    settings: Mapping[str, Setting] = field(default_factory=dict, repr=False)  # the records of the fields above
+    dialect: Dialect = field(default_factory=Dialect, repr=False)
     sources: Mapping[str, Source] = field(default_factory=dict)
     problems: tuple[Problem, ...] = ()
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from preflight.core.edits import Spelling
 from preflight.core.plugins import Unavailable
 from preflight.facts.request import Environ
 from preflight.facts.training import Arguments, Setting, Source
@@ -29,7 +30,7 @@ def read_arguments(line: Sequence[str], environ: Environ) -> Arguments:
             words[name] += (word,)
     flags = {
         name: Setting(
-            _value_of(name, values), Source("flag", typed[name]), literally(typed[name]) + " {}" * bool(values)
+            _value_of(name, values), Source("flag", typed[name]), Spelling("flag" if values else "switch", typed[name])
         )
         for name, values in words.items()
     }
@@ -44,15 +45,15 @@ def is_flag(word: str) -> bool:
     return bool(re.fullmatch(r"--?[A-Za-z_][^ =]*(=.*)?", word, re.DOTALL))
 
 
-def literally(text: str) -> str:
-    """Text that stays as it is in a spelling, which is a template."""
-    return text.replace("{", "{{").replace("}", "}}")
+def file_key(name: str, file: str) -> Spelling:
+    """The spelling of a key in a YAML or JSON file."""
+    return Spelling("json key" if file.endswith(".json") else "yaml key", name, file)
 
 
 def file_settings(arguments: Arguments) -> dict[str, Setting]:
     source = Source("file", arguments.file or "")
     return {
-        name: Setting(number_or_text(value), source, literally(name) + ": {}  # in " + literally(source.where))
+        name: Setting(number_or_text(value), source, file_key(name, source.where))
         for name, value in (arguments.document or {}).items()
         if isinstance(name, str)
     }

@@ -103,6 +103,15 @@ NAMES: dict[str, tuple[Callable[[Any], Any], str]] = {
     "save_total_limit": (positive, "save_total_limit"),
     "report_to": (trackers, "report_to"),
 }
+TRAINER_NAMES = {
+    "micro_batch": "per_device_train_batch_size",
+    "eval_batch": "per_device_eval_batch_size",
+    "gradient_accumulation": "gradient_accumulation_steps",
+    "loader_workers": "dataloader_num_workers",
+    "optimizer": "optim",
+    **{name: name for name in ("gradient_checkpointing", "output_dir", "save_only_model", "save_total_limit")},
+    "report_to": "report_to",
+}
 LENGTH_HALVES = ("source_max_len max_source_length", "target_max_len max_target_length")
 DATA = "train_file validation_file test_file data_path eval_data_path train_data_path data_file data_files train_data"
 DATA_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".parquet", ".arrow", ".gz", ".zst")

@@ -8,6 +8,7 @@ from preflight.core.text import quote
 from preflight.facts.job import Job
 from preflight.facts.training import Source
 from preflight.facts.workload import Workload
+from preflight.job.training.writer import Writer
 
 
 class Plan(NamedTuple):
@@ -31,15 +32,13 @@ class Plan(NamedTuple):
 
     def spelled(self, field: str, value: object) -> str:
         """How this job sets a field of `Training`; empty where that is not known."""
-        template = self.workload.training.spellings.get(field, "")
-        in_python = "=" in template and not template.startswith("-")
-        return template.format(repr(value) if in_python else quote(value))
+        spelling = Writer(self.job, self.workload.training).spelling(field)
+        return spelling.line(value).text if spelling else ""
 
     def argument(self, name: str, value: str) -> str:
         """How this job sets one of the Trainer's arguments; empty where it has no Trainer."""
-        usual, trainer = "gradient_accumulation_steps", self.workload.training.uses_trainer and not self.job.framework
-        line = self.spelled("gradient_accumulation", value)
-        return line.replace(usual, name, 1) if trainer and usual in line and not line.startswith('"') else ""
+        line = Writer(self.job, self.workload.training).argument(name, value)
+        return line.text if line else ""
 
     def accelerate(self, setting: str, value: str) -> str:
         """How this job gives accelerate a setting; empty where another launcher starts it."""

@@ -13,6 +13,7 @@ from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.rehearsal import Attempt, Rank, Rehearsal
 from preflight.facts.script import Script
 from preflight.facts.training import Training
+from preflight.job.edits import write_fix
 from preflight.verdict import Circumstances, settle
 
 JOB = Job(launcher=Launcher(name="torchrun"), nproc_per_node=4)
@@ -51,6 +52,7 @@ def judge(check, *changes, spot=False):
     usual += [python, Torch(version="2.5.1", folder=Path("torch"), cuda=(12, 4)), CudaDriver(version=(12, 4), error=0)]
     facts = {type(fact): fact for fact in (*usual, *changes)} | ({Job: None, Training: None} if spot else {})
     findings = check(**{need.name: facts.get(need.fact) for need in check.needs})
+    findings = [write_fix(finding, facts[Job], facts[Training]) for finding in findings]
     return settle(findings, Circumstances(rehearsal=facts.get(Rehearsal)))
 
 

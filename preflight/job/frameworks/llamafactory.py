@@ -88,7 +88,7 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
         settings.read_file(arguments[0], unique_keys=(context.version("llamafactory") or ()) >= LOADS_WITH_OMEGACONF)
         settings.read_overrides(arguments[1:])
         settings.resolve()
-        made.flag = "{key}={{}}"
+        made.form = "override"
         made.problems += _override_problems(arguments, job, context)
     elif arguments and not arguments[0].startswith("-") and job.framework and "--model_name_or_path" not in arguments:
         cause = "LLaMA-Factory takes a first word for a file only by that ending."
@@ -117,12 +117,14 @@ def _read_trainer(made: Translation, job: Job) -> None:
     made.tune(method, "finetuning_type", vocabulary.positive(settings.get("quantization_bit")))
     made.spell("tuning", "finetuning_type")
     made.spell("quantization_bits", "quantization_bit")
+    made.offer("tuning", "lora", {"finetuning_type": "lora"})
+    made.offer("tuning", "qlora", {"finetuning_type": "lora", "quantization_bit": 4})
     made.put("attention", ATTENTION.get(settings.word("flash_attn")), "flash_attn")
     made.spell("attention", "flash_attn")
     made.put(
         "gradient_checkpointing", not settings.on("disable_gradient_checkpointing"), "disable_gradient_checkpointing"
     )
-    made.spell("gradient_checkpointing", "disable_gradient_checkpointing", "false")
+    made.spell("gradient_checkpointing", "disable_gradient_checkpointing", words=((True, False), (False, True)))
     made.hand_on("pure_bf16", settings.get("pure_bf16"), "pure_bf16")
     made.hand_on("hf_hub_token", settings.get("hf_hub_token"), "hf_hub_token")
     half = "bf16" if settings.on("bf16 pure_bf16") else "fp16" if settings.on("fp16") else "auto"

@@ -37,7 +37,7 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
         fields | ({} if task == "sft" else {"seq_len": (fields["seq_len"][0], 512 if task in ("dpo", "rm") else None)})
     )
     for field in SWITCHES:
-        made.spell(field, fields[field][0], "")
+        made.spell(field, fields[field][0], form="switch")
     made.put("objective", OBJECTIVES.get(task, "other"))
     made.put("attention", "flash" if settings.on("flash_attn") else None, "flash_attn")
     made.put("model_hub", "ModelScope" if settings.on("use_ms") else None, "use_ms")

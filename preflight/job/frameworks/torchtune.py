@@ -68,7 +68,7 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
     at = arguments.index("--config")
     config = arguments[at + 1]
     settings = _read(config, arguments[:at] + arguments[at + 2 :], context)
-    made = Translation(NAME, settings, flag="{key}={{}}")
+    made = Translation(NAME, settings, form="override")
     made.take(FIELDS)
     made.put("objective", next((OBJECTIVES[word] for word in task.split("_") if word in OBJECTIVES), "sft"))
     precision = vocabulary.dtype(settings.get("dtype", "bf16" if settings.partial else None))

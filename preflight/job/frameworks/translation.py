@@ -2,17 +2,19 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
+from preflight.core.edits import Form, Line, Spelling
 from preflight.core.plugins import Unavailable
 from preflight.facts.command import Problem
 from preflight.facts.job import Job
 from preflight.facts.recipe import Recipe
-from preflight.facts.training import DeepSpeed, Source
+from preflight.facts.training import DeepSpeed, Dialect, Source
 from preflight.job import vocabulary
-from preflight.job.arguments import literally
+from preflight.job.arguments import file_key
 from preflight.job.frameworks.settings import Settings
-from preflight.job.training.fields import TRAINER_NAMES
+from preflight.job.vocabulary import TRAINER_NAMES
 from preflight.system.files import BadFile, read_json
 
 # The Trainer's own arguments. Only these are handed on, since a framework's `model_name` or `dataset` is its own.
@@ -25,13 +27,15 @@ TRAINER_ARGUMENTS = (
 
 
 class Translation:
-    def __init__(self, framework: str, settings: Settings, flag: str = "--{key} {{}}") -> None:
-        """`flag` is how the command line sets a key, for a job that has no file."""
-        self.framework, self.settings, self.flag = framework, settings, flag
+    def __init__(self, framework: str, settings: Settings, form: Form = "flag") -> None:
+        """`form` is how the command line sets a key, for a job that has no file."""
+        self.framework, self.settings, self.form = framework, settings, form
         self.arguments: dict[str, Any] = {}
         self.values: dict[str, Any] = {}
         self.sources: dict[str, Source] = {}
-        self.spellings: dict[str, str] = {}
+        self.spellings: dict[str, Spelling] = {}
+        self.presets: dict[tuple[str, Any], tuple[Line, ...]] = {}
+        self.trainer: Spelling | None = None
         self.problems: list[Problem] = []
 
     def take(self, table: Mapping[str, tuple[str, Any]]) -> None:
@@ -62,6 +66,7 @@ class Translation:
             self.hand_on(name, self.settings.get(name, defaults.get(name)), name)
         for field, name in TRAINER_NAMES.items():
             self.spell(field, name)
+        self.trainer = file_key("", self.settings.file) if self.settings.file else Spelling(self.form)
 
     def source(self, keys: str) -> Source:
         key = self.settings.find(keys)
@@ -72,16 +77,22 @@ class Translation:
     def guess(self) -> Source:
         return Source("guess", self.framework)
 
-    def spell(self, field: str, keys: str, value: str = "{}") -> None:
-        """How to set a field: where it is set now, else in the file, else on the command line."""
+    def spell(self, field: str, keys: str, **changes: Any) -> None:
+        """Note how to set a field. `changes` are fields of `Spelling`."""
+        self.spellings[field] = replace(self.spelling(keys), **changes)
+
+    def spelling(self, keys: str) -> Spelling:
+        """How to set one of these keys: where it is set now, else in the file, else on the command line."""
         key, source = self.settings.find(keys) or keys.split()[0], self.source(keys)
         if source.kind == "flag":
-            spelling = literally(source.where) + ("{}" if source.where.endswith("=") else " {}")
-        elif self.settings.file and "." not in key:
-            spelling = f"{key}: {{}}  # in {literally(self.settings.file)}"
-        else:
-            spelling = self.flag.format(key=key)
-        self.spellings[field] = spelling.replace("{}", value, 1).rstrip()
+            return Spelling("override" if source.where.endswith("=") else "flag", source.where.removesuffix("="))
+        if self.settings.file and "." not in key:
+            return file_key(key, self.settings.file)
+        return Spelling(self.form).named(key)
+
+    def offer(self, setting: str, value: Any, keys: Mapping[str, Any]) -> None:
+        """Note the keys that give a setting this very value."""
+        self.presets[setting, value] = tuple(self.spelling(key).line(word) for key, word in keys.items())
 
     def tune(self, method: str, keys: str, bits: int | None = None) -> None:
         """A method that is neither full nor LoRA gets the nearer of the two, and is noted as not modelled."""
@@ -111,6 +122,8 @@ class Translation:
             arguments=self.arguments,
             values=self.values,
             sources=self.sources,
-            spellings=self.spellings,
+            dialect=Dialect(
+                framework=self.framework, fields=self.spellings, trainer=self.trainer, presets=self.presets
+            ),
             problems=tuple(self.problems),
         )

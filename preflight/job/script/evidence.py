@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from preflight.core.edits import Spelling
 from preflight.facts.training import Setting, Source
-from preflight.job.arguments import literally
 from preflight.job.script import values
 from preflight.job.script.flow import Call
 from preflight.job.script.parsers import is_arguments
@@ -22,7 +22,7 @@ class Evidence:
         self.values: dict[str, Setting] = {}  # this and the next four are as in `Script`
         self.arguments: dict[str, Setting] = {}
         self.complete = False
-        self.spelling: str | None = None
+        self.spelling: Spelling | None = None
         self.model_changer: str | None = None
 
     def named(self, names: str) -> list[Call]:
@@ -49,7 +49,7 @@ def setting(value: Any, call: Call, read: Read = None, key: str = "") -> Setting
     chosen = next((option for option in known if option is not None), None)
     origin = getattr(chosen, "origin", None)
     source = origin.source if origin else Source("script", call.where)
-    spelling = origin.spelling if origin else f"{key}={{}}  # {literally(call.where)}" if key else None
+    spelling = origin.spelling if origin else Spelling("keyword", key, call.where) if key else None
     result = values.plain(chosen) if chosen is None or read is None else read(values.plain(chosen))
     sure = call.reach.certain and len(known) == len(options(value)) == 1 and (result is None) == (chosen is None)
     return Setting(result, source, spelling).guessed(not sure)

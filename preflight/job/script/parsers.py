@@ -3,10 +3,11 @@
 import ast
 from typing import Any
 
+from preflight.core.edits import Spelling
 from preflight.facts.script import Parser
 from preflight.facts.training import Arguments, Setting, Source
 from preflight.job import vocabulary
-from preflight.job.arguments import file_settings, literally, truth
+from preflight.job.arguments import file_settings, truth
 from preflight.job.script import values
 from preflight.job.script.flow import Call
 from preflight.job.script.imports import Imports
@@ -186,7 +187,7 @@ class Parsers:
         return self._kept(name, default, flag, option.where)
 
     def _kept(self, name: str, default: Any, flag: str, where: str) -> Any:
-        origin = Setting(default if values.scalar(default) else None, Source("script", where), literally(flag) + " {}")
+        origin = Setting(default if values.scalar(default) else None, Source("script", where), Spelling("flag", flag))
         self.defaults[name] = origin
         return tagged(default, origin)
 

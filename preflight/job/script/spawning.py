@@ -41,7 +41,7 @@ def find_spawn(evidence: Evidence) -> Spawn | None:
     if ranks == 1:
         return None
     spelling = ranks.origin.spelling if isinstance(ranks, Number) else None
-    return Spawn(where=call.where, ranks=int(ranks), spelling=spelling or "")
+    return Spawn(where=call.where, ranks=int(ranks), spelling=spelling.name + " {}" if spelling else "")
 
 
 def _starts_ranks(evidence: Evidence, call: Call) -> bool:

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from preflight.core.edits import Spelling
 from preflight.facts.training import Fsdp, Setting, Source
 from preflight.job import vocabulary
-from preflight.job.arguments import file_settings, literally
+from preflight.job.arguments import file_key, file_settings
 from preflight.job.script.evidence import Evidence, setting
 from preflight.job.script.flow import Call
 from preflight.job.script.parsers import is_arguments
@@ -60,9 +61,9 @@ def _read_arguments(evidence: Evidence, trainer: Call, made: Thing, sure: bool) 
     origin.reach = origin.reach._replace(certain=origin.reach.certain or sure)
     typed = file_settings(arguments) if evidence.reader.parsers.opens_config else {}
     evidence.complete = sure and MORE not in made.attrs
-    evidence.spelling = "--{name} {}" if made.parsed else "{name}={}  # " + literally(origin.where)
+    evidence.spelling = Spelling("flag") if made.parsed else Spelling("keyword", where=origin.where)
     if made.parsed and typed and "config" not in arguments.flags:
-        evidence.spelling = "{name}: {}  # in " + literally(arguments.file or "")
+        evidence.spelling = file_key("", arguments.file or "")
     typed |= arguments.flags
     of_old_trl = {name: trainer.keywords[name] for name in ("max_seq_length", "packing") if name in trainer.keywords}
     positional = {"output_dir": origin.args[0]} if origin.result is made and origin.args else {}
@@ -162,7 +163,7 @@ def _cut_at_block_size(evidence: Evidence) -> Call | None:
         holders = [call.keywords, *(thing.attrs for thing in call.handed() if is_arguments(thing))]
         limits = [holder.get(name) for holder in holders for name in ("max_length", "max_seq_length")]
         origins = [limit.origin for limit in limits if isinstance(limit, Number)]
-        if any("block_size" in (origin.spelling or "").replace("-", "_") for origin in origins):
+        if any(origin.spelling and "block_size" in origin.spelling.name.replace("-", "_") for origin in origins):
             return call
     return None
 

@@ -48,14 +48,15 @@ def read_training(
     _override(draft, options.job_defaults, only_gaps=True)
     _override(draft, options.job, only_gaps=False)
     fields.settle(draft)
-    spellings = {name: each.spelling for name, each in draft.values.items() if each.spelling}
     return dataclasses.replace(
         Training(**{name: each.value for name, each in draft.values.items() if each.value is not None}),
         arguments={name: each.value for name, each in draft.given.items()},
         argument_sources={name: each.source for name, each in draft.given.items()},
         arguments_complete=draft.complete,
         argument_defaults={name: each for name, each in fields.defaults(draft).items() if each.certain},
-        spellings={**fields.usual_spellings(draft), **spellings, **(recipe.spellings if recipe else {})},
+        given=draft.given,
+        settings=draft.values,
+        dialect=recipe.dialect if recipe else fields.dialect(draft),
         sources={name: each.source for name, each in draft.values.items()},
         problems=tuple(draft.problems),
     )

@@ -11,12 +11,13 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from preflight.core.edits import Spelling
 from preflight.core.plugins import Unavailable
 from preflight.core.text import KiB, quote, shorten
 from preflight.facts.command import Problem
 from preflight.facts.training import DeepSpeed, Setting, Source
 from preflight.job import vocabulary
-from preflight.job.arguments import literally, number_or_text, truth
+from preflight.job.arguments import number_or_text, truth
 from preflight.job.training.draft import Draft
 from preflight.system.files import BadFile, read_json, read_text
 
@@ -46,9 +47,6 @@ def read(draft: Draft) -> None:
         given = Setting(None, Source("file", given.value))
     draft.set("deepspeed", given, used)
     draft.set("strategy", given, strategy)
-    if path:
-        spelling = '"stage": {}  # in ' + literally(path.name)
-        draft.values["deepspeed"] = draft.values["deepspeed"]._replace(spelling=spelling)
     if draft.script and draft.script.edits_deepspeed:
         draft.values["deepspeed"] = draft.values["deepspeed"].guessed()
     _take_fields(draft, given, used)
@@ -135,7 +133,8 @@ def _take_fields(draft: Draft, given: Setting, used: DeepSpeed) -> None:
         size = vocabulary.positive(used.config.get(key))
         unset = field not in draft.values or draft.values[field].source.kind == "default"
         if size and unset:  # a loader of the script's own may well use another size
-            draft.values[field] = Setting(size, given.source, f'"{key}": {{}}').guessed(field == "micro_batch")
+            spelling = Spelling("json key", key, used.path.name, str(used.path)) if used.path else None
+            draft.values[field] = Setting(size, given.source, spelling).guessed(field == "micro_batch")
     if (vocabulary.positive(used.get("tensor_parallel.autotp_size")) or 1) > 1:
         draft.set("unmodelled", given, (*(draft.value("unmodelled") or ()), "tensor parallelism"))
     if (vocabulary.positive(used.get("sequence_parallel_size")) or 1) > 1:

@@ -2,10 +2,11 @@
 
 import os
 
-from preflight.facts.training import Setting, Source
+from preflight.facts.training import Dialect, Setting, Source
 from preflight.job import vocabulary as words
 from preflight.job.training.draft import Draft
 from preflight.job.vocabulary import first, switched_on
+from preflight.knowledge import versions
 
 VAGUE_MODEL_FLAGS = ("model", "model_name", "model_path", "model_dir")  # may be "resnet50", or an output
 PARALLELISM = {
@@ -15,15 +16,6 @@ PARALLELISM = {
 }
 TURNED_ON_BY_EITHER = ("gradient_checkpointing", "fused_loss")  # by the Trainer's argument, or by a call
 DECIDED_BY_THE_SCRIPT = ("micro_batch", "optimizer")  # its own loader or optimizer need not obey the flag
-TRAINER_NAMES = {
-    "micro_batch": "per_device_train_batch_size",
-    "eval_batch": "per_device_eval_batch_size",
-    "gradient_accumulation": "gradient_accumulation_steps",
-    "loader_workers": "dataloader_num_workers",
-    "optimizer": "optim",
-    **{name: name for name in ("gradient_checkpointing", "output_dir", "save_only_model", "save_total_limit")},
-    "report_to": "report_to",
-}
 
 
 def read(draft: Draft) -> None:
@@ -217,11 +209,13 @@ def _surely_unsharded(draft: Draft) -> bool:
     return seen and not switched and all(each.certain and not each.value for each in asked)
 
 
-def usual_spellings(draft: Draft) -> dict[str, str]:
-    """How this job would set the Trainer's arguments that it leaves alone."""
-    template = draft.script and draft.script.argument_spelling
-    if not template:
-        return {}
-    liger = (draft.version("transformers") or (5,)) >= (4, 45)
-    names = TRAINER_NAMES | ({"fused_loss": "use_liger_kernel"} if liger else {})
-    return {field: template.replace("{name}", name) for field, name in names.items()}
+def dialect(draft: Draft) -> Dialect:
+    """How a script's job would set what it leaves alone."""
+    pattern = draft.script.argument_spelling if draft.script else None
+    has_liger = versions.TRAINER_HAS_LIGER.holds_for(draft.python)
+    return Dialect(
+        script_read=draft.script is not None,
+        fields={"fused_loss": pattern.named("use_liger_kernel")} if pattern and has_liger else {},
+        trainer=pattern,
+        dtype_keyword="dtype" if versions.DTYPE_IS_THE_KEYWORD.holds_for(draft.python) else "torch_dtype",
+    )

@@ -14,10 +14,10 @@ from preflight.facts.training import DeepSpeed, Fsdp, Setting, Source
 from preflight_checks.checkpoint_save.memory import save_fits, save_fits_on_gpus
 from preflight_checks.gpu_memory import free_memory, ranks_fit
 from preflight_checks.host_memory import node_fits
+from tests.support.edits import TRAINER_FLAGS
 from tests.support.workloads import workload, zero
 
-FLAGS = {"micro_batch": "--per_device_train_batch_size {}", "gradient_accumulation": "--gradient_accumulation_steps {}"}
-LORA = {"tuning": "lora", "gradient_checkpointing": True, "spellings": FLAGS}
+LORA = {"tuning": "lora", "gradient_checkpointing": True, "dialect": TRAINER_FLAGS}
 HOLDER = Process(pid=41, started=1, age=9, uid=0, user="ann", mine=True, command="python old.py")
 
 

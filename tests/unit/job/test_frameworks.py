@@ -20,6 +20,7 @@ from preflight.job.frameworks import read_framework_launch, read_recipe
 from preflight.job.frameworks.settings import Settings
 from preflight.job.launchers import read_launch
 from preflight.job.training import read_training
+from tests.support.edits import spelt
 from tests.support.running import ROOT
 
 FILES = {
@@ -240,7 +241,7 @@ def test_other_jobs_are_no_frameworks(folder, line):
     ],
 )
 def test_fixes_are_in_the_frameworks_words(folder, line, field, spelling):
-    assert read(line, folder).training.spellings[field].format(7) == spelling
+    assert spelt(read(line, folder).training, field, True if field == "gradient_checkpointing" else 7) == spelling
 
 
 def test_the_launchers_words_are_the_frameworks(folder):
@@ -269,7 +270,7 @@ def test_a_config_that_torchtune_ships_is_found(folder):
     (folder / "site/recipes/configs/llama3").mkdir(parents=True)
     (folder / "site/recipes/configs/llama3/8B_qlora.yaml").write_text(FILES["tune.yaml"])
     training = read(line, folder).training
-    assert (training.model, training.spellings["micro_batch"]) == ("/models/m", "batch_size={}")
+    assert (training.model, spelt(training, "micro_batch", 7)) == ("/models/m", "batch_size=7")
 
 
 def test_litgpt_finds_its_own_download(folder):
@@ -336,4 +337,4 @@ def test_any_line_is_read_refused_or_declared_unread(folder, start, words):
     except Unavailable:
         return
     assert got.job or got.problems
-    assert all(spelling.format(1) for spelling in (got.recipe.spellings.values() if got.recipe else ()))
+    assert all(spelling.line(1).text for spelling in (got.recipe.dialect.fields.values() if got.recipe else ()))

@@ -8,10 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from preflight.core.edits import Spelling
 from preflight.facts.job import AccelerateSettings
 from preflight.facts.recipe import Recipe
 from preflight.facts.request import Options
-from preflight.facts.training import Fsdp, Source
+from preflight.facts.training import Dialect, Fsdp, Source
+from tests.support.edits import spelt
 from tests.support.scripts import HEAD, LOAD, TRAIN, TRAINER, Project
 
 HIDDEN = "import house\nhouse.main()"
@@ -178,13 +180,14 @@ def test_precedence(project):
 
 def test_a_recipe_takes_the_place_of_flags(project):
     arguments = {"bf16": True, "per_device_train_batch_size": 2, "deepspeed": json.loads(ZERO3)}
-    recipe = Recipe(framework="f", arguments=arguments, values={"micro_batch": 4}, spellings={"micro_batch": "mb: {}"})
+    dialect = Dialect(fields={"micro_batch": Spelling("yaml key", "mb", "f.yaml")})
+    recipe = Recipe(framework="f", arguments=arguments, values={"micro_batch": 4}, dialect=dialect)
     read = project.read(TRAINER, line="--fp16", recipe=recipe).training
-    assert (read.precision, read.strategy, read.micro_batch, read.spellings["micro_batch"]) == (
+    assert (read.precision, read.strategy, read.micro_batch, spelt(read, "micro_batch", 7)) == (
         "bf16",
         "zero3",
         4,
-        "mb: {}",
+        "mb: 7  # in f.yaml",
     )
 
 
@@ -206,4 +209,4 @@ def test_odd_input_gives_a_well_formed_training(tmp_path_factory, document, word
     assert read.strategy in ("ddp", "fsdp", "zero1", "zero2", "zero3")
     assert (type(read.micro_batch), type(read.lora_rank)) == (int, int)
     assert read.micro_batch > 0
-    assert all(isinstance(spelling.format(1), str) for spelling in read.spellings.values())
+    assert all(each.spelling.line(1).text for each in read.settings.values() if each.spelling)

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from preflight.job.script import modules
+from tests.support.edits import spelt
 from tests.support.scripts import HEAD, LOAD, TRAIN, TRAINER, Project
 
 PEFT = "from peft import LoraConfig, get_peft_model\n"
@@ -114,8 +115,8 @@ def test_arguments_set_in_code_beat_flags_and_give_their_spelling(project):
     assert [project.seen(name) for name in ("micro_batch", "precision", "strategy", "output_dir")] == [
         (5, True), ("bf16", True), ("ddp", True), ("o", True),
     ]  # fmt: skip
-    assert project.training.spellings["micro_batch"] == "--bs {}"
-    assert project.training.spellings["gradient_accumulation"] == "gradient_accumulation_steps={}  # train.py:9"
+    assert spelt(project.training, "micro_batch", 7) == "--bs 7"
+    assert spelt(project.training, "gradient_accumulation", 7) == "gradient_accumulation_steps=7  # train.py:9"
 
 
 TRL = """
@@ -142,7 +143,7 @@ def test_trl_config_file_under_its_flags(tmp_path):
     project.read(TRL, line="--config c.yaml --lora_r 32")
     seen = [project.seen(name) for name in ("model", "tuning", "lora_rank", "seq_len")]
     assert seen == [("org/m", True), ("qlora", True), (32, True), (64, True)]
-    assert project.training.spellings["seq_len"] == "max_length: {}  # in c.yaml"
+    assert spelt(project.training, "seq_len", 7) == "max_length: 7  # in c.yaml"
 
 
 def test_a_yaml_that_the_script_loads_itself(project):

@@ -1,0 +1,94 @@
+"""Writes a change to the settings that `fsdp.py` reads, for whoever configures FSDP in this job."""
+
+from preflight.core.edits import Line
+from preflight.job.training.writer import ACCELERATE_LAUNCH, Writer
+
+LEAN_LOAD = {"cpu_ram_efficient_loading": True, "sync_module_states": True}
+LEAN_LOAD_FILE = "fsdp-lean.json"
+
+
+def write(writer: Writer, *, shard: bool, offload: str | None, lean_load: bool) -> list[Line]:
+    """The lines that shard fully with a unit per layer, set the offload, or let one rank load for all."""
+    training = writer.training
+    has_accelerate = bool(writer.job and writer.job.accelerate)
+    by_trainer = bool(training.arguments.get("fsdp"))
+    if has_accelerate and training.strategy == "fsdp" and not by_trainer:
+        lines = _in_accelerate(writer, shard, offload, lean_load)
+    elif ("strategy", "fsdp") in training.dialect.presets:
+        lines = _in_framework(writer, shard, offload, lean_load)
+    elif writer.argument_spelling("fsdp") and (by_trainer or training.strategy != "fsdp"):
+        lines = _in_trainer(writer, shard, offload, lean_load)
+    elif has_accelerate and not writer.framework:
+        lines = _start_in_accelerate(offload)
+    else:
+        lines = [None]
+    if all(lines):
+        return [line for line in lines if line]
+    return _in_prose(writer, shard, offload, lean_load)
+
+
+def _in_accelerate(writer: Writer, shard: bool, offload: str | None, lean_load: bool) -> list[Line | None]:
+    lines = []
+    if shard:
+        if writer.training.fsdp.version == 2:
+            lines.append(writer.accelerate("fsdp_reshard_after_forward", True))
+        else:
+            lines.append(writer.accelerate("fsdp_sharding_strategy", "FULL_SHARD"))
+        lines.append(writer.accelerate("fsdp_auto_wrap_policy", "TRANSFORMER_BASED_WRAP"))
+    if offload:
+        lines.append(writer.accelerate("fsdp_offload_params", offload != "none"))
+    if lean_load:
+        lines.append(writer.accelerate("fsdp_cpu_ram_efficient_loading", True))
+    return lines
+
+
+def _start_in_accelerate(offload: str | None) -> list[Line | None]:
+    """The launcher loads on one rank by default."""
+    flags: dict[str, object] = {"use_fsdp": True, "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
+    if offload == "all":
+        flags["fsdp_offload_params"] = "true"
+    return [ACCELERATE_LAUNCH.named(name).line(value) for name, value in flags.items()]
+
+
+def _in_framework(writer: Writer, shard: bool, offload: str | None, lean_load: bool) -> list[Line | None]:
+    wanted: list[tuple[str, object]] = []
+    if shard:
+        wanted.append(("strategy", "fsdp"))
+    if offload:
+        wanted.append(("fsdp_offload", offload != "none"))
+    if lean_load:
+        wanted.append(("cpu_ram_efficient_loading", True))
+    lines: list[Line | None] = []
+    for field, value in wanted:
+        preset = writer.preset(field, value)
+        lines += [None] if preset is None else preset
+    return lines
+
+
+def _in_trainer(writer: Writer, shard: bool, offload: str | None, lean_load: bool) -> list[Line | None]:
+    training = writer.training
+    lines = []
+    if shard or offload:
+        words = "full_shard auto_wrap"
+        if (offload or training.offload) == "all":
+            words += " offload"
+        lines.append(writer.argument("fsdp", words))
+    if not lean_load:
+        return lines
+    config = training.arguments.get("fsdp_config")
+    if not config:
+        return [*lines, Line("new file", LEAN_LOAD_FILE, LEAN_LOAD), writer.argument("fsdp_config", LEAN_LOAD_FILE)]
+    is_file = isinstance(config, str) and not config.startswith("{")
+    where = config if is_file else "fsdp_config"
+    return [*lines, *(Line("json key", key, value, where) for key, value in LEAN_LOAD.items())]
+
+
+def _in_prose(writer: Writer, shard: bool, offload: str | None, lean_load: bool) -> list[Line]:
+    actions = []
+    if shard:
+        actions.append("shard the model with FSDP")
+    if offload:
+        actions.append("turn FSDP's offload " + ("off" if offload == "none" else "on"))
+    if lean_load:
+        actions.append("load the model on one rank")
+    return [writer.in_own_way(action) for action in actions]
