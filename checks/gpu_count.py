@@ -124,7 +124,7 @@ def _compare(job: Job, ranks: int, gpus: Gpus, training: Training | None, script
     causes, fixes = [], []
     if visible:
         causes.append('The extra ranks would die of "invalid device ordinal" or "Duplicate GPU detected".')
-        if job.launcher.ranks:
+        if "nproc_per_node" in job.launcher.options:
             fixes.append(f"Start one rank per GPU:\n  {job.launcher.with_ranks(visible * _total(job))}")
     else:
         causes.append("The job would crash, or crawl on the CPU.")
@@ -173,7 +173,7 @@ def _flaw(wanted: str, visible: int) -> str:
 
 def _total(job: Job) -> int:
     """accelerate counts the ranks of all nodes."""
-    return job.nnodes if job.started_by == "accelerate" else 1
+    return job.nnodes if job.launcher.counts_all_nodes else 1
 
 
 def _notes(job: Job) -> tuple[str, ...]:

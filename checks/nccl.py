@@ -146,7 +146,7 @@ def rtx_40(
     knows = accelerate >= rtx40.ACCELERATE_KNOWS
     if not rtx40.among_several(gpus) or not uses_gpus(job, script):
         return
-    if knows and job.started_by == "accelerate":
+    if knows and job.launcher.sets_rtx40_switches:
         return
     if set(rtx40.SWITCHES) & set(settings.scripted):
         return

@@ -72,7 +72,7 @@ def _spot(port: Port, processes: Processes | None) -> Finding:
 def _taken(job: Job, port: Port, processes: Processes | None) -> Finding:
     holder, summary = port.holder, f"{port.number} is {_state(port)}"
     everywhere = ", the same on every node" if job.nnodes > 1 else ""
-    place = ", before the script's name" if job.launcher.port.startswith("--") and not job.framework else ""
+    place = ", before the script's name" if job.launcher.takes_flag("master_port") and not job.framework else ""
     move = f"Use a free port{everywhere}{place}:\n  {job.launcher.with_port(port.spare or 'PORT')}"
     if port.state == "forbidden":
         return failed(
@@ -109,7 +109,7 @@ def _taken(job: Job, port: Port, processes: Processes | None) -> Finding:
     if leftover and processes:
         who = f"{'A suspended' if leftover.suspended else 'An earlier'} run left it: {leftover.process.describe()}."
         move = f"End it:\n  {processes.clean_command([leftover])}\nOr u{move[1:]}"
-    if "MASTER_PORT" in job.env and job.launcher.port.startswith("--") and "master_port" not in job.sources:
+    if "MASTER_PORT" in job.env and job.launcher.takes_flag("master_port") and "master_port" not in job.sources:
         effect += f" {job.launcher.name} ignores the MASTER_PORT variable."
     return flagged(
         summary,

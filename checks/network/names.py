@@ -40,7 +40,7 @@ def master_is_reachable(job: Job, master: Master, name: OwnName | None, script: 
     again = "Give the first node's address, as the others reach it:\n  " + _master_flag(job)
     # torchrun's agent goes there before any script runs. Under the other launchers only the ranks do.
     ranks_may_go_elsewhere = may_set(script, "MASTER_ADDR") or bool(script and script.distributed is False)
-    needed = job.started_by == "torchrun" or not ranks_may_go_elsewhere
+    needed = job.launcher.meets_before_ranks or not ranks_may_go_elsewhere
     if lookup.failure == "not asked":
         yield unknown(f"the master {lookup.name} was not looked up", fix="drop --offline")
     elif lookup.failure and job.hosts and lookup.name in job.hosts:
@@ -110,13 +110,13 @@ def _local_address(job: Job, address: str) -> str:
 
 
 def _is_host(job: Job) -> str:
-    takes_flags = job.launcher.port.startswith("--")
+    takes_flags = job.launcher.takes_flag("master_port")
     return "--rdzv_conf=is_host=1" if takes_flags else "export PET_RDZV_CONF=is_host=1"
 
 
 def _master_flag(job: Job) -> str:
-    if job.started_by == "accelerate":
+    if job.launcher.counts_all_nodes:
         return "--main_process_ip ADDRESS"
-    if "rdzv_endpoint" in job.launcher.port:
+    if "rdzv_endpoint" in job.launcher.with_port(1):
         return f"--rdzv_endpoint=ADDRESS:{job.master_port}"
-    return "--master_addr=ADDRESS" if job.launcher.port.startswith("--") else "MASTER_ADDR=ADDRESS"
+    return "--master_addr=ADDRESS" if job.launcher.takes_flag("master_port") else "MASTER_ADDR=ADDRESS"

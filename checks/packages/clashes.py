@@ -37,7 +37,7 @@ def deepspeed_is_recent_enough(
     own = python and not python.may_change and python.version("deepspeed")
     if not job or not python or not own:
         return
-    for each in DROPPED if job.launcher.name == "deepspeed" or (training and training.deepspeed) else ():
+    for each in DROPPED if job.launcher.imports_deepspeed or (training and training.deepspeed) else ():
         other = python.version(each.package)
         if other and other >= each.since and own < each.mended:
             yield warned(  # people often patch that one line where it is installed

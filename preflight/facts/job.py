@@ -1,30 +1,79 @@
 """How the ranks start, with defaults resolved as that version of the launcher would."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from preflight.facts.command import Problem
 
 
+@dataclass(frozen=True)
+class LauncherOption:
+    """The flag or variable through which a launcher takes one setting."""
+
+    name: str  # "--nproc_per_node", or a variable such as "NPROC_PER_NODE"
+    joined: bool = False  # it is usually written --flag=value, not --flag value
+    switch: bool = False  # it takes no value
+    prefix: str = ""  # what stands before the value, as "localhost:" does in --include localhost:0,1
+    suffix: str = ""  # and after it, as the port does after an endpoint's host
+    needs: tuple[str, ...] = ()  # words that this command lacks, and that must stand before the flag
+    replaces: tuple[str, ...] = ()  # flags of this command that can't stay beside it
+    replaces_when_one: tuple[str, ...] = ()  # and those that can't where the value is 1
+
+    @property
+    def is_variable(self) -> bool:
+        return not self.name.startswith("-")
+
+
+VISIBLE_DEVICES = LauncherOption("CUDA_VISIBLE_DEVICES")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Launcher:
-    """A launcher's name, and its words for a change."""
+    """One launcher, as `job/launchers/descriptors.py` lists it. Ask it for a trait: its name is only for show."""
 
     name: str  # "torchrun", "deepspeed", "accelerate", "python", a framework's, or "unknown"
-    ranks: str = "--nproc-per-node {}"  # a template for the number of ranks on this node
-    port: str = "--master-port {}"
-    devices: str = "CUDA_VISIBLE_DEVICES={} ..."
+    # Its console scripts and its modules, each with the subcommand that launches, if it needs one.
+    commands: Mapping[str, str] = field(default_factory=dict)
+    modules: Mapping[str, str] = field(default_factory=dict)
+    reader: str = ""  # "module:function", imported only for a job that is this launcher's
+    package: str = ""  # what pip installs it with
+    # By setting: nproc_per_node, nnodes, master_port, master_addr, local_addr, is_host, devices, omit_local_rank.
+    options: Mapping[str, LauncherOption] = field(default_factory=dict)
+
+    known: bool = True  # its line was read
+    starts_ranks: bool = True  # as plain python doesn't
+    is_framework: bool = False  # the command is a framework's own, which brings its script with it
+    counts_all_nodes: bool = False  # its number of ranks is the total, not that of one node
+    meets_before_ranks: bool = False  # it goes to the master itself, before any script can name another
+    variables_are_known: bool = False  # it gives the ranks no variables but torch's usual ones
+    sets_rtx40_switches: bool = False  # it turns NCCL's peer-to-peer off where RTX 40 cards need that
+    imports_deepspeed: bool = False
+    python_variable: str = ""  # the variable that names the ranks' interpreter
+
+    def with_options(self, **options: LauncherOption) -> "Launcher":
+        """This launcher, with other ways to give these settings."""
+        return replace(self, options={**self.options, **options})
+
+    def takes_flag(self, setting: str) -> bool:
+        """Whether this setting is given by a flag, not by a variable or not at all."""
+        return setting in self.options and not self.options[setting].is_variable
+
+    def _line(self, setting: str, value: object) -> str:
+        option = self.options.get(setting)
+        if option is None:
+            return ""
+        return f"{option.name}{'=' if option.joined or option.is_variable else ' '}{option.prefix}{value}"
 
     def with_ranks(self, ranks: int) -> str:
-        return self.ranks.format(ranks)
+        return self._line("nproc_per_node", ranks)
 
     def with_port(self, port: int | str) -> str:
-        return self.port.format(port)
+        return self._line("master_port", port)
 
     def with_devices(self, indices: str) -> str:
-        return self.devices.format(indices)
+        return self._line("devices", indices) or f"CUDA_VISIBLE_DEVICES={indices} ..."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +104,7 @@ class Job:
 
     launcher: Launcher
     program: Program = Program()
+    after_flags: int | None = None  # how many arguments follow the launcher's own flags; None where not known
     nnodes: int = 1  # the most, for an elastic range
     min_nodes: int = 1
     nproc_per_node: int | None = 1  # None where it depends on GPUs that were not seen, or on an unknown launcher
@@ -79,14 +129,8 @@ class Job:
     env: Mapping[str, str] = field(default_factory=dict, repr=False)  # as the ranks will see it
     accelerate: AccelerateSettings | None = None
     framework: str | None = None  # such as "axolotl"
-    inner_launcher: str | None = None  # what a framework's command starts the ranks with, such as "torchrun"
     dies_of_hangup: bool = False  # torch's agent runs the ranks, and handles SIGHUP even under nohup
     sources: Mapping[str, str] = field(default_factory=dict)  # of each field, and of a $VARIABLE that a file sets
-
-    @property
-    def started_by(self) -> str:
-        """The launcher whose rules hold, also behind a framework's command."""
-        return self.inner_launcher or self.launcher.name
 
     @property
     def world_size(self) -> int | None:
@@ -95,7 +139,7 @@ class Job:
     @property
     def binds_a_fixed_port(self) -> bool:
         """True also where the port was not seen."""
-        return bool(self.master_port) or self.rendezvous == "unknown" or self.launcher.name == "unknown"
+        return bool(self.master_port) or self.rendezvous == "unknown" or not self.launcher.known
 
     @property
     def distributed(self) -> bool:

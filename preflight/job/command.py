@@ -7,10 +7,11 @@ from pathlib import Path
 
 from preflight.facts.command import Command, Runner
 from preflight.facts.request import Environ
+from preflight.job.launchers import MAIN_COMMANDS
+from preflight.job.launchers.python import PYTHON
 
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=", re.ASCII)
-PYTHON = re.compile(r"python[\d.]*t?$")
-LAUNCHERS = ("torchrun", "deepspeed", "accelerate")
+LAUNCHERS = MAIN_COMMANDS
 # By reader: its console scripts and the modules that are the same under `python -m`, then the subcommands that train.
 FRAMEWORKS = {
     "llamafactory": ("llamafactory-cli lmf llamafactory.cli", "train sft dpo rm"),
@@ -21,7 +22,6 @@ FRAMEWORKS = {
     "litgpt": ("litgpt", "finetune finetune_lora finetune_full finetune_adapter finetune_adapter_v2 pretrain"),
 }
 FRAMEWORK_COMMANDS = tuple(name for names, _ in FRAMEWORKS.values() for name in names.split())
-SHELLS = ("bash", "sh", "zsh", "dash", "ksh")
 ELSEWHERE = ("srun", "sbatch", "salloc", "qsub", "bsub", "ssh", "pdsh", "docker", "podman", "apptainer", "singularity",
              "enroot", "kubectl", "sudo")  # fmt: skip
 

@@ -84,7 +84,9 @@ def no_offload(plan: Plan) -> Plan | None:
 def more_gpus(plan: Plan, ranks: int, nodes: int) -> Plan:
     line = f"--nproc-per-node {ranks}" if plan.workload.described else plan.job.launcher.with_ranks(ranks)
     words = f"{ranks} GPUs" if nodes == 1 else f"{nodes} nodes of {ranks} GPUs"
-    takes_nnodes = plan.workload.described or plan.job.launcher.name == "torchrun"
+    takes_nnodes = plan.workload.described or (
+        "nnodes" in plan.job.launcher.options and not plan.job.launcher.counts_all_nodes
+    )
     lines = line * (ranks != plan.workload.ranks), f"--nnodes {nodes}" * (takes_nnodes and nodes != plan.workload.nodes)
     grown = plan.after(words, *lines)
     return grown._replace(workload=replace(grown.workload, ranks=ranks, nodes=nodes))

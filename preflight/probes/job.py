@@ -10,7 +10,7 @@ from preflight.facts.accelerators import other_accelerator
 from preflight.facts.command import Command, Executable
 from preflight.facts.gpus import Gpus
 from preflight.facts.host import Host
-from preflight.facts.job import Job, Launch, Launcher, ScriptFile, Spawn
+from preflight.facts.job import Job, Launch, LauncherOption, ScriptFile, Spawn
 from preflight.facts.network import Interfaces
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.request import Environ, Options
@@ -18,6 +18,7 @@ from preflight.job.arguments import truth
 from preflight.job.context import Context, Refused
 from preflight.job.frameworks import read_framework_launch
 from preflight.job.launchers import read_launch, unknown_job
+from preflight.job.launchers.descriptors import DESCRIBED
 
 OVERRIDES = ("nnodes", "nproc_per_node", "master_addr", "master_port")
 CPU_FLAGS = ("--use_cpu", "--use-cpu", "--no_cuda", "--no-cuda")
@@ -60,7 +61,7 @@ def launch(
 
 def _read(command: Command, options: Options, context: Context) -> Launch:
     if not command.words:
-        launcher = Launcher(name="unknown")
+        launcher = DESCRIBED
         return Launch(
             job=Job(launcher=launcher, nproc_per_node=context.visible_gpus() or None, env=context.environ.variables)
         )
@@ -81,7 +82,7 @@ def _asks_for_cpu(arguments: tuple[str, ...]) -> bool:
 
 
 def _with_options(job: Job, options: Options) -> Job:
-    unread = [name for name in OVERRIDES if job.launcher.name == "unknown" and name not in job.sources]
+    unread = [name for name in OVERRIDES if not job.launcher.known and name not in job.sources]
     defaults = {name: options.job_defaults[name] for name in unread if name in options.job_defaults}
     given = {name: options.job[name] for name in OVERRIDES if name in options.job}
     sources = dict.fromkeys(defaults, "settings") | {name: f"our --{name.replace('_', '-')}" for name in given}
@@ -103,7 +104,9 @@ def job(launch: Launch, spawn: Spawn | None) -> Job:
 
 
 def _with_spawn(job: Job, spawn: Spawn) -> Job:
-    job = replace(job, spawned_at=spawn.where, launcher=replace(job.launcher, ranks=spawn.spelling))
+    job = replace(job, spawned_at=spawn.where)
+    if spawn.spelling.startswith("--"):
+        job = replace(job, launcher=job.launcher.with_options(nproc_per_node=LauncherOption(spawn.spelling.split()[0])))
     if "nproc_per_node" in job.sources:  # our own option
         return job
     return replace(job, nproc_per_node=spawn.ranks, sources={**job.sources, "nproc_per_node": spawn.where})

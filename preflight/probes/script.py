@@ -40,7 +40,7 @@ def script(
 def spawn(launch: Launch, environ: Environ, deadline: Deadline, python: PythonEnv | None, gpus: Gpus | None) -> Spawn:
     """A first reading of the script, since `Job` depends on it and `Script` on `Job`."""
     job = launch.job
-    if job is None or job.launcher.name != "python" or job.per_task or job.framework or not job.program.script:
+    if job is None or job.launcher.starts_ranks or job.per_task or job.framework or not job.program.script:
         raise NotApplicable("no script is left to start the ranks")
     from preflight.job.arguments import read_arguments
     from preflight.job.script import read_spawn

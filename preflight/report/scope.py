@@ -31,4 +31,4 @@ def job_is_hidden(command: Command, job: Job | None, script: Script | None, trai
     if command.elsewhere or job is None:
         return True
     model_is_named = bool(training and training.model)
-    return job.launcher.name == "unknown" and not script and not model_is_named
+    return not job.launcher.known and not script and not model_is_named

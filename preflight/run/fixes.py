@@ -1,15 +1,14 @@
 """run --fix: changes that affect this launch alone, and can't alter its result."""
 
 import random
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 from preflight.core.findings import Finding, Status
-from preflight.facts.command import Command
 from preflight.facts.job import Job
 from preflight.facts.request import Options
 from preflight.inspection import Inspection, prepare
+from preflight.job.launchers.edits import apply, spell, with_variables
 from preflight.probes.port import SPARE_PORTS, bind_error
 from preflight.system import port_claim
 
@@ -50,7 +49,7 @@ def _own_port(inspection: Inspection, job: Job, troubles: list[Finding]) -> Chan
     reason = taken[0] if taken else f"another launch has claimed {job.master_port}"
     free = (port for port in random.sample(SPARE_PORTS, 100) if not bind_error(port))
     port = next(filter(port_claim.claim, free), None)
-    if not port or not (moved := _with_port(inspection.command, job, port)):
+    if not port or not (moved := apply(inspection.command, job, spell(job, {"master_port": port}))):
         return None
     again = prepare(moved, inspection.options)
     if _troubles(again):
@@ -67,36 +66,8 @@ def _right_variables(inspection: Inspection, job: Job, troubles: list[Finding]) 
     if finding is None:
         return None
     assignments = [f"{name}={value}" for name, value in finding.data["set"].items()]
-    changed = _with_variables(inspection.command, assignments)
+    command = inspection.command
+    changed = (*with_variables(command.words[: command.start], finding.data["set"]), *command.inner)
     if any(other.summary == finding.summary for other in _troubles(prepare(changed, inspection.options))):
         return None
     return changed, f"setting {' '.join(assignments)}, since {finding.summary}"
-
-
-def _with_variables(command: Command, assignments: list[str]) -> Words:
-    prefixes = tuple(assignment.partition("=")[0] + "=" for assignment in assignments)
-    return (
-        *assignments,
-        *(word for word in command.words[: command.start] if not word.startswith(prefixes)),
-        *command.inner,
-    )
-
-
-def _with_port(command: Command, job: Job, port: int) -> Words | None:
-    """In the launcher's own words: a variable, or a flag before the script in place of any earlier one."""
-    if found := re.fullmatch(r"([A-Z_]+=\d+)(?: \.\.\.)?", job.launcher.with_port(port)):
-        return _with_variables(command, [found[1]])
-    if job.framework or not (found := re.fullmatch(r"(--[\w-]+)[ =]([\w.:\[\]-]+)", job.launcher.with_port(port))):
-        return None
-    end = len(command.words) - len(job.program.arguments) - 1
-    while end > command.start and command.words[end] != job.program.script:
-        end -= 1
-    end -= command.words[end - 1] in ("--", "-m")
-    kept, rest = list(command.words[: command.start + 1]), list(command.words[command.start + 1 : end])
-    while rest:
-        word = rest.pop(0)
-        if word.partition("=")[0].replace("_", "-") != found[1].replace("_", "-"):
-            kept.append(word)
-        elif "=" not in word:
-            rest.pop(0)
-    return (*kept, f"{found[1]}={found[2]}", *command.words[end:])

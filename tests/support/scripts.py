@@ -8,10 +8,11 @@ from pathlib import Path
 
 from preflight.core.findings import Status
 from preflight.core.plugins import Unavailable
-from preflight.facts.job import Job, Launcher, Program
+from preflight.facts.job import Job, Program
 from preflight.facts.python import Package, PythonEnv
 from preflight.facts.request import Environ, Options
 from preflight.job.arguments import read_arguments
+from preflight.job.launchers.descriptors import TORCHRUN
 from preflight.job.script import read_script
 from preflight.job.training import read_training
 
@@ -54,7 +55,7 @@ class Project:
             self.write("train.py", "".join(map(textwrap.dedent, parts)))
         self.environ = Environ(cwd=self.folder)
         program = Program(**{"script": "train.py", "arguments": tuple(shlex.split(line)), **(program or {})})
-        self.job = Job(**{"launcher": Launcher(name="torchrun"), "program": program, "nproc_per_node": 2, **job})
+        self.job = Job(**{"launcher": TORCHRUN, "program": program, "nproc_per_node": 2, **job})
         self.python = PythonEnv(
             executable=self.folder / "venv/bin/python",
             prefix=self.folder / "venv",

@@ -15,13 +15,14 @@ from preflight.core.plugins import Unavailable
 from preflight.entry_points import entry_points
 from preflight.facts.job import Job, Launch, Program
 from preflight.facts.recipe import Recipe
-from preflight.job.command import FRAMEWORKS, PYTHON
+from preflight.job.command import FRAMEWORKS
 from preflight.job.context import Context, Refused
-from preflight.job.launchers.python import python_program
+from preflight.job.launchers import MAIN_COMMANDS
+from preflight.job.launchers.python import PYTHON, python_program
 from preflight.system.files import BadFile, read_bytes
 
 GROUP = "preflight.frameworks"  # an entry point's name is a command, or a module that the ranks run
-LAUNCHERS = ("torch", "torchrun", "deepspeed", "accelerate")  # never a plugin's, so no plugin is looked for
+LAUNCHERS = ("torch", *MAIN_COMMANDS)  # never a plugin's, so no plugin is looked for
 
 # What the ranks run: how the module's name, or the script's path with dots for slashes, ends.
 PROGRAMS = {

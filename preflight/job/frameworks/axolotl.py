@@ -1,9 +1,10 @@
 """axolotl [0.4 to 0.18: cli/main.py, cli/utils/train.py, utils/schemas/ and utils/config/]."""
 
 import os
+from dataclasses import replace
 
 from preflight.core.plugins import Unavailable
-from preflight.facts.job import Job, Launch, Launcher, Program
+from preflight.facts.job import Job, Launch, LauncherOption, Program
 from preflight.facts.recipe import Recipe
 from preflight.job import vocabulary
 from preflight.job.context import Context
@@ -12,7 +13,11 @@ from preflight.job.frameworks.settings import Settings, key_of, split_flags
 from preflight.job.frameworks.translation import Translation
 
 NAME = "axolotl"
-LAUNCHER = Launcher(name=NAME, ranks="--num-processes {}", port="--main-process-port {}")
+# It hands these two flags of its own on to accelerate. Any other goes to the launcher after two dashes.
+OWN_OPTIONS = {
+    "nproc_per_node": LauncherOption("--num-processes"),
+    "master_port": LauncherOption("--main-process-port"),
+}
 FIELDS = {
     "model": ("base_model", None),
     "model_revision": ("revision_of_model", None),
@@ -69,7 +74,16 @@ def launch(command: Program, context: Context) -> Launch:
     else:
         given = [f"--{key}={options.get(key)}" for key in ("num_processes", "main_process_port") if options.find(key)]
         line = ["accelerate", "launch", *given, *extra]
-    return launching.launch_through(line, command, context, NAME if extra or tool == "torchrun" else LAUNCHER)
+    read = launching.launch_through(line, command, context, NAME, after_flags=0)
+    if read.job is None or "--" in command.arguments:
+        return read
+    launcher = read.job.launcher
+    flags = {
+        name: replace(option, needs=("--",)) for name, option in launcher.options.items() if not option.is_variable
+    }
+    if tool != "torchrun":
+        flags |= OWN_OPTIONS
+    return replace(read, job=replace(read.job, launcher=launcher.with_options(**flags)))
 
 
 def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recipe:

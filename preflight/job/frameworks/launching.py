@@ -5,27 +5,44 @@ from dataclasses import replace
 from typing import Any
 
 from preflight.core.text import quote
-from preflight.facts.job import Launch, Launcher, Program
+from preflight.facts.job import Launch, Launcher, LauncherOption, Program
 from preflight.job.context import Context, Refused
 from preflight.job.launchers import read_launch, unknown_job
+from preflight.job.launchers.descriptors import AGENT_VARIABLES, TORCH_VARIABLES
 
 PROGRAM = "framework.py"  # stands for the script that the framework hands to its launcher
+# For a framework that makes torchrun's flags out of variables.
+TORCHRUN_BY_VARIABLES = {
+    **TORCH_VARIABLES,
+    **AGENT_VARIABLES,
+    "nproc_per_node": LauncherOption("NPROC_PER_NODE"),
+    "nnodes": LauncherOption("NNODES"),
+}
+
+
+def framework_launcher(name: str, options: Mapping[str, LauncherOption]) -> Launcher:
+    """How a framework's command takes the ranks, port and so on. Its flags may stand at the end of the line."""
+    return Launcher(name=name, options=options, is_framework=True)
 
 
 def launch_through(
-    line: Sequence[str], command: Program, context: Context, launcher: Launcher | str, **changes: Any
+    line: Sequence[str], command: Program, context: Context, spelt_as: Launcher | str, /, **changes: Any
 ) -> Launch:
-    """`line` is the launcher with its flags, and `changes` are fields of `Job`.
+    """Read the launcher's `line` that a framework's `command` would run. `changes` are fields of `Job`.
 
-    Where the user types the launcher's own flags, its words for a change hold too, and `launcher` is only a name.
+    The launcher's traits hold behind the framework, and `spelt_as` says how the user gives it settings. Where they
+    type the launcher's own flags, that is only the framework's name.
     """
     launch = read_launch([*line, PROGRAM], context)
     if launch.job is None:
         return launch
-    if isinstance(launcher, str):
-        launcher = replace(launch.job.launcher, name=launcher)
-    changes.setdefault("inner_launcher", launch.job.launcher.name)
-    return replace(launch, job=replace(launch.job, launcher=launcher, program=command, **changes))
+    launcher = replace(launch.job.launcher, is_framework=True, variables_are_known=False)
+    if isinstance(spelt_as, str):
+        launcher, after_flags = replace(launcher, name=spelt_as), None
+    else:
+        launcher, after_flags = replace(launcher, name=spelt_as.name, options=spelt_as.options), 0
+    fields = {"launcher": launcher, "program": command, "after_flags": after_flags, **changes}
+    return replace(launch, job=replace(launch.job, **fields))
 
 
 def launch_alone(command: Program, context: Context, launcher: Launcher | str, **changes: Any) -> Launch:
@@ -35,7 +52,11 @@ def launch_alone(command: Program, context: Context, launcher: Launcher | str, *
 def launch_on_ray(command: Program, context: Context, name: str) -> Launch:
     job = unknown_job(["ray"], context)
     doubt = "Ray may place the workers on other nodes"
-    return Launch(job=replace(job, launcher=replace(job.launcher, name=name), program=command, doubt=doubt))
+    return Launch(
+        job=replace(
+            job, launcher=replace(job.launcher, name=name, known=True, is_framework=True), program=command, doubt=doubt
+        )
+    )
 
 
 def torchrun_flags(env: Mapping[str, str], variables: Mapping[str, str]) -> list[str]:

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from preflight.facts.job import Job, Launch, Launcher, Program
+from preflight.facts.job import Job, Launch, LauncherOption, Program
 from preflight.facts.recipe import Recipe
 from preflight.facts.training import Fsdp, Source
 from preflight.job import vocabulary
@@ -11,9 +11,12 @@ from preflight.job.context import Context, Refused
 from preflight.job.frameworks import launching
 from preflight.job.frameworks.settings import Settings, key_of, split_flags
 from preflight.job.frameworks.translation import Translation
+from preflight.job.launchers.descriptors import TORCH_VARIABLES
 
 NAME = "litgpt"
-LAUNCHER = Launcher(name=NAME, ranks="--devices {}", port="MASTER_PORT={}")
+LAUNCHER = launching.framework_launcher(
+    NAME, {**TORCH_VARIABLES, "nproc_per_node": LauncherOption("--devices"), "nnodes": LauncherOption("--num_nodes")}
+)
 METHODS = ("lora", "full", "adapter", "adapter_v2")  # before 0.4, a word of its own after `finetune`
 MODEL = "checkpoint_dir initial_checkpoint_dir"
 FIELDS = {
@@ -39,9 +42,7 @@ def launch(command: Program, context: Context) -> Launch:
     ranks = (visible if visible != 0 else 1) if devices in ("auto", -1) else vocabulary.positive(devices)
     nodes = vocabulary.positive(settings.get("num_nodes")) or 1
     if ranks is None and devices not in ("auto", -1, None):
-        raise Refused(
-            f"--devices can't be {devices}", fix=f"Give a number, or auto:\n  {LAUNCHER.with_ranks(visible or 1)}"
-        )
+        raise Refused(f"--devices can't be {devices}", fix=f"Give a number, or auto:\n  --devices {visible or 1}")
     if settings.on("quantize") and (ranks or 1) * nodes > 1:
         cause = "LitGPT stops at once: it quantizes only on a single GPU."
         raise Refused("--quantize with several GPUs", cause=cause, fix="Drop --quantize, or use:\n  --devices 1")
@@ -51,7 +52,7 @@ def launch(command: Program, context: Context) -> Launch:
     variables = {"master_addr": "MASTER_ADDR", "master_port": "MASTER_PORT", "node_rank": "NODE_RANK"}
     line = ["torchrun", f"--nnodes={nodes}", "--master_port=29500", *launching.torchrun_flags(env, variables)]
     # Fabric's ranks meet as torchrun's static ones do, but no agent runs them.
-    changes: dict[str, Any] = {"inner_launcher": "lightning", "dies_of_hangup": False}
+    changes: dict[str, Any] = {"launcher": LAUNCHER, "dies_of_hangup": False}
     if "MASTER_PORT" not in env:
         changes["master_port"] = None
     sources = {"nproc_per_node": "--devices", "master_port": "MASTER_PORT"}

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from preflight.core.text import dotted, quote
 from preflight.facts.command import Problem
-from preflight.facts.job import Job, Launch, Launcher, Program
+from preflight.facts.job import Job, Launch, Program
 from preflight.facts.recipe import Recipe
 from preflight.facts.training import Fsdp
 from preflight.job import vocabulary
@@ -15,7 +15,7 @@ from preflight.job.frameworks.settings import Settings
 from preflight.job.frameworks.translation import Translation
 
 NAME = "llama-factory"
-LAUNCHER = Launcher(name=NAME, ranks="NPROC_PER_NODE={}", port="MASTER_PORT={}")
+LAUNCHER = launching.framework_launcher(NAME, launching.TORCHRUN_BY_VARIABLES)
 READS_NODE_RANK = LONGER_CUTOFF = (0, 9, 1)
 TAKES_OVERRIDES = (0, 9, 3)
 LOADS_WITH_OMEGACONF = (0, 9, 4)
@@ -134,7 +134,7 @@ def _read_trainer(made: Translation, job: Job) -> None:
     made.load_on_device(job)
     made.leave_out({feature: settings.on(keys) for feature, keys in UNMODELLED.items()})
     made.leave_out({"a run without training": settings.on("do_predict do_eval") and not settings.on("do_train")})
-    alone = job.launcher == LAUNCHER and job.rendezvous == "none" and "LOCAL_RANK" not in job.env
+    alone = job.launcher.is_framework and job.rendezvous == "none" and "LOCAL_RANK" not in job.env
     if alone and settings.on("deepspeed") and not settings.on("use_kt"):
         made.problems.append(
             Problem(

@@ -5,7 +5,7 @@ from typing import Any
 
 from preflight.core.text import count, quote
 from preflight.facts.command import Problem
-from preflight.facts.job import Job, Launch, Launcher, Program
+from preflight.facts.job import Job, Launch, Program
 from preflight.facts.recipe import Recipe
 from preflight.job import vocabulary
 from preflight.job.arguments import truth
@@ -16,7 +16,7 @@ from preflight.job.frameworks.translation import Translation
 from preflight.system.files import BadFile, read_json
 
 NAME = "ms-swift"
-LAUNCHER = Launcher(name=NAME, ranks="NPROC_PER_NODE={}", port="MASTER_PORT={}")
+LAUNCHER = launching.framework_launcher(NAME, launching.TORCHRUN_BY_VARIABLES)
 VARIABLES = {name: name.upper() for name in ("nproc_per_node", "master_port", "nnodes", "node_rank", "master_addr")}
 FIELDS = {
     "model": ("model model_id_or_path", None),

@@ -3,7 +3,7 @@
 import os
 
 from preflight.core.text import quote
-from preflight.facts.job import Job, Launch, Launcher, Program
+from preflight.facts.job import VISIBLE_DEVICES, Job, Launch, LauncherOption, Program
 from preflight.facts.recipe import Recipe
 from preflight.facts.training import Fsdp, Source
 from preflight.job import vocabulary
@@ -14,7 +14,16 @@ from preflight.job.frameworks.translation import Translation
 from preflight.job.launchers.torchrun import GRAMMAR
 
 NAME = "torchtune"
-LAUNCHER = Launcher(name=NAME, ranks="--nproc_per_node {}", port="--rdzv_endpoint localhost:{}")
+# Without an endpoint it runs standalone, whatever --master_port says.
+LAUNCHER = launching.framework_launcher(
+    NAME,
+    {
+        "nproc_per_node": LauncherOption("--nproc_per_node"),
+        "master_port": LauncherOption("--rdzv_endpoint", prefix="localhost:"),
+        "local_addr": LauncherOption("--local_addr"),
+        "devices": VISIBLE_DEVICES,
+    },
+)
 STANDALONE_BY_DEFAULT = (0, 5)
 NO_TRAINING = ("generate", "eleuther_eval", "quantize", "dev/generate_v2", "dev/generate_v2_distributed")
 FIELDS = {
@@ -45,8 +54,9 @@ def launch(command: Program, context: Context) -> Launch | None:
     if name in NO_TRAINING:
         return None
     _refuse_mismatch(name, bool(options), context)
+    after_flags = len(command.arguments) - 1 - len(options)
     if not options:
-        return launching.launch_alone(command, context, LAUNCHER)
+        return launching.launch_alone(command, context, LAUNCHER, after_flags=after_flags)
     given = GRAMMAR.parse([*options, name], None).values
     meets = given.get("rdzv_endpoint") or context.environ.variables.get("PET_RDZV_ENDPOINT")
     alone = not meets and (context.version(NAME) or STANDALONE_BY_DEFAULT) >= STANDALONE_BY_DEFAULT
@@ -57,7 +67,7 @@ def launch(command: Program, context: Context) -> Launch | None:
             fix=f"Add:\n  --rdzv_backend c10d --rdzv_endpoint {quote(given.get('master_addr', 'FIRST_NODE'))}:29400",
         )
     line = ["torchrun", *options, *["--standalone"] * alone]
-    return launching.launch_through(line, command, context, LAUNCHER if alone else NAME)
+    return launching.launch_through(line, command, context, LAUNCHER if alone else NAME, after_flags=after_flags)
 
 
 def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recipe | None:
@@ -109,7 +119,7 @@ def _refuse_mismatch(name: str, distributed: bool, context: Context) -> None:
         raise Refused(f"{name} takes no torchrun flags", cause="It is a recipe for one GPU.", fix=fix)
     if not distributed and name.endswith("_distributed") and "RANK" not in context.environ.variables:
         cause = "Without one of torchrun's flags, tune starts no ranks, and the recipe stops as RANK is not set."
-        fix = f"Add before the recipe:\n  {LAUNCHER.with_ranks(context.visible_gpus() or 1)}"
+        fix = f"Add before the recipe:\n  --nproc_per_node {context.visible_gpus() or 1}"
         raise Refused(f"{name} is given no number of ranks", cause=cause, fix=fix)
 
 

@@ -2,7 +2,7 @@
 
 import os
 
-from preflight.facts.job import Job, Launch, Launcher, Program
+from preflight.facts.job import VISIBLE_DEVICES, Job, Launch, Program
 from preflight.facts.recipe import Recipe
 from preflight.job import vocabulary
 from preflight.job.context import Context, Refused
@@ -10,9 +10,10 @@ from preflight.job.frameworks import launching
 from preflight.job.frameworks.settings import Settings, find_installed
 from preflight.job.frameworks.translation import Translation
 from preflight.job.launchers.accelerate import GRAMMAR
+from preflight.job.launchers.descriptors import ACCELERATE
 
 NAME = "trl"
-LAUNCHER = Launcher(name=NAME, ranks="--num_processes {}", port="--main_process_port {}")
+LAUNCHER = launching.framework_launcher(NAME, {**ACCELERATE.options, "devices": VISIBLE_DEVICES})
 # What the script declares doesn't reach accelerate, though accelerate has a flag of that name.
 THE_SCRIPTS = ("gradient_accumulation_steps", "debug", "fp16", "env", "tp_size")
 _FSDP = "--use_fsdp --fsdp_auto_wrap_policy=TRANSFORMER_BASED_WRAP --fsdp_state_dict_type=FULL_STATE_DICT"

@@ -8,10 +8,11 @@ from preflight.core.plugins import Unavailable
 from preflight.core.text import listing, quote
 from preflight.facts import rtx40
 from preflight.facts.command import Problem
-from preflight.facts.job import AccelerateSettings, Job, Launch, Launcher
+from preflight.facts.job import AccelerateSettings, Job, Launch
 from preflight.job.context import Context, Refused
 from preflight.job.launchers.accelerate_config import find_config, read_config
 from preflight.job.launchers.deepspeed import read_deepspeed
+from preflight.job.launchers.descriptors import ACCELERATE
 from preflight.job.launchers.flags import Grammar, flags
 from preflight.job.launchers.torchrun import with_rendezvous
 
@@ -74,9 +75,6 @@ TORCHRUN_VARIABLES = {"local_addr": "PET_LOCAL_ADDR", "signals_to_handle": "PET_
 FLAGS_BEAT_SECTIONS = (1, 5)
 PORT_ZERO_PICKS = (1, 7)
 BUSY_PORT_MOVES = (1, 8)
-LAUNCHER = Launcher(
-    name="accelerate", ranks="--num_processes {}", port="--main_process_port {}", devices="--gpu_ids {}"
-)
 
 
 def read_accelerate(words: Sequence[str], context: Context) -> Launch:
@@ -132,8 +130,9 @@ def read_accelerate(words: Sequence[str], context: Context) -> Launch:
     if mode == "DEEPSPEED" and (settings.deepspeed.get("deepspeed_config_file") or "none") != "none":
         problems += _said_twice(config, given, name)
     job = Job(
-        launcher=LAUNCHER,
+        launcher=ACCELERATE,
         program=parsed.program(given),
+        after_flags=parsed.after_flags,
         on_cpu=bool(given.get("cpu") or config.get("use_cpu") or mode == "MULTI_CPU"),
         rendezvous="none",
         env=_environment(values, mode, nodes, bool(config), context),
@@ -254,12 +253,12 @@ def _with_master(job: Job, values: Mapping[str, Any], name: str, context: Contex
         raise Refused(
             "port 0 doesn't work " + ("on several machines" if job.nnodes > 1 else "before accelerate 1.7"),
             cause="The ranks would not learn which port was picked, and they would hang.",
-            fix=f"Name a free one:\n  {LAUNCHER.with_port(29501)}",
+            fix=f"Name a free one:\n  {ACCELERATE.with_port(29501)}",
             certain=job.distributed,
         )
     settings |= {key: values[key] for key in ("rdzv_backend", "rdzv_conf") if key in values}
     settings |= {"rdzv_endpoint": f"{address}:{port}", "node_rank": rank} if job.nnodes > 1 else {"master_port": port}
-    job = replace(with_rendezvous(job, settings, context.version("torch")), launcher=LAUNCHER, sources=job.sources)
+    job = replace(with_rendezvous(job, settings, context.version("torch")), launcher=ACCELERATE, sources=job.sources)
     moves = job.nnodes == 1 and (not version or version >= BUSY_PORT_MOVES)
     return replace(job, if_port_taken="moves" if moves else job.if_port_taken)
 
@@ -280,4 +279,6 @@ def _through_deepspeed(
     words += next(([flag, str(value)] for flag, value in chosen.items() if value), [])
     inner = read_deepspeed([*words, "script"], context.with_variables(job.env)).job
     assert inner
-    return replace(inner, launcher=LAUNCHER, program=job.program, accelerate=job.accelerate)
+    return replace(
+        inner, launcher=ACCELERATE, program=job.program, after_flags=job.after_flags, accelerate=job.accelerate
+    )

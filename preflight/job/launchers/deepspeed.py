@@ -9,8 +9,9 @@ from typing import Any
 from preflight.core.plugins import Unavailable
 from preflight.core.text import listing, quote, shorten
 from preflight.facts.command import Problem
-from preflight.facts.job import Job, Launch, Launcher
+from preflight.facts.job import Job, Launch
 from preflight.job.context import Context, Refused
+from preflight.job.launchers.descriptors import DEEPSPEED
 from preflight.job.launchers.flags import Grammar, flags
 from preflight.system.files import BadFile, read_text
 
@@ -71,12 +72,8 @@ def read_deepspeed(words: Sequence[str], context: Context) -> Launch:
     exported = _environment_files(context) if len(hosts) > 1 and not values.get("no_ssh") else {}
     env |= {key: value for key, (value, _) in exported.items()}
     job = Job(
-        launcher=Launcher(
-            name="deepspeed",
-            ranks="--num_gpus {}" + (" (in place of --include)" if values.get("include") else ""),
-            port="--master_port {}",
-            devices="--include localhost:{}" if not listed else "--include HOST:{}",
-        ),
+        launcher=DEEPSPEED,
+        after_flags=parsed.after_flags,
         program=parsed.program(values, None if values.get("no_local_rank") else "--local_rank"),
         nnodes=len(hosts),
         min_nodes=len(hosts),

@@ -39,6 +39,7 @@ class Parsed(NamedTuple):
     values: dict[str, Any]  # only what was given, by the flag's name
     script: str
     arguments: tuple[str, ...]
+    after_flags: int  # how many words follow the launcher's own flags
 
     def program(self, values: Mapping[str, Any], injected: str | None = None) -> Program:
         """What the ranks run, by the switches that all three launchers have."""
@@ -106,7 +107,7 @@ class Grammar:
         arguments = rest[2:] if rest[1:2] == ["--"] and word != "--" else rest[1:]
         if self.abbreviations and word != "--" and python and python < (3, 12):
             self._refuse_ambiguous(rest[1 : rest.index("--") if "--" in rest else None], version)
-        return Parsed(values, rest[0], tuple(arguments))
+        return Parsed(values, rest[0], tuple(arguments), len(rest) + (word == "--"))
 
     def convert(self, flag: Flag, value: str, typed: str, version: Version | None) -> Any:
         if isinstance(flag.kind, tuple):

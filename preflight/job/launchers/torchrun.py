@@ -8,8 +8,9 @@ from typing import Any
 
 from preflight.core.text import quote
 from preflight.facts.command import Problem
-from preflight.facts.job import Job, Launch, Launcher, Program
+from preflight.facts.job import Job, Launch, LauncherOption, Program
 from preflight.job.context import Context, Refused
+from preflight.job.launchers.descriptors import TORCH_LAUNCH, TORCHRUN
 from preflight.job.launchers.flags import Grammar, Parsed, flags
 
 GRAMMAR = Grammar(
@@ -51,6 +52,10 @@ ONE_NODE_PICKS_A_PORT = (2, 12)
 RENDEZVOUS_TIMEOUT = 600  # static's timeout, and c10d's join_timeout
 
 
+def read_torch_launch(words: Sequence[str], context: Context) -> Launch:
+    return read_torchrun(words, context, legacy=True)
+
+
 def read_torchrun(words: Sequence[str], context: Context, legacy: bool = False) -> Launch:
     grammar = LEGACY_GRAMMAR if legacy else GRAMMAR
     version = context.version("torch")
@@ -67,7 +72,8 @@ def read_torchrun(words: Sequence[str], context: Context, legacy: bool = False) 
     if (ranks or 2) > 1:
         env.setdefault("OMP_NUM_THREADS", "1")
     job = Job(
-        launcher=Launcher(name="torchrun", ranks="--nproc_per_node={}", port="--master_port={}"),
+        launcher=TORCH_LAUNCH if legacy else TORCHRUN,
+        after_flags=parsed.after_flags,
         program=_program(parsed, values, legacy, version),
         nnodes=most,
         min_nodes=least,
@@ -91,12 +97,13 @@ def with_rendezvous(job: Job, values: Mapping[str, Any], version: tuple[int, ...
         backend, endpoint = "c10d", "localhost" if version and version < STANDALONE_PICKS_A_PORT else "localhost:0"
         job = replace(job, rendezvous_id="unique")
         if endpoint == "localhost":
-            job = replace(job, launcher=replace(job.launcher, port="--master_port={} (in place of --standalone)"))
+            port_option = LauncherOption("--master_port", joined=True, replaces=("--standalone",))
+            job = replace(job, launcher=job.launcher.with_options(master_port=port_option))
     elif endpoint or backend != "static":
         host = endpoint.strip() if endpoint.endswith("]") else endpoint.rsplit(":", 1)[0]
-        template = "--rdzv_endpoint=" + quote(host or "localhost").replace("{", "{{").replace("}", "}}") + ":{}"
+        option = LauncherOption("--rdzv_endpoint", joined=True, prefix=f"{host or 'localhost'}:")
         sources = {**job.sources, "master_port": "--rdzv_endpoint", "master_addr": "--rdzv_endpoint"}
-        job = replace(job, launcher=replace(job.launcher, port=template), sources=sources)
+        job = replace(job, launcher=job.launcher.with_options(master_port=option), sources=sources)
     timeout = conf.get("timeout" if backend == "static" else "join_timeout", "")
     job = replace(job, rendezvous_timeout=int(timeout) if timeout.isdecimal() else RENDEZVOUS_TIMEOUT)
     if backend == "static":

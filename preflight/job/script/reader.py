@@ -67,7 +67,7 @@ class Reader(Imports):
         else:
             self.environ |= {"RANK": fold(str, self.rank), "LOCAL_RANK": fold(str, self.local_rank)}
             self.environ |= {"WORLD_SIZE": str(job.world_size)} if job.distributed and job.world_size else {}
-        self.environ |= {MORE: None} if job.launcher.name != "torchrun" else {}
+        self.environ |= {MORE: None} if not job.launcher.variables_are_known else {}
         # The script must not get to build an address that we ask, or a name that we show, out of a secret.
         self.environ |= {name: Thing("?") for name, value in job.env.items() if secrets_in({name: value})}
         self.inherited = dict(self.environ)

@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from preflight.job.frameworks import training_commands
-from preflight.job.launchers import ALIASES, MODULES
+from preflight.job.launchers import launch_commands
 from preflight.run.watch.forwarding import SignalForwarder, detector_for
 from preflight.run.watch.signals import SignalQueue, die_of
 from preflight.system.files import read_if_possible
@@ -53,9 +53,7 @@ def intercept(words: Sequence[str], env: Mapping[str, str], forward: Sequence[st
 
 def _commands() -> dict[str, list[str]]:
     """The console scripts and modules to check, each with the first words that start a job; none stands for any."""
-    launchers: dict[str, list[str]] = {name: [] for name in ("torchrun", "deepspeed", "preflight", *ALIASES, *MODULES)}
-    subcommands = {name: ["launch"] for name in ("accelerate", "accelerate.commands.accelerate_cli")}
-    return {**training_commands(), **launchers, **subcommands}
+    return {**training_commands(), **launch_commands(), "preflight": []}
 
 
 def _variables(

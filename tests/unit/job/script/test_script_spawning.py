@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from preflight.facts.job import Launch, Launcher
+from preflight.facts.job import Launch
+from preflight.job.launchers.descriptors import PLAIN_PYTHON
 from preflight.job.script import read_spawn
 from preflight.probes.job import job
 from tests.support.scripts import Project
@@ -33,7 +34,7 @@ BY_FLAG = "if __name__ == '__main__':\n mp.spawn(work, args=(options.world,), np
 
 def read(folder, body, line=""):
     project = Project(folder, lightning="2.4.0")
-    project.read(START, body, line=line, launcher=Launcher(name="python"), nproc_per_node=1)
+    project.read(START, body, line=line, launcher=PLAIN_PYTHON, nproc_per_node=1)
     spawn = read_spawn(project.job, project.arguments, project.environ, project.python, math.inf, GPUS)
     return job(Launch(job=project.job), spawn)
 
