@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from preflight.knowledge import versions
+
 Capability = tuple[int, int]
 JETSONS = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)}  # they run only their own code [torch.cuda.DEVICE_REQUIREMENT]
-JETSONS_UNIFIED = (13, 2)  # from this CUDA on they run a server's code too [the same, in torch 2.14]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,19 +26,30 @@ class TorchKernels:
     architectures: tuple[str, ...]  # as in "sm_90", "sm_90a" and "compute_120"
 
     def native(self, gpu: Capability, cuda: tuple[int, int] | None = None) -> bool:
-        apart = JETSONS - {gpu} if cuda and cuda >= JETSONS_UNIFIED else JETSONS
-        return any(
-            code == gpu or (code[0] == gpu[0] and code < gpu and not exact and not apart & {code, gpu})
-            for code, exact in self._codes("sm_")
-        )
+        """Say whether torch holds machine code that this GPU runs. `cuda` is what torch was built with."""
+        apart = JETSONS
+        if versions.JETSONS_RUN_SERVER_CODE.holds_for(cuda):
+            apart = JETSONS - {gpu}
+        for code, exact in self._codes("sm_"):
+            if code == gpu:
+                return True
+            older_of_the_family = code[0] == gpu[0] and code < gpu
+            if older_of_the_family and not exact and code not in apart and gpu not in apart:
+                return True
+        return False
 
     def compilable(self, gpu: Capability) -> bool:
-        """Whether the driver can compile torch's PTX for this GPU."""
+        """Say whether the driver can compile torch's PTX for this GPU."""
         return any(code == gpu or (code < gpu and not exact) for code, exact in self._codes("compute_"))
 
-    def _codes(self, kind: str) -> list[tuple[Capability, bool]]:
-        names = (name.removeprefix(kind) for name in self.architectures if name.startswith(kind))
-        return [(divmod(int(name.rstrip("af")), 10), name.endswith("a")) for name in names]
+    def _codes(self, prefix: str) -> list[tuple[Capability, bool]]:
+        """Return each architecture of one kind, and whether it runs on that very GPU only, as sm_90a does."""
+        codes = []
+        for name in self.architectures:
+            if name.startswith(prefix):
+                number = int(name.removeprefix(prefix).rstrip("af"))
+                codes.append((divmod(number, 10), name.endswith("a")))
+        return codes
 
 
 @dataclass(frozen=True, kw_only=True)

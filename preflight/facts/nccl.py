@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from preflight.knowledge.versions import release
+
 
 @dataclass(frozen=True, kw_only=True)
 class NcclLibrary:
@@ -22,6 +24,14 @@ class NcclSearch:
     pin: tuple[str, str] | None = None  # the wheel that torch requires, and its version
     lacking: tuple[str, ...] = ()  # functions that torch needs and the library doesn't have
     from_conda: bool = False  # torch is a conda package, so no wheel gives it its NCCL
+
+    @property
+    def older_than_pin(self) -> bool:
+        if self.library is None or self.pin is None:
+            return False
+        found = release(self.library.version)
+        pinned = release(self.pin[1])
+        return found is not None and pinned is not None and found < pinned
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,11 +53,16 @@ class NcclSettings:
     scripted: tuple[str, ...] = ()  # those that the script sets; one that it computes is not among `values`
 
     def number(self, name: str) -> int | None:
-        """As NCCL's strtoll reads it: "0x10" is 16, "4M" is 4 and "true" is 0. None if unset or empty."""
-        if not (text := self.values.get(name)):
+        """Read a value as NCCL's strtoll does: "0x10" is 16, "4M" is 4 and "true" is 0. None if unset or empty."""
+        text = self.values.get(name)
+        if not text:
             return None
         found = re.match(r"\s*([+-]?)(?:0[xX]([0-9a-fA-F]+)|(0[0-7]*)|([0-9]{1,19}))", text)
         if not found:
             return 0
-        value = int(found[2], 16) if found[2] else int(found[3], 8) if found[3] else int(found[4])
-        return -value if found[1] == "-" else value
+        sign, hexadecimal, octal, decimal = found.groups()
+        if hexadecimal:
+            return int(sign + hexadecimal, 16)
+        if octal:
+            return int(sign + octal, 8)
+        return int(sign + decimal)

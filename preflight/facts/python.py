@@ -29,10 +29,12 @@ class PythonEnv:
     uses_uv: bool = False  # uv made it, without pip
 
     def pip(self, verb: str = "install") -> str:
-        """The start of a command that installs into it, or uninstalls."""
+        """Return the start of a command that installs into it, or uninstalls."""
         if self.uses_uv:
             return f"uv pip {verb} --python {quote(self.executable)}"
-        return f"{quote(self.executable)} -m pip {verb}" + " -y" * (verb == "uninstall")
+        if verb == "uninstall":
+            return f"{quote(self.executable)} -m pip uninstall -y"
+        return f"{quote(self.executable)} -m pip {verb}"
 
     def installed(self, name: str) -> Version | None:
         """Return an installed distribution's release, or None if it is missing or its version can't be read."""
@@ -61,10 +63,6 @@ class Torch:
     folder: Path
     cuda: tuple[int, int] | None = None
     hip: str | None = None
-
-    @property
-    def release(self) -> tuple[int, ...]:
-        return version_of(self.version)
 
     @property
     def cpu_only(self) -> bool:

@@ -50,6 +50,19 @@ def spell(numbers: Stored) -> str:
     return ".".join(str(number) for number in numbers)
 
 
+def satisfies(version: Version | str, wanted: str) -> bool:
+    """Say whether a version meets a requirement such as ">=0.20,<0.21". What can't be read is no reason to object."""
+    from packaging.specifiers import SpecifierSet
+
+    try:
+        specifier = SpecifierSet(wanted)
+        exact = Version(str(version))
+    except ValueError:
+        return True
+    # A release candidate or a vendor's build counts as its release.
+    return specifier.contains(exact, prereleases=True) or specifier.contains(exact.base_version)
+
+
 def seen_version(package: str, subject: Subject) -> Version | None:
     """Return the package's release in an environment, or that of a version which is given as it is."""
     if subject is None or isinstance(subject, Version | tuple | str):
@@ -108,7 +121,7 @@ STDLIB_REMOVED = {
 # NVIDIA's driver, and CUDA
 
 DRIVER_DENIES_RTX_40_P2P = Change("driver", "550.40.07", "accelerate, utils/environment.py")
-DRIVER_EVICTS_FILE_CACHE = Change("driver", "570", "NVIDIA, on the GPU's memory of Grace Hopper")
+DRIVER_EVICTS_FILE_CACHE = Change("driver", "570", "eth-cscs/cscs-docs, running/known-issues.md")
 OLDEST_DRIVER = {11: "450.80.02", 12: "525.60.13", 13: "580"}  # by CUDA major [NVIDIA, CUDA Compatibility]
 CUDA_HAS_CUMEM = Change("cuda", "12.0", "NCCL, misc/cudawrap.cc")
 CUDA_HAS_HOST_CUMEM = Change("cuda", "12.2", "NCCL, misc/cudawrap.cc")

@@ -32,16 +32,18 @@ os._exit(0)
 
 @probe
 def cuda_driver(environ: Environ, deadline: Deadline) -> CudaDriver:
-    if not any(map(os.path.exists, DEVICES)):
+    if not any(os.path.exists(device) for device in DEVICES):
         raise NotApplicable("there is no NVIDIA GPU")
     first = environ.variables.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]  # each further GPU slows cuInit
     env = {**environ.variables, "CUDA_VISIBLE_DEVICES": first}
     timeout = driver_timeout(deadline)
     try:
         done = run_child([sys.executable, "-I", "-S", "-c", ASK], timeout=timeout, env=env, cwd=environ.cwd)
-        output, ended = done.stdout, done.returncode == 0
+        output = done.stdout
+        ended = done.returncode == 0
     except Hung as late:
-        output, ended = late.output, False
+        output = late.output
+        ended = False
     said = dict(re.findall(r"(?m)^(version|path|error) (.*)$", output))
     if "version" in said:
         error = int(said["error"]) if "error" in said else None

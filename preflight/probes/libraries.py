@@ -1,6 +1,9 @@
 """Reads in the installed transformers and flash-attn what no version number tells."""
 
 import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
 from preflight.core.plugins import NotApplicable, probe
 from preflight.facts.libraries import FlashAttentionBuild, TransformersCode
@@ -22,24 +25,52 @@ def transformers_code(python: PythonEnv, training: Training, model: Model | None
     if not package or not package.metadata or python.may_change:
         raise NotApplicable("transformers' files were not seen")
     folder = package.metadata.parent / "transformers"
-    config = model.config if model and "auto_map" not in model.config else {}  # with it, the model brings its code
-    kind = config.get("model_type")
-    kind = kind if isinstance(kind, str) and re.fullmatch(r"[\w-]+", kind) else None
-    tables = "".join(read_if_possible(folder / name) for name in TYPE_TABLES) if kind else ""
-    composite = any(isinstance(value, dict) and "model_type" in value for value in config.values())
+    reentrant = _checkpoints_an_adapter(training) and _is_reentrant_by_default(folder)
+    model_type = _stock_type(model)
+    if model is None or model_type is None:
+        return TransformersCode(reentrant=reentrant)
+
     named = [name for name in training.fsdp.layers if name.endswith(("Layer", "Block"))]
-    module = (kind or "").replace("-", "_")
-    code = (
-        read_if_possible(folder / f"models/{module}/modeling_{module}.py") if kind and named and not composite else ""
-    )
-    adapted = training.tuning != "full" and training.gradient_checkpointing and training.strategy == "ddp"
-    base = read_if_possible(folder / "modeling_utils.py") if adapted else ""
+    code = ""
+    if named and not _is_composite(model.config):
+        module = model_type.replace("-", "_")
+        code = read_if_possible(folder / f"models/{module}/modeling_{module}.py")
+    absent = [name for name in named if code and not re.search(rf"\b{re.escape(name)}\b", code)]
     return TransformersCode(
-        unknown_type=kind if '"gpt2"' in tables and f'"{kind}"' not in tables else None,
-        absent_layers=tuple(name for name in named if code and not re.search(rf"\b{re.escape(name)}\b", code)),
+        unknown_type=model_type if _lacks_type(folder, model_type) else None,
+        absent_layers=tuple(absent),
         layers=tuple(re.findall(r"(?m)^class (\w+(?:Layer|Block))\(", code)),
-        reentrant="def gradient_checkpointing_enable" in base and '"use_reentrant": False' not in base,
+        reentrant=reentrant,
     )
+
+
+def _stock_type(model: Model | None) -> str | None:
+    """Return the model's type, unless it brings its own code."""
+    if model is None or "auto_map" in model.config:
+        return None
+    model_type = model.config.get("model_type")
+    if isinstance(model_type, str) and re.fullmatch(r"[\w-]+", model_type):
+        return model_type
+    return None
+
+
+def _lacks_type(folder: Path, model_type: str) -> bool:
+    tables = "".join(read_if_possible(folder / name) for name in TYPE_TABLES)
+    were_read = '"gpt2"' in tables
+    return were_read and f'"{model_type}"' not in tables
+
+
+def _is_composite(config: Mapping[str, Any]) -> bool:
+    return any(isinstance(value, dict) and "model_type" in value for value in config.values())
+
+
+def _checkpoints_an_adapter(training: Training) -> bool:
+    return training.tuning != "full" and training.gradient_checkpointing and training.strategy == "ddp"
+
+
+def _is_reentrant_by_default(folder: Path) -> bool:
+    code = read_if_possible(folder / "modeling_utils.py")
+    return "def gradient_checkpointing_enable" in code and '"use_reentrant": False' not in code
 
 
 @probe
@@ -47,15 +78,25 @@ def flash_attention_build(
     python: PythonEnv, torch: Torch, training: Training, script: Script | None
 ) -> FlashAttentionBuild:
     package = python.packages.get("flash-attn")
-    used = training.attention == "flash" or (script and "flash_attn" in script.imports)
+    imported = script is not None and "flash_attn" in script.imports
+    used = training.attention == "flash" or imported
     if not used or not package or not package.metadata or python.may_change:
         raise NotApplicable("the job loads no flash-attn")
     built = next(package.metadata.parent.glob("flash_attn_2_cuda.*so"), None)
-    found = (path for pattern in TORCH_LIBRARIES for path in (torch.folder / "lib").glob(pattern) if path.is_file())
-    libraries = sorted(found, key=lambda path: path.stat().st_size)  # the large ones are seldom needed
-    if not built or not {"libc10.so", "libtorch_cpu.so"} <= {path.name for path in libraries}:
+    libraries = _torch_libraries(torch)
+    has_the_main_ones = {"libc10.so", "libtorch_cpu.so"} <= {path.name for path in libraries}
+    if not built or not has_the_main_ones:
         raise NotApplicable("the compiled libraries were not seen")
     needed = {name for name in elf.symbols(built, "_ZN", defined=False) if name.startswith(C10)}
     for library in libraries:
-        needed = needed and elf.unnamed(library, needed)
+        if needed:
+            needed = elf.unnamed(library, needed)
     return FlashAttentionBuild(unresolved=tuple(sorted(needed)))
+
+
+def _torch_libraries(torch: Torch) -> list[Path]:
+    """Return torch's libraries, the smallest first, since the large ones are seldom needed."""
+    found = []
+    for pattern in TORCH_LIBRARIES:
+        found += [path for path in (torch.folder / "lib").glob(pattern) if path.is_file()]
+    return sorted(found, key=lambda path: path.stat().st_size)

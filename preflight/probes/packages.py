@@ -1,15 +1,15 @@
 """What the training packages require of each other, from their metadata."""
 
-import operator
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from preflight.core.plugins import probe
-from preflight.core.text import KiB, version_of
+from preflight.core.text import KiB
 from preflight.facts.packages import Requirements, Unmet
 from preflight.facts.python import PythonEnv
+from preflight.knowledge.versions import satisfies
 from preflight.system.files import read_kernel
 
 OWNERS = ("transformers", "accelerate", "peft", "trl", "deepspeed", "datasets", "bitsandbytes", "torchvision")
@@ -17,51 +17,56 @@ TARGETS = (*OWNERS, "torch", "tokenizers", "huggingface-hub", "safetensors", "nu
 # transformers checks these against its own table when it is imported [dependency_versions_check.py].
 ENFORCED = ("tokenizers", "huggingface-hub", "safetensors", "numpy", "accelerate")
 ON_PATH = ("deepspeed", "peft", "bitsandbytes", "flash_attn", "liger_kernel", "accelerate", "wandb", "tensorboard")
-BOUNDS = {">=": operator.gt, ">": operator.gt, "<": operator.lt, "<=": operator.lt, "!=": operator.ne}
 
 
 @probe
 def requirements(python: PythonEnv) -> Requirements:
-    unmet = [each for owner in OWNERS if owner in python.packages for each in _unmet(owner, python)]
-    absent = [name for name in ON_PATH if name.replace("_", "-") not in python.packages]
-    loose = {name for name in absent for path in python.paths if os.path.isfile(path / name / "__init__.py")}
-    return Requirements(
-        unmet=tuple(unmet), present=frozenset({*python.packages, *(n.replace("_", "-") for n in loose)})
-    )
+    unmet: list[Unmet] = []
+    for owner in OWNERS:
+        unmet += _unmet(owner, python)
+    present = set(python.packages)
+    for module in ON_PATH:
+        name = module.replace("_", "-")
+        if name not in present and any(os.path.isfile(path / module / "__init__.py") for path in python.paths):
+            present.add(name)
+    return Requirements(unmet=tuple(unmet), present=frozenset(present))
 
 
 def _unmet(owner: str, python: PythonEnv) -> Iterator[Unmet]:
-    if (metadata := python.packages[owner].metadata) is None:
+    package = python.packages.get(owner)
+    if package is None or package.metadata is None:
         return
-    header = _start(metadata / "METADATA").partition("\n\n")[0]
-    lines = dict.fromkeys(re.findall(r"^Requires-Dist: *([^;@\n]+)$", header, re.MULTILINE), False)
+    enforced = []
     if owner == "transformers":
-        table = re.findall(
-            r'^ +"([\w-]+)": "(.+)",', _start(metadata.parent / owner / "dependency_versions_table.py"), re.M
-        )
-        lines = {line: True for name, line in table if name in ENFORCED} or lines
-    for line, enforced in lines.items():
+        enforced = _enforced_by_transformers(package.metadata.parent)
+    for line in dict.fromkeys(enforced or _declared(package.metadata)):
         parts = re.fullmatch(r"([\w.-]+)(?:\[.*\])? *\(?([^()]*)\)? *", line)
-        name = re.sub(r"[-_.]+", "-", parts[1]).lower() if parts else ""
-        if parts and name in TARGETS:
-            installed, wanted = python.packages.get(name), parts[2].replace(" ", "")
-            if installed is None or not _satisfies(installed.version, wanted):
-                yield Unmet(owner, name, wanted, installed.version if installed else None, enforced)
+        if parts is None:
+            continue
+        name = re.sub(r"[-_.]+", "-", parts[1]).lower()
+        if name not in TARGETS:
+            continue
+        wanted = parts[2].replace(" ", "")
+        installed = python.packages.get(name)
+        if installed is None:
+            yield Unmet(owner, name, wanted, None, bool(enforced))
+        elif not satisfies(installed.version, wanted):
+            yield Unmet(owner, name, wanted, installed.version, bool(enforced))
 
 
-def _satisfies(version: str, wanted: str) -> bool:
-    """Importing `packaging` takes as long as the rest of this probe, so it decides only the close cases."""
-    bounds = [re.fullmatch(r"(>=?|<=?|!=)([\d.]+)", bound) for bound in wanted.split(",") if bound]
-    if version_of(version) and all(b and BOUNDS[b[1]](version_of(version), version_of(b[2])) for b in bounds):
-        return True
-    from packaging.specifiers import SpecifierSet
-    from packaging.version import Version
+def _declared(metadata: Path) -> list[str]:
+    """Return a distribution's requirements, but for those with a marker or an address."""
+    header = _start(metadata / "METADATA").partition("\n\n")[0]
+    return re.findall(r"(?m)^Requires-Dist: *([^;@\n]+)$", header)
 
-    try:  # a release candidate or a vendor's build counts as its release
-        return any(SpecifierSet(wanted).contains(each, True) for each in (version, Version(version).base_version))
-    except ValueError:
-        return True
+
+def _enforced_by_transformers(site: Path) -> list[str]:
+    table = _start(site / "transformers/dependency_versions_table.py")
+    rows = re.findall(r'(?m)^ +"([\w-]+)": "(.+)",', table)
+    return [requirement for name, requirement in rows if name in ENFORCED]
 
 
 def _start(path: Path) -> str:
-    return (read_kernel(path, 128 * KiB) or "") if os.path.isfile(path) else ""
+    if not os.path.isfile(path):
+        return ""
+    return read_kernel(path, 128 * KiB) or ""

@@ -3,14 +3,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from packaging.specifiers import SpecifierSet
 
 from preflight.core.findings import Status
 from preflight.facts.command import Command
 from preflight.facts.request import Options
-from preflight.probes.packages import _satisfies, requirements
+from preflight.probes.packages import requirements
 from preflight_checks import packages
 from tests.support.scripts import HEAD, LOAD, TRAIN, TRAINER, Project
 
@@ -116,18 +113,6 @@ def test_only_packages_that_the_job_uses_count(tmp_path):
     project.write(project.site / "peft-0.13.2.dist-info/METADATA", lines)
     assert not judge(project.read(TRAINER))
     assert summaries(project.read(TRAINER, "import peft")) == [(Status.WARN, "peft needs torch>=9, not 2.5.1")]
-
-
-VERSIONS = st.lists(st.integers(0, 2), min_size=1, max_size=4).map(lambda parts: ".".join(map(str, parts)))
-
-
-@given(VERSIONS, st.sampled_from([">=", ">", "<", "<=", "!=", "=="]), VERSIONS)
-def test_the_quick_comparison_agrees_with_packaging(version, relation, bound):
-    assert _satisfies(version, relation + bound) == (version in SpecifierSet(relation + bound))
-
-
-def test_a_vendors_build_counts_as_its_release():
-    assert _satisfies("2.6.0a0+df5bbc09d1.nv24.12", ">=2.6.0")
 
 
 def test_two_nccl_wheels(tmp_path):
