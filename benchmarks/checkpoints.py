@@ -13,6 +13,7 @@ from preflight.core.text import version_of
 from preflight.facts.model import Model
 from preflight.facts.training import DeepSpeed, Fsdp, Source, Training
 from preflight.facts.workload import Workload
+from preflight.knowledge.versions import release
 from preflight.model.shape import shape_of
 from preflight_checks._checkpoints import sizes_of
 
@@ -53,7 +54,9 @@ def training_of(case):
 def expected(case):
     model = Model(name="tiny", origin="config", config=CONFIG)
     transformers = version_of(version("transformers"))
-    workload = Workload(model=model, shape=shape_of(model), training=training_of(case), transformers=transformers)
+    workload = Workload(
+        model=model, shape=shape_of(model), training=training_of(case), transformers=release(transformers)
+    )
     return sizes_of(workload).checkpoint
 
 

@@ -49,8 +49,9 @@ def resting_on(workload: Workload, fields: list[str], summary: str, outcome: str
         words = TUNINGS[value] if field == "tuning" else saving.words.format(value)
         savings.append(words)
         places.append(f"{words} ({where})" if where else words)
-        if saving.option:
-            options.append(saving.option if value is True else f"{saving.option} {quote(str(value))}")
+        if field not in ("device_map", "low_cpu_mem_usage"):
+            option = "--" + field.replace("_", "-")
+            options.append(option if value is True else f"{option} {quote(str(value))}")
     fix = f"Make sure that the job uses {listing(savings)}."
     if options:
         fix += f" If it does, tell preflight:\n  {' '.join(options)}"

@@ -12,13 +12,13 @@ from preflight.facts.script import Script
 from preflight.facts.training import Training
 from preflight.facts.workload import Workload
 from preflight.job.edits import lines_for
+from preflight.knowledge import versions
 
 from ._checkpoints import Sizes, number_written, sizes_of
 
 FEWEST_INODES = 10  # a checkpoint's folder and files
 ENDLESS = 3  # with no limit and a run of unknown length, room for fewer checkpoints than this is a risk
 HIGHEST_REACHED = 5  # a higher save_total_limit is a safeguard, which a run of unknown length may never reach
-SAVES_AT_THE_END = (4, 42)  # from this transformers on, the last step always writes a checkpoint
 
 
 @check("disk")
@@ -130,5 +130,5 @@ def _surely_saves(workload: Workload, script: Script | None) -> bool:
         return False
     if script and any(save.certain and save.call == "Trainer.save_model" for save in script.saves):
         return not _sharded_fsdp(training)
-    at_the_end = (workload.transformers or ()) >= SAVES_AT_THE_END
+    at_the_end = versions.TRAINER_SAVES_AT_THE_END.surely_holds_for(workload)
     return at_the_end and training.saves_checkpoints and training.certain("saves_checkpoints")

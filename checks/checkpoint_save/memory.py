@@ -10,13 +10,13 @@ from preflight.facts.host import HostMemory
 from preflight.facts.job import Job
 from preflight.facts.script import Script
 from preflight.facts.workload import Workload
+from preflight.knowledge import versions
 from preflight.memory import host
 from preflight.memory.estimate import bare_save_need, gpu_need, host_need
 from preflight.memory.plan import Plan
 from preflight.memory.room import cards, free_of, share
 from preflight.memory.setup import setup_of
 from preflight.memory.unmodelled import affecting, has_gpu_floor
-from preflight.memory.versions import since
 
 from .._memory import figures, host_room, needs, not_modelled
 
@@ -79,7 +79,7 @@ def _gathered_on_gpus(
     if affecting(training, "save"):
         return None
     save = next((save for save in script.saves if save.bare), None) if script else None
-    old_trainer = training.uses_trainer and not since(workload, "Trainer uses accelerate")
+    old_trainer = training.uses_trainer and not versions.TRAINER_USES_ACCELERATE.holds_for(workload)
     used = cards(job, workload, gpus, memory, None)
     if not used or not (save or old_trainer):
         return None
@@ -109,7 +109,7 @@ def _cannot_train(workload: Workload, used: Sequence[Gpu]) -> bool:
 def _lighter_save(job: Job, workload: Workload) -> str:
     if workload.training.strategy == "fsdp":
         line = "export FSDP_STATE_DICT_TYPE=SHARDED_STATE_DICT"
-        if workload.training.arguments.get("fsdp") and since(workload, "Trainer uses FSDP 2"):
+        if workload.training.arguments.get("fsdp") and versions.TRAINER_USES_FSDP_2.holds_for(workload):
             line = '"state_dict_type": "SHARDED_STATE_DICT"  # in fsdp_config'
         line = Plan(workload, job).accelerate("fsdp_state_dict_type", "SHARDED_STATE_DICT") or line
         return f"Save sharded state dicts, and join them later with `accelerate merge-weights`:\n  {line}"

@@ -1,9 +1,9 @@
 """Changes that make a job's tensors fewer or smaller. Each gives None where it doesn't apply."""
 
+from preflight.knowledge import versions
 from preflight.memory.optimizers import optimizer_of
 from preflight.memory.plan import Plan
 from preflight.memory.setup import loaded_dtype, setup_of
-from preflight.memory.versions import since
 
 
 def smaller_batch(plan: Plan, size: int) -> Plan:
@@ -52,10 +52,10 @@ def sixteen_bit_load(plan: Plan) -> Plan | None:
     if loaded_dtype(workload) != "fp32" or training.precision == "fp32" or plan.job.framework:
         return None
     # fp16 weights can't be trained as they are, and only accelerate's FSDP makes fp32 ones of them.
-    upcasts = setup.zero or (training.strategy == "fsdp" and since(workload, "FSDP gets fp32 masters"))
+    upcasts = setup.zero or (training.strategy == "fsdp" and versions.FSDP_GETS_FP32_MASTERS.holds_for(workload))
     if training.precision == "fp16" and setup.full and not upcasts:
         return None
-    keyword = "dtype" if since(workload, "dtype is auto") else "torch_dtype"
+    keyword = "dtype" if versions.DTYPE_IS_AUTO.holds_for(workload) else "torch_dtype"
     line = f"from_pretrained(..., {keyword}=torch.{'bfloat16' if training.precision == 'bf16' else 'float16'})"
     words = f"weights loaded in {training.precision}"
     return plan.after(words, line, result=loses_masters, weights_dtype=training.precision)

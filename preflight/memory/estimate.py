@@ -20,11 +20,16 @@ class Range(NamedTuple):
     high: int
 
     def within(self, room: float) -> Status:
-        return Status.FAIL if self.low > room else Status.WARN if self.high > room else Status.PASS
+        """Judge this need against what is free."""
+        if self.low > room:
+            return Status.FAIL
+        if self.high > room:
+            return Status.WARN
+        return Status.PASS
 
 
 class GpuNeed(NamedTuple):
-    """For one rank."""
+    """What one rank needs of its GPU."""
 
     allocated: int  # as torch.cuda.max_memory_allocated() would say
     free: Range  # what the card must have free
@@ -34,7 +39,7 @@ class GpuNeed(NamedTuple):
 
 
 class HostNeed(NamedTuple):
-    """For one node."""
+    """What one node needs of its RAM, in each phase."""
 
     load: Range
     train: Range
@@ -53,86 +58,117 @@ WORST_OFFLOAD = 1.5
 SURE, SURE_ACTIVATIONS = 0.98, 0.85  # the shares that `low` counts, for the errors seen in traces
 
 
+def is_rough(workload: Workload) -> bool:
+    """Tell whether the activations are those of a look-alike."""
+    return not workload.shape.modelled or workload.training.objective != "sft"
+
+
+def gpu_need(workload: Workload, *, with_low: bool = True) -> GpuNeed:
+    """Estimate what a rank needs of its GPU. Leaving out the low end halves the work."""
+    phases = gpu.phases(setup_of(workload))
+    peak = max(phases, key=lambda name: total(phases[name]))
+    parts = {name: int(size) for name, size in phases[peak].items()}
+    allocated = sum(parts.values())
+    least = _least_allocated(workload) if with_low else 0
+    most = max(_most_allocated(workload, each) for each in phases.values())
+    free = _with_gpu_overheads(workload, least, allocated, most)
+    parts["overhead"] = free.expected - allocated
+    totals = {name: int(total(each)) for name, each in phases.items()}
+    return GpuNeed(allocated, free, peak, parts, totals)
+
+
+def bare_save_need(workload: Workload) -> Range:
+    """Estimate what each card must have free for FSDP 1's state_dict() without offload_to_cpu."""
+    least = total(gpu.bare_save(setup_of(favourable(workload))))
+    allocated = total(gpu.bare_save(setup_of(workload)))
+    return _with_gpu_overheads(workload, least, allocated, allocated)
+
+
+def host_need(workload: Workload) -> HostNeed:
+    """Estimate what a node needs of its RAM."""
+    setup = setup_of(workload)
+    least = setup_of(favourable(workload, for_host=True))
+    workers = workload.training.loader_workers
+    models = 2 if setup.second_model else 1
+    load = max(models * host.loading(setup), host.preparing(setup))
+    train = _host_training(setup, least)
+    save = sum(host.gathered(setup)) or host.written(setup)
+    # An adapter may be gathered without the frozen weights, and a script may save no optimizer.
+    least_save = host.gathered(least).weights if least.full else 0
+    return HostNeed(
+        load=_with_processes(workload, host.loading(least), load, load * (1 + FRAGMENTATION), workers=0),
+        train=_with_processes(workload, train.low, train.expected, train.high, workers),
+        save=_with_processes(workload, train.low + least_save, train.expected + save, train.high + save, workers),
+    )
+
+
 def _range(low: float, expected: float, high: float) -> Range:
     return Range(int(min(low, expected)), int(expected), int(high))
 
 
-def is_rough(workload: Workload) -> bool:
-    """Whether the activations are those of a look-alike."""
-    return not workload.shape.modelled or workload.training.objective != "sft"
-
-
-def _least(workload: Workload) -> float:
-    """What is surely allocated."""
+def _least_allocated(workload: Workload) -> float:
+    """Count what is surely allocated."""
     setup = setup_of(favourable(workload))
     if setup.zero:  # its buckets and temporaries have not been measured on a GPU
         states = states_of(setup)
         return states.weights + states.optimizer + states.held_gradients + setup.trainable * states.gradient
-    # A loop of the user's own may give DDP no buckets apart from the gradients.
-    seen = workload.described or (workload.training.uses_trainer and workload.training.certain("strategy"))
-    share = dict.fromkeys(("activations", "logits", "buffers"), SURE_ACTIVATIONS)
-    share["buffers"] *= seen and workload.shape.modelled
-    phases = gpu.phases(setup).values()
-    return max(sum(size * share.get(name, SURE) for name, size in parts.items()) for parts in phases)
+    shares = dict.fromkeys(gpu.PARTS, SURE)
+    shares.update(activations=SURE_ACTIVATIONS, logits=SURE_ACTIVATIONS, buffers=SURE_ACTIVATIONS)
+    if not _buffers_are_sure(workload):
+        shares["buffers"] = 0
+    peaks = []
+    for parts in gpu.phases(setup).values():
+        peaks.append(sum(size * shares[name] for name, size in parts.items()))
+    return max(peaks)
 
 
-def _overheads(workload: Workload, least: float, allocated: float, most: float) -> Range:
-    sharded = workload.training.strategy in ("fsdp", "zero3")
-    slack = WORST_WHEN_SHARDED if sharded else WORST_FRAGMENTATION
-    slack = FRAGMENTATION if workload.expandable_segments else slack
-    talks = workload.world > 1
-    return _range(
-        least + CONTEXT.low,
-        allocated * (1 + FRAGMENTATION) + CONTEXT.expected + NCCL.expected * talks,
-        most * (1 + slack) + CONTEXT.high + NCCL.high * talks,
-    )
+def _buffers_are_sure(workload: Workload) -> bool:
+    """Tell whether buffers count in the low end: a loop of the user's own may give DDP no buckets of its own."""
+    training = workload.training
+    wrapper_is_known = workload.described or (training.uses_trainer and training.certain("strategy"))
+    return wrapper_is_known and workload.shape.modelled
 
 
-def _widened(workload: Workload, parts: Parts) -> float:
-    return total(parts) + (parts["activations"] + parts["logits"]) * is_rough(workload)
+def _most_allocated(workload: Workload, parts: Parts) -> float:
+    """Add up a phase, with a look-alike's activations counted twice."""
+    if is_rough(workload):
+        return total(parts) + (parts["activations"] + parts["logits"])
+    return total(parts)
 
 
-def gpu_need(workload: Workload, *, with_low: bool = True) -> GpuNeed:
-    phases = gpu.phases(setup_of(workload))
-    phase = max(phases, key=lambda name: total(phases[name]))
-    parts = {name: int(size) for name, size in phases[phase].items()}
-    allocated = sum(parts.values())
-    most = max(_widened(workload, each) for each in phases.values())
-    free = _overheads(workload, _least(workload) if with_low else 0, allocated, most)
-    parts["overhead"] = free.expected - allocated
-    return GpuNeed(allocated, free, phase, parts, {name: int(total(each)) for name, each in phases.items()})
+def _with_gpu_overheads(workload: Workload, least: float, allocated: float, most: float) -> Range:
+    """Add the CUDA context, NCCL and fragmentation to the tensors."""
+    expected = allocated * (1 + FRAGMENTATION) + CONTEXT.expected
+    high = most * (1 + _worst_fragmentation(workload)) + CONTEXT.high
+    if workload.world > 1:
+        expected += NCCL.expected
+        high += NCCL.high
+    return _range(least + CONTEXT.low, expected, high)
 
 
-def bare_save_need(workload: Workload) -> Range:
-    """What each card must have free for FSDP 1's state_dict() without offload_to_cpu."""
-    least, allocated = (total(gpu.bare_save(setup_of(each))) for each in (favourable(workload), workload))
-    return _overheads(workload, least, allocated, allocated)
+def _worst_fragmentation(workload: Workload) -> float:
+    if workload.expandable_segments:
+        return FRAGMENTATION
+    if workload.training.strategy in ("fsdp", "zero3"):
+        return WORST_WHEN_SHARDED
+    return WORST_FRAGMENTATION
 
 
-def host_need(workload: Workload) -> HostNeed:
-    setup, least = setup_of(workload), setup_of(favourable(workload, for_host=True))
+def _with_processes(workload: Workload, low: float, expected: float, high: float, workers: int) -> Range:
+    """Add what each rank's process and its loader workers take to the tensors."""
     process = CPU_PROCESS if workload.on_cpu else PROCESS
-
-    def among_processes(low: float, expected: float, high: float, workers: int = 0) -> Range:
-        sizes = zip((low, expected, high), process, WORKER, strict=True)
-        return _range(*(size + workload.ranks * (own + workers * each) for size, own, each in sizes))
-
-    load = max(host.loading(setup) * (1 + setup.second_model), host.preparing(setup))
-    train, workers = _training(setup, least), workload.training.loader_workers
-    save = sum(host.gathered(setup)) or host.written(setup)
-    # An adapter may be gathered without the frozen weights, and a script may save no optimizer.
-    least_save = host.gathered(least)[0] * least.full
-    return HostNeed(
-        load=among_processes(host.loading(least), load, load * (1 + FRAGMENTATION)),
-        train=among_processes(*train, workers),
-        save=among_processes(train.low + least_save, train.expected + save, train.high + save, workers),
+    return _range(
+        low + workload.ranks * (process.low + workers * WORKER.low),
+        expected + workload.ranks * (process.expected + workers * WORKER.expected),
+        high + workload.ranks * (process.high + workers * WORKER.high),
     )
 
 
-def _training(setup: Setup, least: Setup) -> Range:
+def _host_training(setup: Setup, least: Setup) -> Range:
+    """Count the tensors that the host holds during training."""
     workload = setup.workload
     if workload.on_cpu:
         allocated = gpu_need(workload, with_low=False).allocated * workload.ranks
-        return _range(_least(workload) * workload.ranks, allocated, allocated * (1 + WORST_FRAGMENTATION))
+        return _range(_least_allocated(workload) * workload.ranks, allocated, allocated * (1 + WORST_FRAGMENTATION))
     offloaded = sum(host.offloaded(setup))
-    return _range(host.offloaded(least)[0], offloaded, offloaded * WORST_OFFLOAD)
+    return _range(host.offloaded(least).states, offloaded, offloaded * WORST_OFFLOAD)

@@ -4,13 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from preflight.facts.shape import Shape
-from preflight.facts.training import DeepSpeed, Fsdp
+from preflight.facts.training import DeepSpeed, Fsdp, Training
 from preflight.facts.workload import Workload
 from preflight.memory import unmodelled
 from preflight.memory.host import fills_zeros
 from preflight.memory.optimizers import optimizer_of
 from preflight.memory.setup import loaded_dtype
 
+# For each field of `Training`, the value that takes the least.
 LEAST: dict[str, Any] = {
     "tuning": "qlora",
     "lora_rank": 1,
@@ -35,37 +36,75 @@ ROUGH_COUNT = 0.5  # a strange config's layers may have no gate, or share weight
 
 
 def favourable(workload: Workload, *, for_host: bool = False) -> Workload:
-    """Every guess is replaced by what would take the least on a GPU, or on the host."""
-    training, certain = workload.training, workload.training.certain
-    changes = {name: value for name, value in LEAST.items() if not certain(name)}
-    changes |= {"objective": "sft", "arguments": {"gradient_checkpointing_kwargs": {"use_reentrant": False}}}
-    packed = training.packed and certain("packed") and certain("seq_len") and training.seq_len
-    if not packed or not workload.shape.modelled or training.objective != "sft" or training.unmodelled:
-        changes |= {"seq_len": 1, "micro_batch": 1}
+    """Replace every guess by what would take the least on a GPU, or on the host."""
+    training = workload.training
+    changes = {name: value for name, value in LEAST.items() if not training.certain(name)}
+    changes["objective"] = "sft"
+    changes["arguments"] = {"gradient_checkpointing_kwargs": {"use_reentrant": False}}
+    if not _activations_are_sure(workload):
+        changes.update(seq_len=1, micro_batch=1)
     # With no command the options are the whole job, and what they leave out has its usual value.
     if not workload.described:
-        changes |= _least_states(workload, for_host)
-    if not for_host and unmodelled.uses(training, unmodelled.OTHER_STATES):  # only the weights are sure
-        changes |= {"tuning": "lora", "lora_rank": 1, "lora_targets": (), "optimizer": "sgd"}
-        if training.tuning == "qlora" or not certain("tuning"):
-            changes["tuning"] = "qlora"
+        if _may_keep_no_states(workload):
+            changes["optimizer"] = "sgd"
+        changes |= _least_placement(training, for_host)
     if for_host:
-        changes |= _leanest_load(workload)
+        changes |= _leanest_load(training)
+    elif unmodelled.uses(training, unmodelled.OTHER_STATES):
+        changes |= _weights_alone(training)
     least = replace(workload, shape=_least_shape(workload), training=replace(training, **changes))
-    if fills_zeros(least) and not (training.fsdp.cpu_ram_efficient_loading and certain("fsdp")):
-        plain = replace(least.training.fsdp, cpu_ram_efficient_loading=False)  # the leaner way in this transformers
-        least = replace(least, training=replace(least.training, fsdp=plain))
+    surely_loads_on_one_rank = training.fsdp.cpu_ram_efficient_loading and training.certain("fsdp")
+    if fills_zeros(least) and not surely_loads_on_one_rank:  # plain loading is the leaner way in this transformers
+        least = least.with_training(fsdp=replace(least.training.fsdp, cpu_ram_efficient_loading=False))
     if loaded_dtype(least) != "fp32" and _may_be_pure(workload, least):
-        return replace(least, training=replace(least.training, pure=True))
+        least = least.with_training(pure=True)
     return least
 
 
-def _leanest_load(workload: Workload) -> dict[str, Any]:
-    """A way of loading that was not seen may send each tensor straight to the GPU."""
+def _activations_are_sure(workload: Workload) -> bool:
+    """Tell whether every batch surely reaches the limit, in a job whose activations are modelled."""
     training = workload.training
+    surely_packed = training.packed and training.certain("packed")
+    length_known = bool(training.seq_len) and training.certain("seq_len")
+    modelled = workload.shape.modelled and training.objective == "sft" and not training.unmodelled
+    return surely_packed and length_known and modelled
+
+
+def _may_keep_no_states(workload: Workload) -> bool:
+    """Tell whether the optimizer may take as little as SGD."""
+    training = workload.training
+    seen = training.certain("optimizer") or training.arguments_complete
+    if not seen or not optimizer_of(workload).known:
+        return True
+    deepspeed = training.deepspeed
+    return deepspeed is not None and any(deepspeed.get(key) is True for key in NARROW_STATES)
+
+
+def _least_placement(training: Training, for_host: bool) -> dict[str, Any]:
+    """Choose the sharding and the offload that take the least, where they were not seen."""
+    strategy_guessed = not training.certain("strategy")
+    lean_fsdp = Fsdp(cpu_ram_efficient_loading=True, state_dict_type="sharded")
+    divided = not for_host and unmodelled.uses(training, (*unmodelled.DIVIDING, "sequence parallelism"))
+    changes: dict[str, Any] = {}
+    if divided or strategy_guessed:
+        changes.update(strategy="fsdp", deepspeed=None, fsdp=lean_fsdp)
+    elif training.strategy == "fsdp" and not training.certain("fsdp"):
+        changes["fsdp"] = lean_fsdp
+    if strategy_guessed and for_host:
+        changes.update(strategy="zero3", deepspeed=DeepSpeed(zero_init=True), offload="none")
+    elif strategy_guessed:
+        changes["weights_dtype"] = "bf16"  # DeepSpeed would cast them
+    can_offload = training.strategy != "ddp" or strategy_guessed
+    if can_offload and not training.certain("offload"):
+        changes["offload"] = "none" if for_host else "all"
+    return changes
+
+
+def _leanest_load(training: Training) -> dict[str, Any]:
+    """Send each tensor straight to the GPU, where the way of loading was not seen."""
     changes: dict[str, Any] = {}
     if not training.certain("weights_dtype"):
-        changes |= {"weights_dtype": "auto", "device_map": "device"}
+        changes.update(weights_dtype="auto", device_map="device")
     if "device_map" in training.sources and not training.certain("device_map"):
         changes["device_map"] = "device"
     if "low_cpu_mem_usage" in training.sources and not training.certain("low_cpu_mem_usage"):
@@ -73,39 +112,33 @@ def _leanest_load(workload: Workload) -> dict[str, Any]:
     return changes
 
 
+def _weights_alone(training: Training) -> dict[str, Any]:
+    """Train next to nothing, for a job of which only the weights are sure."""
+    may_be_quantized = training.tuning == "qlora" or not training.certain("tuning")
+    tuning = "qlora" if may_be_quantized else "lora"
+    return {"tuning": tuning, "lora_rank": 1, "lora_targets": (), "optimizer": "sgd"}
+
+
 def _least_shape(workload: Workload) -> Shape:
     shape = workload.shape
-    scale = ROUGH_SIZE if workload.model.origin == "size" else 1 if shape.counted else ROUGH_COUNT
-    headless = workload.training.objective == "reward" and not shape.tied
-    return replace(shape, parameters=int(shape.parameters * scale) - headless * shape.outside_layers // 2)
+    parameters = shape.parameters
+    if workload.model.origin == "size":
+        parameters = int(parameters * ROUGH_SIZE)
+    elif not shape.counted:
+        parameters = int(parameters * ROUGH_COUNT)
+    if workload.training.objective == "reward" and not shape.tied:  # it has no output layer
+        parameters -= shape.outside_layers // 2
+    return replace(shape, parameters=parameters)
 
 
 def _may_be_pure(workload: Workload, least: Workload) -> bool:
-    """Whether it may be that nothing upcasts the job's 16-bit weights."""
+    """Tell whether it may be that nothing upcasts the job's 16-bit weights."""
     training = workload.training
-    own_loop = not training.certain("pure") and not training.uses_trainer and not workload.described
-    other_sharding = least.training.strategy != training.strategy or (
-        not workload.described and not training.certain("strategy")
-    )
-    return own_loop or other_sharding or least.training.tuning == "qlora" or not training.certain("precision")
-
-
-def _least_states(workload: Workload, for_host: bool) -> dict[str, Any]:
-    training, certain = workload.training, workload.training.certain
-    changes: dict[str, Any] = {}
-    if not (certain("optimizer") or training.arguments_complete) or not optimizer_of(workload).known:
-        changes["optimizer"] = "sgd"
-    if training.deepspeed and any(training.deepspeed.get(key) is True for key in NARROW_STATES):
-        changes["optimizer"] = "sgd"
-    divided = not for_host and unmodelled.uses(training, (*unmodelled.DIVIDING, "sequence parallelism"))
-    if divided or not certain("strategy"):
-        changes |= {"strategy": "fsdp", "deepspeed": None}
-    if not certain("strategy") and not for_host:  # DeepSpeed would cast them
-        changes["weights_dtype"] = "bf16"
-    if "strategy" in changes or (training.strategy == "fsdp" and not certain("fsdp")):
-        changes["fsdp"] = Fsdp(cpu_ram_efficient_loading=True, state_dict_type="sharded")
-    if not certain("strategy") and for_host:
-        changes |= {"strategy": "zero3", "deepspeed": DeepSpeed(zero_init=True), "offload": "none"}
-    if not certain("offload") and (training.strategy != "ddp" or not certain("strategy")):
-        changes["offload"] = "none" if for_host else "all"
-    return changes
+    if least.training.tuning == "qlora" or not training.certain("precision"):
+        return True
+    if least.training.strategy != training.strategy:
+        return True
+    if workload.described:
+        return False
+    own_loop = not training.uses_trainer and not training.certain("pure")
+    return own_loop or not training.certain("strategy")

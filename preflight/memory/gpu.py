@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from preflight.knowledge import versions
 from preflight.memory import activations
 from preflight.memory.activations import Step
-from preflight.memory.setup import PAIRED, Setup
+from preflight.memory.setup import FP32, Setup, sequences_in
 from preflight.memory.states import States, base_weights, states_of
-from preflight.memory.versions import since
 
-Parts = dict[str, float]
+Parts = dict[str, float]  # the bytes of each of PARTS, at one moment
 PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "buffers")
 
 
@@ -17,28 +17,28 @@ def total(parts: Parts) -> float:
 
 
 def phases(setup: Setup) -> dict[str, Parts]:
-    """The parts at the peak of each phase, once the optimizer has its states."""
+    """Count the parts at the peak of each phase, once the optimizer has its states."""
     states = states_of(setup)
-    resting = _add({}, weights=states.weights, optimizer=states.optimizer)
-    resting = _add(resting, gradients=states.held_gradients, buffers=states.buckets)
-    gradients = setup.trainable * states.gradient
+    resting = _add(
+        {}, weights=states.weights, optimizer=states.optimizer, gradients=states.held_gradients, buffers=states.buckets
+    )
     forward, *backward = _passes(setup, states, resting)
     found = {
         "loading": _load(setup, states),
         "forward pass": forward,
         "backward pass": max(backward, key=total),
-        "optimizer step": _add(resting, gradients=gradients, optimizer=states.step),
+        "optimizer step": _add(resting, gradients=setup.trainable * states.gradient, optimizer=states.step),
     }
     if setup.training.eval_batch:
-        found["evaluation"] = _evaluation(setup, states, resting)
+        found["evaluation"] = _evaluation(setup, states, resting, setup.training.eval_batch)
     return found
 
 
 def bare_save(setup: Setup) -> Parts:
-    """FSDP 1's state_dict() without offload_to_cpu: each rank copies the whole model beside its own shards."""
+    """Count FSDP 1's state_dict() without offload_to_cpu: each rank copies the whole model beside its own shards."""
     states = states_of(setup)
-    whole = base_weights(setup, setup.master if setup.full else setup.loaded)[0]
-    return _add({}, weights=states.weights, optimizer=states.optimizer, buffers=whole)
+    width = setup.master if setup.full else setup.loaded
+    return _add({}, weights=states.weights, optimizer=states.optimizer, buffers=base_weights(setup, width))
 
 
 def _add(parts: Parts, **more: float) -> Parts:
@@ -48,15 +48,16 @@ def _add(parts: Parts, **more: float) -> Parts:
 def _load(setup: Setup, states: States) -> Parts:
     deepspeed = setup.training.deepspeed
     if setup.training.strategy == "zero3" and deepspeed and not deepspeed.zero_init:  # moved whole, then partitioned
-        return _add({}, weights=base_weights(setup, setup.weight)[0])
+        return _add({}, weights=base_weights(setup, setup.weight))
     return _add({}, weights=states.weights, buffers=states.gathered)
 
 
 def _passes(setup: Setup, states: States, resting: Parts) -> Iterator[Parts]:
-    """The forward pass's peak, then each moment at which the backward pass may have its own."""
-    base = _add(resting, activations=activations.shared(setup))
-    if setup.training.gradient_accumulation > 1 or not since(setup.workload, "zero_grad frees"):
-        base = _add(base, gradients=setup.trainable * states.gradient)  # the last ones are still there
+    """Yield the forward pass's peak, then each moment at which the backward pass may have its own."""
+    base = _add(resting, activations=activations.attention_mask(setup))
+    accumulates = setup.training.gradient_accumulation > 1
+    if accumulates or not versions.ZERO_GRAD_FREES.holds_for(setup.workload):  # the last gradients are still there
+        base = _add(base, gradients=setup.trainable * states.gradient)
         states = states._replace(gradient=0)
     layer = activations.layer(setup)
     yield from _at_the_loss(setup, states, base, layer)
@@ -64,69 +65,113 @@ def _passes(setup: Setup, states: States, resting: Parts) -> Iterator[Parts]:
 
 
 def _at_the_loss(setup: Setup, states: States, base: Parts, layer: list[Step]) -> Iterator[Parts]:
-    layers, output = setup.shape.layers, activations.output_layer(setup)
-    turn = _add(base, activations=layers * _left_by(setup, layer), buffers=states.gathered)
-    # Autocast keeps its copies of trained weights until the forward pass ends, even where no layer saves them.
-    copied = setup.autocast and (setup.weight if setup.full else setup.adapter) > setup.compute
-    cached = layers * _trained(setup, layer) * setup.compute * (copied and setup.training.gradient_checkpointing)
+    output = activations.output_layer(setup)
+    turn = _add(base, activations=setup.shape.layers * _left_by(setup, layer), buffers=states.gathered)
     forward, backward = activations.logits(setup)
-    yield _add(turn, activations=_saved(output) + setup.hidden_states, logits=forward, buffers=cached)
+    cache = _autocast_cache(setup, layer)
+    yield _add(turn, activations=_saved(output) + setup.hidden_states, logits=forward, buffers=cache)
     yield _add(turn, activations=_saved(output), logits=backward)
     yield _backward(turn, output, states.whole_gradient or setup.master)
 
 
+def _autocast_cache(setup: Setup, layer: list[Step]) -> float:
+    """Count the copies of trained weights that no layer saves, and that autocast keeps until the forward pass ends."""
+    trained_width = setup.weight if setup.full else setup.adapter
+    copied = setup.autocast and trained_width > setup.compute
+    if not copied or not setup.training.gradient_checkpointing:
+        return 0
+    return setup.shape.layers * _trained(setup, layer) * setup.compute
+
+
 def _through_the_layers(setup: Setup, states: States, base: Parts, layer: list[Step]) -> Iterator[Parts]:
-    """Memory changes by the same amount with each layer, so the peak is in the first, in the last, or after them."""
-    shape, training, hidden = setup.shape, setup.training, setup.hidden_states
-    recomputed, embedding = training.gradient_checkpointing, shape.embedding * setup.full
-    # Sharded or tied, the output layer's gradient stays whole until the embedding has its own.
-    base = _add(
-        base, gradients=embedding * (states.whole_gradient or (setup.master if shape.tied else states.gradient))
-    )
+    """Yield the peaks in the last layer, in the first, and after them.
+
+    Memory changes by the same amount with each layer, so no layer in between can hold the peak.
+    """
+    shape = setup.shape
+    recomputed = setup.training.gradient_checkpointing
+    embedding = shape.embedding if setup.full else 0  # its trained parameters
+    base = _add(base, gradients=embedding * _output_gradient_width(setup, states))
     gradients = _trained(setup, layer) * states.gradient
-    # FSDP 1's hook on a frozen layer holds the input of a reentrant checkpoint, and its gradient, until the pass ends.
-    hooked = training.strategy == "fsdp" and training.fsdp.version == 1 and not setup.full
-    retained = 2 * hidden * (hooked and recomputed and setup.reenters_fsdp)
-    # The gradient from above, and the checkpoint unless that is itself what the first norm saves.
-    passed_in = hidden * (1 + (recomputed and setup.stream < 4 and shape.norm != "layer"))
+    retained = _retained_by_fsdp(setup)
     for done in (0, shape.layers - 1):
-        left = (shape.layers - 1 - done) * _left_by(setup, layer) + done * retained + passed_in
-        gathered = max(states.gathered * (done == 0), states.gathered_in_layer)
+        left = (shape.layers - 1 - done) * _left_by(setup, layer) + done * retained + _passed_in(setup)
+        gathered = states.gathered_in_layer
+        if done == 0:
+            gathered = max(gathered, states.gathered)
         start = _add(base, activations=left, gradients=done * gradients, buffers=gathered)
         yield _backward(start, layer, states.whole_gradient or states.gradient, recomputed)
-    # The embedding's gradient is made apart, and then added to the one that it is tied to.
-    end = _add(base, gradients=shape.layers * gradients, activations=hidden + shape.layers * retained)
-    made = embedding * (states.whole_gradient or setup.master) * (1 + shape.tied)
-    yield _add(end, gradients=made, buffers=shape.outside_layers * states.whole_gradient)
+    end = _add(base, gradients=shape.layers * gradients, activations=setup.hidden_states + shape.layers * retained)
+    embedding_gradient = embedding * (states.whole_gradient or setup.master)
+    if shape.tied:  # it is made apart, and then added to the one that it is tied to
+        embedding_gradient *= 2
+    yield _add(end, gradients=embedding_gradient, buffers=shape.outside_layers * states.whole_gradient)
+
+
+def _output_gradient_width(setup: Setup, states: States) -> float:
+    """Give the width of the output layer's gradient. Sharded or tied, it stays whole until the embedding has one."""
+    if states.whole_gradient:
+        return states.whole_gradient
+    if setup.shape.tied:
+        return setup.master
+    return states.gradient
+
+
+def _retained_by_fsdp(setup: Setup) -> float:
+    """Count what FSDP 1's hook on a frozen layer holds: a reentrant checkpoint's input, and its gradient."""
+    training = setup.training
+    hooked = training.strategy == "fsdp" and training.fsdp.version == 1 and not setup.full
+    if hooked and training.gradient_checkpointing and setup.reenters_fsdp:
+        return 2 * setup.hidden_states
+    return 0
+
+
+def _passed_in(setup: Setup) -> float:
+    """Count the gradient from above, and the checkpoint unless that is itself what the first norm saves."""
+    norm_saves_a_copy = setup.stream < FP32 and setup.shape.norm != "layer"
+    if setup.training.gradient_checkpointing and norm_saves_a_copy:
+        return 2 * setup.hidden_states
+    return setup.hidden_states
 
 
 def _left_by(setup: Setup, layer: list[Step]) -> float:
-    return setup.hidden_states if setup.training.gradient_checkpointing else _saved(layer)
+    """Count what a layer's forward pass leaves behind."""
+    if setup.training.gradient_checkpointing:
+        return setup.hidden_states
+    return _saved(layer)
 
 
 def _trained(setup: Setup, layer: list[Step]) -> int:
-    return setup.shape.per_layer if setup.full else sum(step.trained for step in layer)
+    """Count a layer's trained parameters."""
+    if setup.full:
+        return setup.shape.per_layer
+    return sum(step.trained for step in layer)
 
 
 def _saved(steps: list[Step]) -> float:
     return sum(step.saved for step in steps)
 
 
-def _backward(start: Parts, steps: list[Step], gradient: float, recomputed: bool = False) -> Parts:
-    """The peak of a walk back through the steps, in which what they saved is freed and gradients appear."""
-    saved, trained, moments = _saved(steps), 0, []
+def _backward(start: Parts, steps: list[Step], gradient_width: float, recomputed: bool = False) -> Parts:
+    """Find the peak of a walk back through the steps, in which what they saved is freed and gradients appear."""
+    saved = _saved(steps)
+    trained = 0
+    moments = []  # each is the bytes of activations and of gradients
     for step in reversed(steps):
         trained += step.trained
-        moments += [(saved + step.working, trained * gradient), (saved + step.passing * recomputed, 0)]
+        moments.append((saved + step.working, trained * gradient_width))
+        if recomputed:  # its forward pass runs again first
+            moments.append((saved + step.passing, 0))
         saved -= step.saved
     held, gradients = max(moments, key=sum)
     return _add(start, activations=held, gradients=gradients)
 
 
-def _evaluation(setup: Setup, states: States, resting: Parts) -> Parts:
-    """Nothing is saved, but the batch may be larger."""
-    batch = (setup.training.eval_batch or 1) * (2 if setup.training.objective in PAIRED else 1)
-    setup = setup._replace(sequences=batch)
-    widest = max(step.passing for step in activations.layer(setup)) * 3  # its input, a temporary and its result
-    resting = _add(resting, buffers=states.gathered, activations=activations.shared(setup))
-    return max(_add(resting, activations=widest), _add(resting, logits=activations.logits(setup)[0]), key=total)
+def _evaluation(setup: Setup, states: States, resting: Parts, batch: int) -> Parts:
+    """Find the peak of an evaluation, in which nothing is saved, but the batch may be larger."""
+    setup = setup._replace(sequences=sequences_in(setup.training, batch))
+    resting = _add(resting, buffers=states.gathered, activations=activations.attention_mask(setup))
+    widest = max(step.passing for step in activations.layer(setup))
+    in_a_layer = _add(resting, activations=3 * widest)  # its input, a temporary and its result
+    logits, _ = activations.logits(setup)
+    return max(in_a_layer, _add(resting, logits=logits), key=total)

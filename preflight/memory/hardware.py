@@ -2,7 +2,7 @@
 
 import re
 
-from preflight.core.text import GiB, MiB, listing
+from preflight.core.text import GiB, MiB, TiB, listing
 from preflight.facts.gpus import Gpu, Gpus
 
 # What nvidia-smi gives as each card's total, in MiB.
@@ -26,33 +26,47 @@ CARDS = {
     "T4": 15360,
 }
 MOST_GPUS = 1024
+SAME_CARD = 4 * GiB  # a size this close to a card's own is its name for it, as in H100-80GB
+
+UNITS = {"m": MiB, "g": GiB, "t": TiB}
+SIZE = r"(?P<number>[0-9]{1,7}(?:\.[0-9]{1,7})?) *(?P<unit>[mgt])(?:i?b|i)?"
+GPUS = r"(?:(?P<count>[0-9]{1,4}) *[X*\u00d7] *)?(?:NVIDIA[ -]*)?(?:RTX[ -]*)?(?P<card>.*)"
 
 
 def parse_size(text: str) -> int:
-    """GB is taken as GiB, as the makers of memory mean it. Raises `ValueError` with what is wanted."""
-    found = re.fullmatch(r"([0-9]{1,7}(?:\.[0-9]{1,7})?) *([mgt])(?:i?b|i)?", text.strip().lower())
-    if not found or not float(found[1]):
+    """Read a size. GB is taken as GiB, as the makers of memory mean it. Raises `ValueError` with what is wanted."""
+    found = re.fullmatch(SIZE, text.strip().lower())
+    if not found or not float(found["number"]):
         raise ValueError("a size such as 512GiB")
-    return int(float(found[1]) * MiB * 1024 ** "mgt".index(found[2]))
+    return int(float(found["number"]) * UNITS[found["unit"]])
 
 
 def parse_gpus(text: str) -> Gpus:
-    """One node's GPUs, all of them idle. Raises `ValueError` with what is wanted."""
-    found = re.fullmatch(
-        r"(?:([0-9]{1,4}) *[X*\u00d7] *)?(?:NVIDIA[ -]*)?(?:RTX[ -]*)?(.*)", text.strip().upper(), re.S
-    )
-    number, card = (int(found[1] or 1), found[2]) if found else (0, "")
-    name, _, amount = card.replace(" ", "-").partition("-")
-    try:
-        if card in CARDS:
-            total = CARDS[card] * MiB
-        elif name in CARDS:  # as in A100-40GB
-            total = parse_size(amount if amount[-1:].isalpha() else f"{amount}G")
-            total = CARDS[name] * MiB if abs(total - CARDS[name] * MiB) < 4 * GiB else total
-        else:
-            name, total = "", parse_size(card)
-    except ValueError:
-        number = 0
+    """Read one node's GPUs, all of them idle. Raises `ValueError` with what is wanted."""
+    wanted = f"a count and a size, such as 8x80GiB, or a count and one of {listing(CARDS, len(CARDS))}"
+    found = re.fullmatch(GPUS, text.strip().upper())
+    if not found:
+        raise ValueError(wanted)
+    number = int(found["count"] or 1)
     if not 1 <= number <= MOST_GPUS:
-        raise ValueError(f"a count and a size, such as 8x80GiB, or a count and one of {listing(CARDS, len(CARDS))}")
+        raise ValueError(wanted)
+    try:
+        name, total = _parse_card(found["card"])
+    except ValueError:
+        raise ValueError(wanted) from None
     return Gpus(devices=tuple(Gpu(index=index, name=name, total=total, free=total) for index in range(number)))
+
+
+def _parse_card(card: str) -> tuple[str, int]:
+    """Read a card's name, which is empty for a bare size, and its memory."""
+    name, _, amount = card.replace(" ", "-").partition("-")
+    if card in CARDS:
+        return name, CARDS[card] * MiB
+    if name not in CARDS:
+        return "", parse_size(card)
+    if not amount[-1:].isalpha():  # as in A100-80
+        amount += "G"
+    total, usual = parse_size(amount), CARDS[name] * MiB
+    if abs(total - usual) < SAME_CARD:
+        return name, usual
+    return name, total

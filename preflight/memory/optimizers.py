@@ -3,7 +3,11 @@
 from typing import NamedTuple
 
 from preflight.facts.workload import Workload
-from preflight.memory.versions import since
+from preflight.knowledge import versions
+
+# How many states an optimizer keeps for a parameter, by the first of these that is in its name.
+STATES = {"ademamix": 3, "adam": 2, "lamb": 2, "lion": 1, "rmsprop": 1, "adagrad": 1}
+UNUSUAL = ("galore", "apollo", "grok", "mini", "badam")  # with one of these in its name, that count doesn't hold
 
 
 class Optimizer(NamedTuple):
@@ -17,36 +21,52 @@ class Optimizer(NamedTuple):
 
 
 def name_of(workload: Workload) -> str:
-    """The optimizer by transformers' name. One in DeepSpeed's config is its own, fused."""
+    """Name the optimizer as transformers does. One in DeepSpeed's config is its own, fused."""
     training = workload.training
-    section = training.deepspeed.config.get("optimizer") if training.deepspeed else None
-    if isinstance(section, dict):
-        return f"{section.get('type', 'adam')}_fused".lower()
+    if training.deepspeed:
+        section = training.deepspeed.config.get("optimizer")
+        if isinstance(section, dict):
+            return f"{section.get('type', 'adam')}_fused".lower()
     if training.optimizer:
         return training.optimizer.lower()
     if not training.uses_trainer and not workload.described:
         return "adamw_torch"
-    if since(workload, "Trainer fuses AdamW") and since(workload, "Trainer may fuse AdamW"):
+    if versions.TRAINER_FUSES_ADAMW.holds_for(workload) and versions.TRAINER_MAY_FUSE_ADAMW.holds_for(workload):
         return "adamw_torch_fused"
-    return "adamw_torch" if since(workload, "Trainer uses torch's AdamW") else "adamw_hf"
+    if versions.TRAINER_USES_TORCH_ADAMW.holds_for(workload):
+        return "adamw_torch"
+    return "adamw_hf"
 
 
 def optimizer_of(workload: Workload) -> Optimizer:
+    """Describe the job's optimizer. One that is not known is taken to keep as much as Adam."""
     name = name_of(workload)
     if name == "sgd":
         return Optimizer()
     if name == "adafactor":  # its states are a row and a column of each matrix
         return Optimizer(scratch_each=2, upcasts=True)
-    kinds = {"ademamix": 3, "adam": 2, "lamb": 2, "lion": 1, "rmsprop": 1, "adagrad": 1}
-    states = next((count for kind, count in kinds.items() if kind in name), 0)
-    if not states or any(word in name for word in ("galore", "apollo", "grok", "mini", "badam")):
+    states = _number_of_states(name)
+    if states is None:
         return Optimizer(copies=2, known=False)
     paged = "paged" in name
     for bits in (4, 8, 32):
         if f"{bits}bit" in name:
             return Optimizer(fixed=states * bits / 8, paged=paged)
-    if "fused" in name or "bnb" in name or paged:
+    steps_in_place = "fused" in name or "bnb" in name or paged
+    if steps_in_place:
         return Optimizer(copies=states, paged=paged)
-    if name == "adamw_torch" and since(workload, "AdamW is foreach") and not workload.on_cpu:
-        return Optimizer(copies=2, scratch=1 if since(workload, "foreach AdamW needs one copy") else 2)
-    return Optimizer(copies=states, scratch_each=2)
+    steps_all_at_once = name == "adamw_torch" and versions.ADAMW_IS_FOREACH.holds_for(workload) and not workload.on_cpu
+    if not steps_all_at_once:
+        return Optimizer(copies=states, scratch_each=2)
+    if versions.FOREACH_ADAMW_NEEDS_ONE_COPY.holds_for(workload):
+        return Optimizer(copies=2, scratch=1)
+    return Optimizer(copies=2, scratch=2)
+
+
+def _number_of_states(name: str) -> int | None:
+    if any(word in name for word in UNUSUAL):
+        return None
+    for kind, states in STATES.items():
+        if kind in name:
+            return states
+    return None

@@ -4,11 +4,11 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from preflight.core.text import dotted, quote
+from preflight.core.text import quote
 from preflight.facts.training import DeepSpeed, Fsdp
+from preflight.knowledge import versions
 from preflight.memory.host import fills_zeros
 from preflight.memory.plan import Plan
-from preflight.memory.versions import CHANGES, since
 
 
 def _zero(plan: Plan, **settings: Any) -> DeepSpeed:
@@ -34,7 +34,11 @@ def full_sharding(plan: Plan) -> Plan | None:
         used = replace(_zero(plan, stage=3), zero_init=training.deepspeed.reader != "deepspeed")
         line = plan.spelled("deepspeed", 3) or _in_zero(plan, '"stage": 3', "zero_stage", "3")
         return plan.after("ZeRO-3", line, strategy="zero3", deepspeed=used)
-    fsdp = training.fsdp if training.strategy == "fsdp" else Fsdp(version=1 + since(workload, "Trainer uses FSDP 2"))
+    fsdp = (
+        training.fsdp
+        if training.strategy == "fsdp"
+        else Fsdp(version=1 + versions.TRAINER_USES_FSDP_2.holds_for(workload))
+    )
     if workload.world == 1 or (training.strategy == "fsdp" and fsdp.sharding == "full" and fsdp.wrapped):
         return None
     lines = [plan.argument("fsdp", "full_shard auto_wrap")]
@@ -103,10 +107,10 @@ def lean_load(plan: Plan) -> Plan | None:
         line = 'from_pretrained(..., device_map={"": int(os.environ.get("LOCAL_RANK", 0))})'
         return plan.after("loading straight to the GPU", line, device_map="device")
     if fills_zeros(workload):
-        mended = CHANGES["other FSDP ranks stay empty"][1]
+        mended = versions.OTHER_FSDP_RANKS_STAY_EMPTY.since
         newer = plan._replace(workload=replace(workload, transformers=mended))
-        return newer.after(f"transformers {dotted(mended)}", f"pip install 'transformers>={dotted(mended)}'")
-    if training.fsdp.cpu_ram_efficient_loading or not since(workload, "FSDP can load on one rank"):
+        return newer.after(f"transformers {mended}", f"pip install 'transformers>={mended}'")
+    if training.fsdp.cpu_ram_efficient_loading or not versions.FSDP_CAN_LOAD_ON_ONE_RANK.holds_for(workload):
         return None
     settings = '"cpu_ram_efficient_loading": true, "sync_module_states": true'
     lines = [plan.accelerate("fsdp_cpu_ram_efficient_loading", "true") or f"{settings}  # in fsdp_config"]

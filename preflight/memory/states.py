@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
-from preflight.memory.setup import Setup
+from preflight.memory.setup import FP32, Setup
 
 BLOCK = 64  # bitsandbytes keeps a scale for this many weights
+ABSURD_SIZE = 1e15  # a size in DeepSpeed's config from here on is not believed
 
 
 class States(NamedTuple):
-    """In bytes, for one rank."""
+    """What one rank holds besides activations, in bytes."""
 
     weights: float
     optimizer: float
@@ -21,76 +22,109 @@ class States(NamedTuple):
     whole_gradient: float = 0  # the width of a gradient that is yet to be reduced
 
 
-def base_weights(setup: Setup, width: float) -> tuple[float, float]:
-    """The bytes of the model without adapters: those that can be sharded, and the scales of quantised weights."""
-    shape, training = setup.shape, setup.training
+def base_weights(setup: Setup, width: float) -> float:
+    """Count the bytes of the model that can be sharded: all but adapters and the scales of quantised weights."""
+    shape = setup.shape
     if not setup.quantized:
-        return shape.parameters * width, 0
-    bits = setup.workload.model.quantized_bits or training.quantization_bits
+        return shape.parameters * width
     packed = shape.parameters - shape.outside_layers
-    scales = packed / BLOCK * (1 if training.double_quantization else 4) * (bits == 4)
-    return packed * bits / 8 + shape.outside_layers * width, scales
+    return packed * _quantized_bits(setup) / 8 + shape.outside_layers * width
 
 
 def shards(setup: Setup) -> int:
-    """Among how many ranks the states are divided."""
+    """Count the ranks among which the states are divided."""
     training, workload = setup.training, setup.workload
-    if training.strategy != "fsdp":
-        return 1 if training.strategy == "ddp" else workload.world
-    if training.fsdp.sharding == "none":
+    if training.strategy == "ddp":
         return 1
-    return workload.ranks if training.fsdp.sharding.startswith("hybrid") else workload.world
+    if training.strategy == "fsdp" and training.fsdp.sharding == "none":
+        return 1
+    if training.strategy == "fsdp" and training.fsdp.sharding.startswith("hybrid"):
+        return workload.ranks
+    return workload.world
 
 
 def optimizer_bytes(setup: Setup, width: int) -> float:
-    """The states of one parameter of this width."""
+    """Count the optimizer's states for one parameter of this width."""
     return setup.optimizer.copies * width + setup.optimizer.fixed
 
 
 def states_of(setup: Setup) -> States:
+    """Count what one rank holds under the job's strategy."""
     if setup.zero:
         return _zero(setup)
-    return _fsdp(setup) if setup.training.strategy == "fsdp" else _replicated(setup)
+    if setup.training.strategy == "fsdp":
+        return _fsdp(setup)
+    return _replicated(setup)
+
+
+def _quantized_bits(setup: Setup) -> int:
+    return setup.workload.model.quantized_bits or setup.training.quantization_bits
+
+
+def _scales(setup: Setup) -> float:
+    """Count the scales of 4-bit weights, which every rank holds whole."""
+    if not setup.quantized or _quantized_bits(setup) != 4:
+        return 0
+    blocks = (setup.shape.parameters - setup.shape.outside_layers) / BLOCK
+    if setup.training.double_quantization:  # a byte each
+        return blocks
+    return blocks * FP32
 
 
 def _weights(setup: Setup, width: int, parts: int = 1) -> float:
-    """The trained weights, with a frozen model of this width under the adapters or beside it."""
-    frozen, scales = (0, 0) if setup.full else base_weights(setup, width)
-    second = setup.shape.parameters * setup.compute * setup.second_model
-    return (setup.trainable * setup.master + frozen + second) / parts + scales
+    """Count the trained weights, with a frozen model of this width under the adapters or beside it."""
+    sharded: float = setup.trainable * setup.master
+    if not setup.full:
+        sharded += base_weights(setup, width)
+    if setup.second_model:
+        sharded += setup.shape.parameters * setup.compute
+    return sharded / parts + _scales(setup)
 
 
-def _optimizer(setup: Setup, parameters: float, width: int, largest: float) -> tuple[float, float]:
-    """Its states and its scratch, where the largest tensor that it steps has `largest` values."""
-    optimizer = setup.optimizer
-    each = (optimizer.scratch_each + 2) * 4 if optimizer.upcasts and width < 4 else optimizer.scratch_each * width
-    states = 0 if optimizer.paged else parameters * optimizer_bytes(setup, width)
-    return states, parameters * width * optimizer.scratch + min(largest, parameters) * each
+def _optimizer_states(setup: Setup, parameters: float, width: int) -> float:
+    if setup.optimizer.paged:
+        return 0
+    return parameters * optimizer_bytes(setup, width)
+
+
+def _optimizer_scratch(setup: Setup, parameters: float, largest_tensor: float) -> float:
+    """Count what a step takes for a moment. An adapter's tensors are too small to count singly."""
+    optimizer, width = setup.optimizer, setup.master
+    scratch = parameters * width * optimizer.scratch
+    if not setup.full:
+        return scratch
+    per_value = optimizer.scratch_each * width
+    if optimizer.upcasts and width < FP32:  # with copies of the tensor and its gradient
+        per_value = (optimizer.scratch_each + 2) * FP32
+    return scratch + min(largest_tensor, parameters) * per_value
 
 
 def _replicated(setup: Setup) -> States:
-    largest = setup.largest_tensor if setup.full else 0
-    optimizer, step = _optimizer(setup, setup.trainable, setup.master, largest)
-    buckets = setup.trainable * setup.master * (setup.workload.world > 1)  # DDP reduces a copy of the gradients
-    return States(_weights(setup, setup.weight), optimizer, setup.master, step, buckets=buckets)
+    buckets = 0
+    if setup.workload.world > 1:  # DDP reduces a copy of the gradients
+        buckets = setup.trainable * setup.master
+    return States(
+        weights=_weights(setup, setup.weight),
+        optimizer=_optimizer_states(setup, setup.trainable, setup.master),
+        gradient=setup.master,
+        step=_optimizer_scratch(setup, setup.trainable, setup.largest_tensor),
+        buckets=buckets,
+    )
 
 
 def _fsdp(setup: Setup) -> States:
     shape, fsdp, parts = setup.shape, setup.training.fsdp, shards(setup)
-    whole = base_weights(setup, setup.weight)[0] + setup.trainable * setup.adapter * (not setup.full)
-    root = shape.outside_layers * setup.weight if fsdp.wrapped else whole
-    unit = (whole - root) / shape.layers
-    largest = max(shape.per_layer, shape.outside_layers) if fsdp.wrapped else shape.parameters
-    optimizer, step = _optimizer(setup, setup.trainable / parts, setup.master, largest / parts * setup.full)
-    kept = fsdp.sharding.endswith("grad_op") or fsdp.sharding == "none"
+    largest_unit = shape.parameters
+    if fsdp.wrapped:
+        largest_unit = max(shape.per_layer, shape.outside_layers)
+    gathered, gathered_in_layer = _gathered_by_fsdp(setup)
     states = States(
         weights=_weights(setup, setup.loaded, parts),
-        optimizer=optimizer,
+        optimizer=_optimizer_states(setup, setup.trainable / parts, setup.master),
         gradient=setup.master / parts,
-        step=step,
-        gathered=whole if kept else root + unit * (fsdp.version == 2),
-        # The layer itself and the next, which is prefetched; the gradients of the last one may still be in flight.
-        gathered_in_layer=root + unit * (2 + setup.full),
+        step=_optimizer_scratch(setup, setup.trainable / parts, largest_unit / parts),
+        gathered=gathered,
+        gathered_in_layer=gathered_in_layer,
         whole_gradient=setup.weight,
     )
     if setup.training.offload != "none":  # FSDP offloads all or nothing
@@ -100,54 +134,93 @@ def _fsdp(setup: Setup) -> States:
     return states
 
 
+def _gathered_by_fsdp(setup: Setup) -> tuple[float, float]:
+    """Count the whole weights at the turn from forward to backward, and during a layer's backward pass."""
+    shape, fsdp = setup.shape, setup.training.fsdp
+    whole = base_weights(setup, setup.weight)
+    if not setup.full:
+        whole += setup.trainable * setup.adapter
+    root = shape.outside_layers * setup.weight if fsdp.wrapped else whole
+    unit = (whole - root) / shape.layers
+    if fsdp.sharding in ("grad_op", "hybrid_grad_op", "none"):  # nothing is resharded after the forward pass
+        at_the_turn = whole
+    elif fsdp.version == 2:
+        at_the_turn = root + unit
+    else:
+        at_the_turn = root
+    units = 2  # the layer itself and the next, which is prefetched
+    if setup.full:  # the gradients of the last one may still be in flight
+        units += 1
+    return at_the_turn, root + unit * units
+
+
 def _zero(setup: Setup) -> States:
-    """Stage 0 counts as stage 1 on one rank."""
+    """Count DeepSpeed's states. Stage 0 counts as stage 1 on one rank."""
     strategy, parts, width = setup.training.strategy, shards(setup), setup.weight
     share = setup.trainable / parts
-    gradient = width / (parts if strategy == "zero2" else 1)
-    bucket = _count(setup, "reduce_bucket_size", 5e8, setup.shape.hidden**2) * width * (strategy != "ddp")
+    gradient: float = width
+    if strategy == "zero2":
+        gradient /= parts
     # A step frees the others' gradients, flattens the rank's own and casts them to fp32 [zero/stage_1_and_2.py].
-    in_step = share * max(2 * width + 4, 4 + _scratch(setup))
+    in_step = share * max(2 * width + FP32, FP32 + _zero_scratch(setup))
     states = States(
         weights=_weights(setup, width),
-        optimizer=share * 4 + _optimizer(setup, share, 4, 0)[0],  # with the fp32 master copy
+        optimizer=share * FP32 + _optimizer_states(setup, share, FP32),  # with the fp32 master copy
         gradient=gradient,
         step=max(in_step - setup.trainable * gradient, 0),
-        buckets=bucket * (2 if setup.zero_setting("overlap_comm") is True and strategy != "zero3" else 1),
+        buckets=_zero_buckets(setup),
     )
     if strategy == "zero3":
         states = _partitioned(setup, states)
-    if setup.training.offload != "none":
-        states = states._replace(optimizer=0, step=0, held_gradients=0, gradient=gradient * (strategy == "zero1"))
-    return states._replace(weights=0) if strategy == "zero3" and setup.training.offload == "all" else states
+    if setup.training.offload == "none":
+        return states
+    states = states._replace(optimizer=0, step=0, held_gradients=0)
+    if strategy != "zero1":
+        states = states._replace(gradient=0)
+    if strategy == "zero3" and setup.training.offload == "all":
+        states = states._replace(weights=0)
+    return states
+
+
+def _zero_buckets(setup: Setup) -> float:
+    strategy = setup.training.strategy
+    if strategy == "ddp":
+        return 0
+    bucket = _zero_size(setup, "reduce_bucket_size", 5e8, auto=setup.shape.hidden**2) * setup.weight
+    if setup.zero_setting("overlap_comm") is True and strategy != "zero3":
+        return 2 * bucket
+    return bucket
 
 
 def _partitioned(setup: Setup, states: States) -> States:
-    """ZeRO-3 steps one group at a time, and what it will soon use again stays gathered [zero/stage3.py]."""
+    """Count ZeRO-3, which steps one group at a time and keeps gathered what it will soon reuse [zero/stage3.py]."""
     shape, parts, width = setup.shape, shards(setup), setup.weight
     share = setup.trainable / parts
-    reused = _count(setup, "stage3_max_reuse_distance", 1e9) / 2  # the distance there and back
-    kept = min(_count(setup, "stage3_max_live_parameters", 1e9), reused)
-    ahead = _count(setup, "stage3_prefetch_bucket_size", 5e7, 0.9 * shape.hidden**2)
+    reused = _zero_size(setup, "stage3_max_reuse_distance", 1e9) / 2  # the distance there and back
+    kept = min(_zero_size(setup, "stage3_max_live_parameters", 1e9), reused)
+    ahead = _zero_size(setup, "stage3_prefetch_bucket_size", 5e7, auto=0.9 * shape.hidden**2)
     gathered = min(kept + ahead + setup.largest_tensor, shape.parameters) * width
+    group = min(share, _zero_size(setup, "sub_group_size", 1e9))
     return states._replace(
         weights=_weights(setup, width, parts),
         gradient=0,
         held_gradients=share * width,
-        step=min(share, _count(setup, "sub_group_size", 1e9)) * (4 + _scratch(setup)),
+        step=group * (FP32 + _zero_scratch(setup)),
         gathered=gathered,
         gathered_in_layer=gathered,
     )
 
 
-def _scratch(setup: Setup) -> int:
-    """The optimizer's bytes for each parameter during a step: to it, a whole group is one fp32 tensor."""
-    return 4 * (setup.optimizer.scratch + setup.optimizer.scratch_each)
+def _zero_scratch(setup: Setup) -> int:
+    """Count the optimizer's bytes for each parameter during a step: to it, a whole group is one fp32 tensor."""
+    return FP32 * (setup.optimizer.scratch + setup.optimizer.scratch_each)
 
 
-def _count(setup: Setup, key: str, default: float, auto: float | None = None) -> float:
-    """One of ZeRO's sizes, in parameters. The Trainer fills in "auto"."""
+def _zero_size(setup: Setup, key: str, default: float, auto: float | None = None) -> float:
+    """Read one of ZeRO's sizes, in parameters. The Trainer fills in "auto"."""
     value = setup.zero_setting(key)
     if value == "auto" and auto is not None:
         return auto
-    return value if isinstance(value, int | float) and 0 <= value < 1e15 else default
+    if isinstance(value, int | float) and 0 <= value < ABSURD_SIZE:
+        return value
+    return default

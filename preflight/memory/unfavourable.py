@@ -1,7 +1,6 @@
 """The reading of a job in which what saves memory, but was only guessed, doesn't happen."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from preflight.facts.workload import Workload
@@ -11,23 +10,20 @@ class Saving(NamedTuple):
     """A setting that can save memory."""
 
     words: str  # "{}" stands for its value
-    option: str  # the option of ours that settles it, if there is one
     without: dict[str, Any]  # the fields of `Training` if it isn't used
 
 
 SAVINGS = {
-    "tuning": Saving("{} tuning", "--tuning", {"tuning": "full"}),
-    "strategy": Saving("{} sharding", "--strategy", {"strategy": "ddp", "deepspeed": None, "offload": "none"}),
-    "offload": Saving("offload", "--offload", {"offload": "none"}),
-    "weights_dtype": Saving("{} weights", "--weights-dtype", {"weights_dtype": None}),
-    "optimizer": Saving("the optimizer {}", "--optimizer", {"optimizer": None}),
-    "gradient_checkpointing": Saving(
-        "gradient checkpointing", "--gradient-checkpointing", {"gradient_checkpointing": False}
-    ),
-    "attention": Saving("{} attention", "--attention", {"attention": None}),
-    "fused_loss": Saving("a fused loss", "--fused-loss", {"fused_loss": False}),
-    "device_map": Saving("a device_map", "", {"device_map": None}),
-    "low_cpu_mem_usage": Saving("low_cpu_mem_usage", "", {"low_cpu_mem_usage": False}),
+    "tuning": Saving("{} tuning", {"tuning": "full"}),
+    "strategy": Saving("{} sharding", {"strategy": "ddp", "deepspeed": None, "offload": "none"}),
+    "offload": Saving("offload", {"offload": "none"}),
+    "weights_dtype": Saving("{} weights", {"weights_dtype": None}),
+    "optimizer": Saving("the optimizer {}", {"optimizer": None}),
+    "gradient_checkpointing": Saving("gradient checkpointing", {"gradient_checkpointing": False}),
+    "attention": Saving("{} attention", {"attention": None}),
+    "fused_loss": Saving("a fused loss", {"fused_loss": False}),
+    "device_map": Saving("a device_map", {"device_map": None}),
+    "low_cpu_mem_usage": Saving("low_cpu_mem_usage", {"low_cpu_mem_usage": False}),
 }
 
 
@@ -36,7 +32,7 @@ def without(workload: Workload, fields: Iterable[str]) -> Workload:
     changes: dict[str, Any] = {}
     for field in fields:
         changes |= SAVINGS[field].without
-    return replace(workload, training=replace(workload.training, **changes))
+    return workload.with_training(**changes)
 
 
 def deciding_guesses(workload: Workload, excess: Callable[[Workload], int]) -> list[str]:
@@ -44,7 +40,8 @@ def deciding_guesses(workload: Workload, excess: Callable[[Workload], int]) -> l
     as_read = excess(workload)
     guessed = [field for field in SAVINGS if _is_our_guess(workload, field)]
     alone = {field: excess(without(workload, [field])) for field in guessed}
-    if decisive := [field for field in guessed if alone[field] > 0]:
+    decisive = [field for field in guessed if alone[field] > 0]
+    if decisive:
         return decisive
     helpful = [field for field in guessed if alone[field] > as_read]
     if helpful and excess(without(workload, helpful)) > 0:
@@ -53,6 +50,6 @@ def deciding_guesses(workload: Workload, excess: Callable[[Workload], int]) -> l
 
 
 def _is_our_guess(workload: Workload, field: str) -> bool:
-    """What the user's own flag or file asks for is believed, even where the script wasn't seen to honour it."""
+    """Tell whether only we say so. What the user's flag or file asks for is believed, even if not seen to be used."""
     source = workload.training.sources.get(field)
     return source is not None and source.kind == "guess" and not source.asked

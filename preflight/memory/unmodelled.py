@@ -31,17 +31,18 @@ def affecting(training: Training, estimate: Estimate) -> list[str]:
 
 
 def has_gpu_floor(training: Training) -> bool:
-    """Whether the favourable reading is still the least that a GPU can need."""
+    """Tell whether the favourable reading is still the least that a GPU can need."""
     bounded = (*BESIDE_THE_STATES, *ACTIVATIONS_ON_THE_HOST, *OTHER_STATES, *DIVIDING)
     return all(feature in bounded for feature in training.unmodelled)
 
 
 def uses(training: Training, features: tuple[str, ...]) -> bool:
+    """Tell whether the job has any of these features."""
     return any(feature in features for feature in training.unmodelled)
 
 
 def _affected_by(feature: str, training: Training) -> list[Estimate]:
-    """A feature that no list names, such as Ray or a plugin's own, affects everything."""
+    """List the estimates that a feature makes wrong: all, for one that no list names, such as Ray or a plugin's own."""
     if feature in BESIDE_THE_STATES or feature in ON_THE_GPUS:
         return ["gpu"]
     if feature in ACTIVATIONS_ON_THE_HOST:

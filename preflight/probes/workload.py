@@ -14,6 +14,7 @@ from preflight.facts.workload import Workload
 def workload(
     command: Command, job: Job, training: Training, model: Model, shape: Shape, python: PythonEnv | None
 ) -> Workload:
+    """Join the model, the training settings, the ranks and the libraries' versions."""
     if job.nproc_per_node is None:
         raise Unavailable("the number of ranks is not known", "pass --nproc-per-node")
     allocator = job.env.get("PYTORCH_CUDA_ALLOC_CONF", "") + job.env.get("PYTORCH_ALLOC_CONF", "")
@@ -25,8 +26,8 @@ def workload(
         nodes=max(job.nnodes, 1),
         on_cpu=job.on_cpu,
         described=not command.words,
-        transformers=python.version("transformers") if python else None,
-        torch=python.version("torch") if python else None,
-        accelerate=python.version("accelerate") if python else None,
+        transformers=python.installed("transformers") if python else None,
+        torch=python.installed("torch") if python else None,
+        accelerate=python.installed("accelerate") if python else None,
         expandable_segments="expandable_segments:True" in allocator.replace(" ", ""),
     )

@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
-from preflight.core.text import version_of
 from preflight.facts.model import Model
 from preflight.facts.training import DeepSpeed, Fsdp, Source, Training
 from preflight.facts.workload import Workload
+from preflight.knowledge.versions import release
 from preflight.model.shape import shape_of
 
 DATA = Path(__file__).parents[1] / "data" / "memory"
@@ -32,8 +32,8 @@ def workload(model="llama-2-7b", *, ranks=1, nodes=1, transformers=None, torch=N
         training=Training(**training, sources=sources),
         ranks=ranks,
         nodes=nodes,
-        transformers=transformers,
-        torch=torch,
+        transformers=release(transformers),
+        torch=release(torch),
     )
 
 
@@ -71,7 +71,7 @@ def loaded(row):
     files = {"format": row["format"], "shards": tuple(row["shards"]), "stored_dtype": "fp16"}
     return workload(
         Model(name="llama", origin="folder", config=row["config"], **files),
-        transformers=version_of(row["transformers"]),
+        transformers=row["transformers"],
         weights_dtype=row["weights_dtype"],
         low_cpu_mem_usage=row["low_cpu_mem_usage"],
     )

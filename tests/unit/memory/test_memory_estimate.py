@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from packaging.version import Version
 
 from preflight.core.text import GiB, MiB
 from preflight.facts.job import Job, Launcher
@@ -103,7 +104,7 @@ def test_fsdp_1_keeps_the_inputs_of_old_reentrant_checkpoints(reentrant, peak):
     }
     row |= {"micro_batch": 4, "seq_len": 128, "gradient_accumulation": 1}
     row["config"] |= {"vocab_size": 100, "num_hidden_layers": 16}
-    assert gpu_need(replace(traced(row), transformers=(4, 46, 3))).allocated == pytest.approx(peak, rel=0.05)
+    assert gpu_need(replace(traced(row), transformers=Version("4.46.3"))).allocated == pytest.approx(peak, rel=0.05)
 
 
 def test_a_large_evaluation_batch_sets_the_peak():
