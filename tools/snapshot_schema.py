@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from preflight.cluster.codec import field_names, required_names
-from preflight.cluster.snapshots.storage import FACTS, KIND, SCHEMA, Stored
+from preflight.cluster.snapshots.storage import FACTS, KIND, SCHEMA, SnapshotFile
 
 PLAIN = {bool: "boolean", int: "integer", float: "number", str: "string", Path: "string", type(None): "null"}
 
@@ -36,7 +36,11 @@ def schema_of(kind):
 
 
 def main():
-    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "A snapshot", **schema_of(Stored)}
+    schema = {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "A snapshot",
+        **schema_of(SnapshotFile),
+    }
     schema["required"].insert(0, "kind")
     facts = {"type": "object", "properties": {name: schema_of(fact) for name, fact in FACTS.items()}}
     schema["properties"] |= {"kind": {"const": KIND}, "schema": {"const": SCHEMA}, "facts": facts}

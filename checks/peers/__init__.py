@@ -8,7 +8,7 @@ from preflight.core.text import age, count, listing
 from preflight.facts.job import Job
 from preflight.facts.peers import Peers, Roster, Vote
 
-from ._differences import differences
+from ._differences import odd_nodes
 from ._links import broken_links
 from ._nodes import grouped, names
 
@@ -60,7 +60,7 @@ def peers(peers: Peers, job: Job) -> Iterator[Finding]:
         *_repeated(roster),
         *_attendance(roster, peers),
         *broken_links(peers),
-        *differences(roster.nodes),
+        *odd_nodes(roster.nodes),
     ]
     yield from problems
     if peers.untested and roster.complete:

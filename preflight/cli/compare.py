@@ -3,17 +3,17 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
 from preflight.cli.options import Call, command
 from preflight.cluster.snapshots.comparison import CHECK, compare
-from preflight.cluster.snapshots.profile import profile_of
+from preflight.cluster.snapshots.profile import NodeProfile, profile_of
 from preflight.cluster.snapshots.storage import load
-from preflight.core.findings import unknown
+from preflight.core.findings import Finding, unknown
 from preflight.core.plugins import Unavailable
 from preflight.core.text import count
 from preflight.facts.host import Host
@@ -21,6 +21,12 @@ from preflight.report import Report
 from preflight.settings import Misuse
 from preflight.settings.table import REPORT, VERDICT
 from preflight.system.files import BadFile
+
+
+class LoadedNode(NamedTuple):
+    path: Path
+    host: str  # empty where the snapshot doesn't tell
+    profile: NodeProfile
 
 
 @command(REPORT, VERDICT, words=False)
@@ -37,20 +43,13 @@ def app(
       preflight compare snapshots/
       preflight compare yesterday.json today.json
     """
-    started, nodes, unread = time.monotonic(), [], []
-    snapshot = None
-    for path in dict.fromkeys(_each_file(files)):
-        try:
-            snapshot = load(path, snapshot)
-        except (BadFile, Unavailable) as error:  # a node that was down leaves an empty file
-            unread.append(unknown(f"{path} {error}" if isinstance(error, BadFile) else str(error), check=CHECK))
-        else:
-            host = snapshot.known(Host)
-            nodes.append((host and host.name, path, profile_of(snapshot)))
+    started = time.monotonic()
+    nodes, unread = _load_all(dict.fromkeys(_each_file(files)))
+    if not nodes and unread:
+        raise Misuse(unread[0].summary)
     if not nodes:
-        raise Misuse(unread[0].summary if unread else f"{files[0]} holds no .json file")
-    names = Counter(name for name, _, _ in nodes)
-    findings = compare({name if name and names[name] == 1 else str(path): makeup for name, path, makeup in nodes})
+        raise Misuse(f"{files[0]} holds no .json file")
+    findings = compare(_by_name(nodes))
     report = Report(
         findings=(*findings, *unread),
         host=os.uname().nodename,
@@ -65,4 +64,37 @@ def _each_file(paths: list[Path]) -> Iterator[Path]:
     for path in paths:
         if not os.path.exists(path):
             raise Misuse(f"{path} does not exist")
-        yield from sorted(path.glob("*.json")) if path.is_dir() else [path]
+        if path.is_dir():
+            yield from sorted(path.glob("*.json"))
+        else:
+            yield path
+
+
+def _load_all(paths: Iterable[Path]) -> tuple[list[LoadedNode], list[Finding]]:
+    """Return the nodes, and a finding for each file that can't be read."""
+    nodes = []
+    unread = []
+    snapshot = None
+    for path in paths:
+        try:
+            snapshot = load(path, last=snapshot)
+        except BadFile as error:  # a node that was down leaves an empty file
+            unread.append(unknown(f"{path} {error}", check=CHECK))
+        except Unavailable as error:
+            unread.append(unknown(str(error), check=CHECK))
+        else:
+            host = snapshot.known(Host)
+            nodes.append(LoadedNode(path, host.name if host else "", profile_of(snapshot)))
+    return nodes, unread
+
+
+def _by_name(nodes: list[LoadedNode]) -> dict[str, NodeProfile]:
+    """Name each snapshot by its host, or by its file where several are of one host."""
+    snapshots_of = Counter(node.host for node in nodes)
+    profiles = {}
+    for node in nodes:
+        if node.host and snapshots_of[node.host] == 1:
+            profiles[node.host] = node.profile
+        else:
+            profiles[str(node.path)] = node.profile
+    return profiles

@@ -12,7 +12,7 @@ from preflight.cli.console import emit
 from preflight.cli.exits import Exit
 from preflight.cli.options import Call, command
 from preflight.cluster.codec import decode, encode
-from preflight.cluster.fleet.agent import Order, carry_out
+from preflight.cluster.fleet.agent import AgentOrder, carry_out
 from preflight.core.plugins import Unavailable
 from preflight.core.text import quote
 from preflight.settings import Misuse
@@ -45,7 +45,7 @@ def app(
       salloc --nodes 16 preflight fleet
     """
     if agent:
-        answer = carry_out(decode(Order, json.load(sys.stdin)), call.options)
+        answer = carry_out(decode(AgentOrder, json.load(sys.stdin)), call.options)
         emit(json.dumps(encode(answer), default=str) + "\n")
         return Exit.OK
     from rich.console import Console
@@ -75,11 +75,12 @@ def _names(nodes: str | None, hostfile: Path | None) -> list[str]:
     if nodes is not None and hostfile:
         raise Misuse("give --nodes or --hostfile, not both")
     try:
-        names = (
-            read_hostfile(hostfile)
-            if hostfile
-            else expand(os.environ.get("SLURM_JOB_NODELIST", "") if nodes is None else nodes)
-        )
+        if hostfile:
+            names = read_hostfile(hostfile)
+        elif nodes is not None:
+            names = expand(nodes)
+        else:
+            names = expand(os.environ.get("SLURM_JOB_NODELIST", ""))
     except (BadNodes, Unavailable) as error:
         raise Misuse(str(error)) from None
     if not names:
@@ -88,5 +89,8 @@ def _names(nodes: str | None, hostfile: Path | None) -> list[str]:
 
 
 def _own_path() -> str:
+    """Return how a shell would run this very preflight."""
     program = os.path.abspath(sys.argv[0])
-    return f"{quote(sys.executable)} -m preflight" if program.endswith("__main__.py") else quote(program)
+    if program.endswith("__main__.py"):
+        return f"{quote(sys.executable)} -m preflight"
+    return quote(program)

@@ -17,7 +17,7 @@ from preflight.core.text import shorten
 
 Fact = TypeVar("Fact")
 Decoder = Callable[[Any], Any]
-WORDS = {
+TYPE_NAMES = {
     bool: "true or false",
     int: "a whole number",
     float: "a number",
@@ -45,19 +45,25 @@ class OtherRelease(Undecodable):
 
 
 def field_names(kind: Any) -> tuple[str, ...]:
-    """Those of a dataclass or a named tuple; none for any other type."""
-    return tuple(getattr(kind, "__dataclass_fields__", None) or getattr(kind, "_fields", ()))
+    """Return the fields of a dataclass or a named tuple, and none for any other type."""
+    if dataclasses.is_dataclass(kind):
+        return tuple(kind.__dataclass_fields__)
+    return tuple(getattr(kind, "_fields", ()))
 
 
 def required_names(kind: Any) -> list[str]:
+    """Return the fields that have no default."""
     if not dataclasses.is_dataclass(kind):
         return [name for name in kind._fields if name not in kind._field_defaults]
-    return [
-        each.name for each in dataclasses.fields(kind) if each.default is each.default_factory is dataclasses.MISSING
-    ]
+    return [field.name for field in dataclasses.fields(kind) if not _has_default(field)]
+
+
+def _has_default(field: dataclasses.Field[Any]) -> bool:
+    return field.default is not dataclasses.MISSING or field.default_factory is not dataclasses.MISSING
 
 
 def encode(value: object) -> Any:
+    """Turn a fact into data that `json` can write."""
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, Path):
@@ -74,20 +80,21 @@ def encode(value: object) -> Any:
 
 
 def decode(fact: type[Fact], data: object, name: str = "") -> Fact:
-    """Raises `Undecodable`, whose text begins with `name`."""
+    """Build a fact from JSON data. Raises `Undecodable`, whose text begins with `name`."""
     return cast(Fact, _at(name or fact.__name__, _decoder(cast(Any, fact)), data))
 
 
 @functools.cache
 def _decoder(kind: Any) -> Decoder:
-    """Annotations are read once for each type, since `compare` decodes thousands of facts."""
-    origin, members = typing.get_origin(kind) or kind, typing.get_args(kind)
+    """Make the decoder for a type. It is kept, since `compare` decodes thousands of facts."""
+    origin = typing.get_origin(kind) or kind
+    members = typing.get_args(kind)
     if kind is Any:
         return lambda data: data
     if kind in (bool, int, str):
         return functools.partial(_expect, kind)
     if kind is float:
-        return lambda data: data if type(data) is int else _expect(float, data)
+        return _number
     if kind is Path:
         return lambda data: Path(_expect(str, data))
     if origin in (typing.Union, types.UnionType):
@@ -103,25 +110,47 @@ def _decoder(kind: Any) -> Decoder:
     if origin is tuple and members[-1] is not ...:
         return functools.partial(_fixed, [_decoder(member) for member in members])
     if origin in (tuple, list, frozenset):
-        item = _decoder(members[0])
-        return lambda data: origin([_at(index, item, each) for index, each in enumerate(_expect(list, data))])
+        return functools.partial(_sequence, origin, _decoder(members[0]))
     raise TypeError(f"{kind} can't be stored")
 
 
 def _at(step: str | int, decoder: Decoder, data: object) -> Any:
+    """Decode a field or an item, and add its name or index to the place of any error."""
     try:
         return decoder(data)
     except Undecodable as error:
-        own = f"[{step}]" if isinstance(step, int) else step
-        error.place = own + ("" if error.place[:1] in ("", "[") else ".") + error.place
+        if error.place and not error.place.startswith("["):
+            error.place = f".{error.place}"
+        if isinstance(step, int):
+            error.place = f"[{step}]{error.place}"
+        else:
+            error.place = f"{step}{error.place}"
         raise
 
 
 def _expect(kind: type, data: Any) -> Any:
     if type(data) is not kind:
-        found = "null" if data is None else WORDS[type(data)] if isinstance(data, list | dict) else repr(data)
-        raise WrongType(f"should be {WORDS[kind]}, not {shorten(found, 40)}")
+        raise WrongType(f"should be {TYPE_NAMES[kind]}, not {_describe(data)}")
     return data
+
+
+def _describe(data: object) -> str:
+    if data is None:
+        return "null"
+    if isinstance(data, list | dict):
+        return TYPE_NAMES[type(data)]
+    return shorten(repr(data), 40)
+
+
+def _number(data: object) -> Any:
+    if type(data) is int:
+        return data
+    return _expect(float, data)
+
+
+def _sequence(container: type, decoder: Decoder, data: object) -> Any:
+    items = _expect(list, data)
+    return container([_at(index, decoder, item) for index, item in enumerate(items)])
 
 
 def _union(members: tuple[Any, ...], data: object) -> Any:
@@ -137,7 +166,9 @@ def _union(members: tuple[Any, ...], data: object) -> Any:
 
 
 def _choice(choices: Mapping[Any, Any], data: object) -> Any:
-    if _expect(type(next(iter(choices))), data) not in choices:
+    example = next(iter(choices))
+    _expect(type(example), data)
+    if data not in choices:
         raise OtherRelease(f"is {shorten(repr(data), 40)}, which this release doesn't know")
     return choices[data]
 
@@ -152,7 +183,7 @@ def _mapping(key_type: type, item: Decoder, data: Any) -> dict[Any, Any]:
     try:
         return {key_type(key): _at(key, item, value) for key, value in _expect(dict, data).items()}
     except ValueError:
-        raise WrongType(f"should have {WORDS[key_type]} as each key") from None
+        raise WrongType(f"should have {TYPE_NAMES[key_type]} as each key") from None
 
 
 def _record(kind: Any) -> Decoder:
@@ -161,9 +192,11 @@ def _record(kind: Any) -> Decoder:
     required = set(required_names(kind))
 
     def build(data: Any) -> Any:
-        values = {name: _at(name, decoders[name], data[name]) for name in _expect(dict, data) if name in decoders}
-        if not required <= values.keys():
-            raise OtherRelease(f"lacks {min(required - values.keys())}")
+        _expect(dict, data)
+        values = {name: _at(name, decoders[name], data[name]) for name in data if name in decoders}
+        missing = required - values.keys()
+        if missing:
+            raise OtherRelease(f"lacks {min(missing)}")
         return kind(**values)
 
     return build

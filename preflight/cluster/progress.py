@@ -24,16 +24,21 @@ class Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._erase()
+
+    def _erase(self) -> None:
         if self._shown:
-            _write("\r" + " " * len(self._shown) + "\r")
+            blanks = "".ljust(len(self._shown))
+            _write(f"\r{blanks}\r")
+            self._shown = ""
 
     def show(self, text: str) -> None:
         now = time.monotonic()
         line = f"preflight: {shorten(printable(text), 60)} ({now - self._began:.0f} s)"
         if self._remark and now >= self._due:
-            self.__exit__()
+            self._erase()
             _write(f"preflight: {printable(self._remark)}\n")
-            self._remark = self._shown = ""
+            self._remark = ""
         if self._terminal and line != self._shown:
             _write("\r" + line.ljust(len(self._shown)))
             self._shown = line

@@ -24,7 +24,17 @@ class Endpoint:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LaunchTraits:
+    """This node's part in a job of several: what --peers and fleet compare with the other nodes'."""
+
+    endpoints: tuple[Endpoint, ...]
+    traits: Mapping[str, Mapping[str, str]]  # as in `Node`
+
+
+@dataclass(frozen=True, kw_only=True)
 class Node:
+    """What a node tells the others at the meeting."""
+
     name: str
     rank: int | None = None  # None where the rendezvous assigns it
     token: str = ""  # what its listener answers
@@ -62,6 +72,8 @@ class Link:
 
 @dataclass(frozen=True, kw_only=True)
 class Peers:
+    """How the meeting went, up to the vote."""
+
     master: str  # as in "node1:29500"
     roster: Roster | None = None  # None where this node did not get to the meeting
     obstacle: Obstacle | Literal["lost"] | None = None  # why not

@@ -99,4 +99,6 @@ class Rehearsal:
     def proves(self, backend: str = "nccl", *, between_nodes: bool = False) -> bool:
         """Whether ranks really talked through this backend, with the job's own settings."""
         talked = self.passed and self.backend == backend and self.world_size > 1
-        return talked and (self.spanned_nodes or not between_nodes)
+        if between_nodes:
+            return talked and self.spanned_nodes
+        return talked

@@ -15,6 +15,7 @@ from preflight.probes.peers import PeerSession
 
 USUAL_TIME = 60.0  # seconds, unless --timeout is given
 CLEANING_UP = 2.0
+LEAST_CLEANING_UP = 0.3
 CPU_RANKS = 2  # of a spot check with no GPU
 MOST_CPU_RANKS = 256
 # A crash says why, and the user's own log is not overwritten.
@@ -31,10 +32,10 @@ def rehearsal(
     host: Host,
     job: Job | None,
     interfaces: Interfaces | None,
-    room: PeerSession | None,
+    session: PeerSession | None,
     peers: Peers | None,  # so that the connections are tried first
 ) -> Rehearsal:
-    """The inspection asks for this only after the other probes, which must not see our ranks."""
+    """Rehearse. The inspection asks for this only after the other probes, which must not see our ranks."""
     if not options.live:
         raise NotApplicable("add --live to rehearse the job's communication")
     if job and not job.distributed:
@@ -43,36 +44,51 @@ def rehearsal(
         raise Unavailable(
             "this is one task of many, so it can't rehearse", "run `preflight check --live` once per node"
         )
-    from preflight.cluster.live.rehearsal import Part, Rehearser
+    from preflight.cluster.helper import HelperProcess
+    from preflight.cluster.live.rehearsal import Contribution, Rehearser
     from preflight.cluster.live.remedies import remedies
     from preflight.cluster.peers.store import Lost
-    from preflight.cluster.program import Program
     from preflight.cluster.progress import Progress
 
-    meeting = room.meeting if room else None
-    if room and not (meeting and meeting.in_session and peers and peers.roster and peers.roster.complete):
+    if session and not _all_met(session, peers):
         raise Unavailable("not rehearsed, since the nodes did not all meet")
-    master = (job.master_addr or "localhost", job.master_port or 0) if job and meeting else None
+    meeting = session.meeting if session else None
+    master = None
+    seconds = deadline.remaining() - CLEANING_UP
+    if job and meeting:
+        master = (job.master_addr or "localhost", job.master_port or 0)
+        seconds = meeting.remaining() - CLEANING_UP
+    if not options.timeout:
+        seconds = min(seconds, USUAL_TIME)
+    end = time.monotonic() + seconds
+    spanning = meeting is not None
     one_node = not job or job.nnodes == 1
-    part = Part(
+    own = Contribution(
         backend=transport.backend,
         ranks=_ranks(transport, job, host),
-        remedies=tuple(remedies(transport, interfaces, bool(meeting), one_node)),
+        remedies=tuple(remedies(transport, interfaces, spanning, one_node)),
         doubt=transport.doubt,
     )
-    seconds = (meeting.remaining() if meeting else deadline.remaining()) - CLEANING_UP
-    end = time.monotonic() + (seconds if options.timeout else min(seconds, USUAL_TIME))
-    program = Program("ranks", python.executable, {"OMP_NUM_THREADS": "1", **transport.env, **LOGGING}, environ.cwd)
+    env = {"OMP_NUM_THREADS": "1", **transport.env, **LOGGING}
+    helper = HelperProcess("ranks", python.executable, env, environ.cwd)
     try:
         with Progress() as progress:
-            return Rehearser(program, part, end, meeting, progress).run(master, whole_job=one_node or bool(meeting))
+            return Rehearser(helper, own, end, meeting, progress).run(master, whole_job=one_node or spanning)
     except Lost:
         raise Unavailable("the master was lost during the rehearsal") from None
     finally:
-        program.close(max(min(end + CLEANING_UP - time.monotonic(), deadline.remaining() - 0.3), 0.3))
+        seconds_left = min(end + CLEANING_UP - time.monotonic(), deadline.remaining() - LEAST_CLEANING_UP)
+        helper.close(max(seconds_left, LEAST_CLEANING_UP))
+
+
+def _all_met(session: PeerSession, peers: Peers | None) -> bool:
+    if not session.meeting or not peers or not peers.roster:
+        return False
+    return session.meeting.in_session and peers.roster.complete
 
 
 def _ranks(transport: Transport, job: Job | None, host: Host) -> tuple[Rank, ...]:
+    """Return the ranks to start here: the job's, or without a job one for each visible GPU."""
     wanted = job.nproc_per_node if job else None
     if transport.backend == "gloo":
         if wanted and wanted > MOST_CPU_RANKS:

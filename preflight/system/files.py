@@ -44,10 +44,10 @@ def read_bytes(path: Path, limit: int = CONFIG_LIMIT) -> bytes:
     return data
 
 
-def read_text(path: Path, limit: int = CONFIG_LIMIT) -> str:
+def read_text(path: Path, limit: int = CONFIG_LIMIT, encoding: str = "utf-8") -> str:
     """UTF-8 text as `open(path).read()` gives it: a byte-order mark stays, since it breaks some of the real tools."""
     try:
-        return read_bytes(path, limit).decode().replace("\r\n", "\n").replace("\r", "\n")
+        return read_bytes(path, limit).decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise BadFile(f"is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
 

@@ -22,12 +22,34 @@ SRUN = (
 
 
 @dataclass
-class Reply:
+class NodeOutput:
     """The last lines that a node wrote."""
 
-    output: deque[str] = field(default_factory=lambda: deque(maxlen=KEPT))
+    lines: deque[str] = field(default_factory=lambda: deque(maxlen=KEPT))
     errors: deque[str] = field(default_factory=lambda: deque(maxlen=KEPT))
     code: int | None = None  # None where it didn't end in time
+
+
+class OutputCollector(EventHandler):  # type: ignore[misc]
+    """Hears ClusterShell's events for one node."""
+
+    def __init__(self, output: NodeOutput, on_done: Callable[[], None]) -> None:
+        super().__init__()
+        self._output = output
+        self._on_done = on_done
+
+    def ev_read(self, worker: Any, node: Any, sname: str, msg: bytes) -> None:
+        line = msg.decode(errors="replace")
+        if sname == worker.SNAME_STDERR:
+            self._output.errors.append(line)
+        else:
+            self._output.lines.append(line)
+
+    def ev_hup(self, worker: Any, node: Any, rc: int) -> None:
+        self._output.code = rc
+
+    def ev_close(self, worker: Any, timedout: bool) -> None:
+        self._on_done()
 
 
 def fan_out(
@@ -39,35 +61,25 @@ def fan_out(
     connect: float,
     timeout: float,
     on_done: Callable[[], None],
-) -> dict[str, Reply]:
+) -> dict[str, NodeOutput]:
     """Run a shell command on each node of `inputs`, which holds its standard input. The times are for each node."""
-    replies = {node: Reply() for node in inputs}
-
-    class Listener(EventHandler):  # type: ignore[misc]
-        def ev_read(self, worker: Any, node: Any, sname: str, msg: bytes) -> None:
-            reply = replies[str(node)]
-            (reply.errors if sname == worker.SNAME_STDERR else reply.output).append(msg.decode(errors="replace"))
-
-        def ev_hup(self, worker: Any, node: Any, rc: int) -> None:
-            replies[str(node)].code = rc
-
-        def ev_close(self, worker: Any, timedout: bool) -> None:
-            on_done()
-
+    outputs = {node: NodeOutput() for node in inputs}
     task = task_self()
     task.set_info("fanout", width)
     task.set_info("connect_timeout", max(connect, 1))
     for kept_by_task in ("stdout_msgtree", "stderr_msgtree"):
         task.set_default(kept_by_task, False)
-    line = SRUN + quote(command).replace("%", "%%") if slurm else command
+    if slurm:
+        command = SRUN + quote(command).replace("%", "%%")
     try:
         for node, data in inputs.items():
+            collector = OutputCollector(outputs[node], on_done)
             worker = task.shell(
-                line, nodes=node, remote=not slurm, tree=False, stderr=True, timeout=timeout, handler=Listener()
+                command, nodes=node, remote=not slurm, tree=False, stderr=True, timeout=timeout, handler=collector
             )
             worker.write(data)
             worker.set_write_eof()
         task.run()
     finally:
         task.abort(kill=True)
-    return replies
+    return outputs

@@ -10,31 +10,43 @@ from preflight.core.findings import Finding, Status, passed, worst
 from preflight.core.text import count, quote
 
 CHECK = "fleet"
-VARIANTS = 3  # more findings than this that differ only in their figures are shown by one of them
+MOST_VARIANTS = 3  # more findings than this that differ only in their figures are shown by one of them
+FIGURE = re.compile(r"\d[\d.,]*( [KMGT]iB)?")
 
-Variants = dict[str, dict[str, Finding]]  # by summary, and then by node
+Variants = dict[str, dict[str, Finding]]  # findings that differ only in their figures: by summary, and then by node
 
 
 def fold_findings(results: Mapping[str, Sequence[Finding]], differences: Iterable[Finding] = ()) -> list[Finding]:
-    """Each finding names its nodes, in its summary and as `hosts` in its data. The last is the list to exclude.
+    """Merge the nodes' findings. Each names its nodes, in its summary and as `hosts`. The last is the list to exclude.
 
     `differences` between nodes are added where the nodes' own checks have not said as much.
     """
-    kinds: dict[tuple[object, ...], Variants] = {}
+    total = len(results)
+    own: list[Finding] = []
+    for variants in _group_alike(results):
+        own += _fold_variants(variants, total)
+    findings = list(own)
+    for difference in differences:
+        already_named = _nodes_by_check(own, least=difference.status)[difference.check]
+        if not already_named.issuperset(difference.data["hosts"]):
+            findings.append(difference)
+    return [*findings, *_conclusion(findings, total)]
+
+
+def _group_alike(results: Mapping[str, Sequence[Finding]]) -> Iterable[Variants]:
+    groups: dict[tuple[object, int], Variants] = {}
     for node, findings in results.items():
         seen = Counter[object]()  # one node's "GPU 3 is lost" and "GPU 5 is lost" stay apart
         for finding in findings:
-            kind = finding.check, finding.status, finding.fault, re.sub(r"\d[\d.,]*( [KMGT]iB)?", "", finding.summary)
+            kind = (finding.check, finding.status, finding.fault, FIGURE.sub("", finding.summary))
             seen[kind] += 1
-            kinds.setdefault((kind, seen[kind]), {}).setdefault(finding.summary, {})[node] = finding
-    folded = [finding for variants in kinds.values() for finding in _folded(variants, len(results))]
-    flagged = _flagged(folded, Status.WARN)
-    folded += [each for each in differences if not flagged[each.check].issuperset(each.data["hosts"])]
-    return [*folded, *_conclusion(folded, len(results))]
+            variants = groups.setdefault((kind, seen[kind]), {})
+            variants.setdefault(finding.summary, {})[node] = finding
+    return groups.values()
 
 
-def _flagged(findings: Iterable[Finding], least: Status) -> defaultdict[str, set[str]]:
-    """For each check, the nodes where it ended at least so."""
+def _nodes_by_check(findings: Iterable[Finding], least: Status) -> defaultdict[str, set[str]]:
+    """Return for each check the nodes where it ended with this status, or a worse one."""
     nodes = defaultdict[str, set[str]](set)
     for finding in findings:
         if finding.status.severity >= least.severity:
@@ -42,50 +54,67 @@ def _flagged(findings: Iterable[Finding], least: Status) -> defaultdict[str, set
     return nodes
 
 
-def _folded(variants: Variants, total: int) -> Iterator[Finding]:
+def _fold_variants(variants: Variants, total: int) -> list[Finding]:
+    """Make one finding of each variant where they are few and matter, and else one of them all."""
     groups = sorted(variants.values(), key=len, reverse=True)
-    node, first = next(iter(groups[0].items()))
-    if len(groups) == 1 or (len(groups) <= VARIANTS and first.status.severity > Status.PASS.severity):
-        yield from (_as_one(group, total) for group in groups)
-        return
-    every = _as_one({node: finding for group in groups for node, finding in group.items()}, total)
+    example_node, example = next(iter(groups[0].items()))
+    few_problems = len(groups) <= MOST_VARIANTS and example.status.severity > Status.PASS.severity
+    if len(groups) == 1 or few_problems:
+        return [_as_one(group, total) for group in groups]
+    by_node: dict[str, Finding] = {}
+    for group in groups:
+        by_node |= group
+    merged = _as_one(by_node, total)
     notes = tuple(f"{fold(group)}: {summary}" for summary, group in variants.items())
-    yield replace(every, summary=f"{every.summary} (on {node}; figures vary)", notes=every.notes + notes)
+    summary = f"{merged.summary} (on {example_node}; figures vary)"
+    return [replace(merged, summary=summary, notes=merged.notes + notes)]
 
 
 def _as_one(findings: Mapping[str, Finding], total: int) -> Finding:
-    """The first node's finding, speaking for them all."""
+    """Let the first node's finding speak for them all."""
     node, first = next(iter(findings.items()))
-    alike = all((each.cause, each.fix) == (first.cause, first.fix) for each in findings.values())
+    cause = first.cause
+    alike = all((other.cause, other.fix) == (first.cause, first.fix) for other in findings.values())
+    if not alike:
+        cause = f"On {node}, for one: {cause}".strip()
+    on_most_nodes = 2 * len(findings) > total
     return replace(
         first,
         summary=f"{fold(findings)}: {first.summary}",
-        cause=first.cause if alike else f"On {node}, for one: {first.cause}".strip(),
+        cause=cause,
         data={**first.data, "hosts": list(findings)},
-        notable=first.notable and 2 * len(findings) > total,
+        notable=first.notable and on_most_nodes,
     )
 
 
 def _conclusion(findings: list[Finding], total: int) -> Iterator[Finding]:
-    answered = total - len(_flagged(findings, Status.UNKNOWN)[CHECK])
+    """Say how many nodes answered, and which to leave out."""
+    answered = total - len(_nodes_by_check(findings, least=Status.UNKNOWN)[CHECK])
     if answered:
-        share = count(total, "node") if answered == total else f"{answered} of {total} nodes"
+        share = count(total, "node")
+        if answered < total:
+            share = f"{answered} of {total} nodes"
         yield passed(f"{share} answered", check=CHECK, notable=True, data={"nodes": total, "answered": answered})
-    if reasons := list(_reasons_to_exclude(findings, answered)):
-        names = {node for finding in reasons for node in finding.data["hosts"]}
-        yield Finding(
-            check=CHECK,
-            status=worst(finding.status for finding in reasons),
-            summary=f"{len(names)} of {count(total, 'node')} to leave out: {fold(names)}",
-            fix=f"Give this to sbatch or srun:\n  --exclude={quote(fold(names))}",
-            fault="environment",
-            data={"exclude": fold(names), "excluded": len(names)},
-        )
+    reasons = list(_reasons_to_exclude(findings, answered))
+    if not reasons:
+        return
+    names: set[str] = set()
+    for finding in reasons:
+        names.update(finding.data["hosts"])
+    yield Finding(
+        check=CHECK,
+        status=worst(finding.status for finding in reasons),
+        summary=f"{len(names)} of {count(total, 'node')} to leave out: {fold(names)}",
+        fix=f"Give this to sbatch or srun:\n  --exclude={quote(fold(names))}",
+        fault="environment",
+        data={"exclude": fold(names), "excluded": len(names)},
+    )
 
 
 def _reasons_to_exclude(findings: list[Finding], answered: int) -> Iterator[Finding]:
-    """Leaving nodes out mends neither a job that fails on all of them, nor a risk that most of them share."""
-    failing, flagged = _flagged(findings, Status.FAIL), _flagged(findings, Status.WARN)
+    """Yield what leaving nodes out mends: neither a job that fails on all of them, nor a risk that most share."""
+    failing = _nodes_by_check(findings, least=Status.FAIL)
+    flagged = _nodes_by_check(findings, least=Status.WARN)
     for finding in findings:
         if finding.check == CHECK:
             helps = finding.fault in ("node", "environment")

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from preflight.cluster.codec import decode, encode
+from preflight.cluster.helper import HelperProcess
 from preflight.cluster.peers.meeting import Meeting
 from preflight.cluster.peers.store import PREFIX
-from preflight.cluster.program import Program
 from preflight.cluster.progress import Progress
 from preflight.core.plugins import Unavailable
 from preflight.core.text import count
@@ -22,8 +22,8 @@ AFTERMATH = 1.0  # how long after one rank's error the others may still show how
 
 
 @dataclass(frozen=True, kw_only=True)
-class Part:
-    """What one node brings."""
+class Contribution:
+    """What one node brings to a rehearsal."""
 
     backend: Backend
     ranks: tuple[Rank, ...]  # numbered from 0
@@ -32,106 +32,148 @@ class Part:
 
 
 class Rehearser:
-    """With a meeting, every node runs one of these in step with the others."""
+    """Runs this node's ranks. With a meeting, every node runs one of these in step with the others."""
 
-    def __init__(self, program: Program, part: Part, end: float, meeting: Meeting | None, progress: Progress) -> None:
-        self._program, self._part, self._end, self._meeting, self._progress = program, part, end, meeting, progress
-        self._seat = (meeting and meeting.seat) or 0
+    def __init__(
+        self, helper: HelperProcess, own: Contribution, end: float, meeting: Meeting | None, progress: Progress
+    ) -> None:
+        self._helper = helper
+        self._own = own
+        self._end = end
+        self._meeting = meeting
+        self._progress = progress
+        self._seat = 0
+        if meeting and meeting.seat is not None:
+            self._seat = meeting.seat
 
     def run(self, master: tuple[str, int] | None, whole_job: bool) -> Rehearsal:
-        self._await_ready("importing torch")
-        parts = [decode(Part, part) for part in self._exchange("parts", encode(self._part))]
-        if len({part.backend for part in parts}) > 1:
+        """Rehearse with the job's settings, and then with each remedy until one passes or time runs out."""
+        if not self._await_ready("importing torch"):
+            raise Unavailable("torch was not imported in time to rehearse", "raise --timeout")
+        nodes = [decode(Contribution, data) for data in self._exchange("parts", encode(self._own))]
+        if len({node.backend for node in nodes}) > 1:
             raise Unavailable("only some nodes have GPUs to rehearse on")
         plan = {
-            "backend": self._part.backend,
-            "world": sum(len(part.ranks) for part in parts),
-            "first": sum(len(part.ranks) for part in parts[: self._seat]),
-            "ranks": len(self._part.ranks),
+            "backend": self._own.backend,
+            "world": sum(len(node.ranks) for node in nodes),
+            "first": sum(len(node.ranks) for node in nodes[: self._seat]),
+            "ranks": len(self._own.ranks),
         }
-        remedies = _merged(parts)
-        attempts = [self._attempt(plan, master, None, self._left() * (FIRST_SHARE if remedies else 1))]
-        if ours := next((rank for rank in attempts[0].ranks if rank.stage == "start"), None):
-            raise Unavailable(f"rank {ours.rank} on {ours.host} did not start: {ours.error or 'out of time'}")
-        while remedies and not attempts[-1].passed:
-            self._await_ready("ending the ranks", needed=False)
-            left = min(self._exchange(f"left/{remedies[0].name}", self._left()))
+        untried = _merge_remedies(nodes)
+        seconds = self._seconds_left()
+        if untried:
+            seconds *= FIRST_SHARE
+        first = self._attempt(plan, master, None, seconds)
+        _require_start(first)
+        attempts = [first]
+        while untried and not attempts[-1].passed:
+            self._await_ready("ending the ranks")
+            left = min(self._exchange(f"left/{untried[0].name}", self._seconds_left()))
             if left < SHORTEST_TRY:
                 break
-            seconds = max(left / len(remedies), min(left, FAIR_TRY))
-            attempts.append(self._attempt(plan, master, remedies.pop(0), seconds))
+            seconds = max(left / len(untried), min(left, FAIR_TRY))
+            attempts.append(self._attempt(plan, master, untried.pop(0), seconds))
+        if attempts[-1].passed:
+            untried = []
+        doubts = [node.doubt for node in nodes if node.doubt]
         return Rehearsal(
-            backend=self._part.backend,
-            world_size=len(attempts[0].ranks),
-            nodes=len(parts),
+            backend=self._own.backend,
+            world_size=len(first.ranks),
+            nodes=len(nodes),
             whole_job=whole_job,
             attempts=tuple(attempts),
-            untried=() if attempts[-1].passed else tuple(remedies),
-            doubt=next((part.doubt for part in parts if part.doubt), ""),
+            untried=tuple(untried),
+            doubt=doubts[0] if doubts else "",
         )
 
     def _attempt(
         self, plan: dict[str, Any], master: tuple[str, int] | None, remedy: Remedy | None, seconds: float
     ) -> Attempt:
-        name = f"attempt/{remedy.name if remedy else 'own'}"
-        # An interface has its own name on each node, and only some nodes may need to change theirs.
-        own = next((each for each in self._part.remedies if remedy and each.name == remedy.name), None)
-        store = master and (*master, PREFIX + name)
-        self._program.send(plan | {"env": {own.name: own.value} if own else {}, "store": store})
+        """Run the ranks once, and return how far those of all nodes came."""
+        step = "attempt/own"
+        doing = f"rehearsing {count(len(self._own.ranks), 'rank')}"
+        env = {}
+        if remedy:
+            step = f"attempt/{remedy.name}"
+            doing = f"{remedy.name}={remedy.value}"
+            # An interface has its own name on each node, and only some nodes may need to change theirs.
+            env = {own.name: own.value for own in self._own.remedies if own.name == remedy.name}
+        store = None
+        if master:
+            store = (*master, PREFIX + step)
+        self._helper.send(plan | {"env": env, "store": store})
         began = time.monotonic()
-        ranks = self._watch(plan["first"], name, remedy, began + seconds)
-        took = time.monotonic() - began
-        reports = self._exchange(name, encode(Attempt(ranks=ranks, seconds=took)))
-        self._program.send("stop")  # not sooner, or another node's ranks would take it for a failure
+        own_ranks = self._watch(plan["first"], step, doing, began + seconds)
+        own_attempt = Attempt(ranks=own_ranks, seconds=time.monotonic() - began)
+        reports = self._exchange(step, encode(own_attempt))
+        self._helper.send("stop")  # not sooner, or another node's ranks would take it for a failure
         attempts = [decode(Attempt, report) for report in reports]
-        return Attempt(
-            ranks=tuple(rank for attempt in attempts for rank in attempt.ranks),
-            seconds=max(attempt.seconds for attempt in attempts),
-            remedy=remedy,
-        )
+        ranks: list[Rank] = []
+        for attempt in attempts:
+            ranks += attempt.ranks
+        return Attempt(ranks=tuple(ranks), seconds=max(attempt.seconds for attempt in attempts), remedy=remedy)
 
-    def _watch(self, first: int, name: str, remedy: Remedy | None, until: float) -> tuple[Rank, ...]:
-        ranks = {first + rank.rank: replace(rank, rank=first + rank.rank) for rank in self._part.ranks}
-        moved = dict.fromkeys(ranks, time.monotonic())
-        trying = f"{remedy.name}={remedy.value}" if remedy else f"rehearsing {count(len(ranks), 'rank')}"
+    def _watch(self, first: int, step: str, doing: str, until: float) -> tuple[Rank, ...]:
+        """Follow this node's ranks, whose numbers begin at `first`, until each has ended or time is up."""
+        ranks = {number: replace(rank, rank=number) for number, rank in enumerate(self._own.ranks, first)}
+        last_moved = dict.fromkeys(ranks, time.monotonic())
         failed = False
         while not all(rank.passed or rank.error for rank in ranks.values()):
-            if time.monotonic() >= min(until, max(moved.values()) + LONGEST_STALL):
+            stall_limit = max(last_moved.values()) + LONGEST_STALL
+            if time.monotonic() >= min(until, stall_limit):
                 break
-            if event := self._program.receive(min(until, time.monotonic() + 0.2)):
-                ranks[event["rank"]] = replace(ranks[event["rank"]], **event)
-                moved[event["rank"]] = time.monotonic()
-            if not failed and self._has_failed(name, any(rank.error for rank in ranks.values())):
-                failed, until = True, min(until, time.monotonic() + AFTERMATH)
-            self._progress.show(f"{trying}: {min((rank.stage for rank in ranks.values()), key=STAGES.index)}")
-        return tuple(replace(rank, stalled=time.monotonic() - moved[number]) for number, rank in ranks.items())
+            event = self._helper.receive(min(until, time.monotonic() + 0.2))
+            if event:
+                number = event["rank"]
+                ranks[number] = replace(ranks[number], **event)
+                last_moved[number] = time.monotonic()
+            failed_here = any(rank.error for rank in ranks.values())
+            if not failed and self._failed_anywhere(step, failed_here):
+                failed = True
+                until = min(until, time.monotonic() + AFTERMATH)
+            earliest_stage = min((rank.stage for rank in ranks.values()), key=STAGES.index)
+            self._progress.show(f"{doing}: {earliest_stage}")
+        now = time.monotonic()
+        return tuple(replace(rank, stalled=now - last_moved[number]) for number, rank in ranks.items())
 
-    def _has_failed(self, name: str, here: bool) -> bool:
-        """Whether a rank on any node has."""
-        return bool(self._meeting.store.add(f"{name}/failed", int(here))) if self._meeting else here
+    def _failed_anywhere(self, step: str, failed_here: bool) -> bool:
+        if not self._meeting:
+            return failed_here
+        return self._meeting.store.add(f"{step}/failed", int(failed_here)) > 0
 
-    def _await_ready(self, doing: str, needed: bool = True) -> None:
-        while not (self._program.receive(time.monotonic() + 0.2) or {}).get("ready"):
+    def _await_ready(self, doing: str) -> bool:
+        """Wait until the helper can start ranks. Return whether that was in time."""
+        while True:
+            message = self._helper.receive(time.monotonic() + 0.2)
+            if message and message.get("ready"):
+                return True
             self._progress.show(doing)
-            if self._left() < SHORTEST_TRY:
-                if needed:
-                    raise Unavailable("torch was not imported in time to rehearse", "raise --timeout")
-                return
+            if self._seconds_left() < SHORTEST_TRY:
+                return False
 
     def _exchange(self, step: str, value: object) -> Sequence[Any]:
-        values = self._meeting.exchange(step, value) if self._meeting else [value]
+        if not self._meeting:
+            return [value]
+        values = self._meeting.exchange(step, value)
         if None in values:
             raise Unavailable("a node dropped out of the rehearsal")
         return values
 
-    def _left(self) -> float:
+    def _seconds_left(self) -> float:
         return self._end - time.monotonic()
 
 
-def _merged(parts: Sequence[Part]) -> list[Remedy]:
-    """One list for all nodes. The longest comes first, since it alone may hold another interface."""
+def _require_start(attempt: Attempt) -> None:
+    """Raise `Unavailable` if a rank never started, which says nothing of the job."""
+    for rank in attempt.ranks:
+        if rank.stage == "start":
+            raise Unavailable(f"rank {rank.rank} on {rank.host} did not start: {rank.error or 'out of time'}")
+
+
+def _merge_remedies(nodes: Sequence[Contribution]) -> list[Remedy]:
+    """Make one list for all nodes. The longest comes first, since it alone may hold another interface."""
     merged: dict[str, Remedy] = {}
-    for part in sorted(parts, key=lambda part: -len(part.remedies)):
-        for remedy in part.remedies:
+    for node in sorted(nodes, key=lambda node: -len(node.remedies)):
+        for remedy in node.remedies:
             merged.setdefault(remedy.name, remedy)
     return list(merged.values())

@@ -24,10 +24,18 @@ NO_CUMEM_HOST = Remedy(
 
 
 def remedies(transport: Transport, interfaces: Interfaces | None, spanning: bool, one_node: bool) -> Iterator[Remedy]:
-    """The likeliest first, without those that the job has already. `one_node`: so is the whole job."""
+    """Yield the remedies that the job doesn't have already, the likeliest first.
+
+    `spanning` says that the rehearsal spans nodes, and `one_node` that the whole job has only one.
+    """
     interface = _other_interface(transport, interfaces, one_node)
-    order = (interface, NO_IB, NO_P2P, NO_CUMEM_HOST) if spanning else (NO_P2P, NO_CUMEM_HOST, NO_IB, interface)
-    for remedy in order if transport.backend == "nccl" else (interface,):
+    if transport.backend != "nccl":
+        candidates = [interface]
+    elif spanning:
+        candidates = [interface, NO_IB, NO_P2P, NO_CUMEM_HOST]
+    else:
+        candidates = [NO_P2P, NO_CUMEM_HOST, NO_IB, interface]
+    for remedy in candidates:
         if remedy and transport.setting(remedy.name) != remedy.value:
             yield remedy
 
@@ -36,13 +44,12 @@ def _other_interface(transport: Transport, interfaces: Interfaces | None, one_no
     name = VARIABLES[transport.backend]
     if one_node:
         return Remedy(name=name, value="lo", cost="It costs nothing on one node, but can't work across several.")
-    if not (other := transport.towards_master):
+    other = transport.towards_master
+    if not other:
         return None
-    if (
-        transport.backend == "nccl"
-        and interfaces
-        and interfaces.for_nccl(transport.settings, transport.nccl) == (other,)
-    ):
-        return None
+    if transport.backend == "nccl" and interfaces:
+        chosen = interfaces.for_nccl(transport.settings, transport.nccl)
+        if chosen == (other,):
+            return None
     cost = "That interface leads to the master, and may be slower than the one that was chosen."
     return Remedy(name=name, value=other.name, cost=cost)

@@ -1,115 +1,106 @@
-"""Where each node's backend will listen, and whether the others can connect there."""
+"""Whether the nodes can connect to where the others will listen."""
 
 import contextlib
 import functools
-import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any, NamedTuple
 
 from preflight.cluster.peers import sockets
 from preflight.cluster.peers.meeting import Meeting
 from preflight.cluster.peers.store import Lost
 from preflight.core.plugins import Unavailable
-from preflight.facts.job import Job
-from preflight.facts.network import Interface, Interfaces, Lookup
 from preflight.facts.peers import Endpoint, Link, Node, Obstacle, Peers
-from preflight.facts.rehearsal import VARIABLES, Backend, Transport
 from preflight.system.threads import side_by_side
 
-
-def endpoints(job: Job, transport: Transport, interfaces: Interfaces, own_name: Lookup) -> Iterator[Endpoint]:
-    """That of the job's backend, that of the other if the user chose an interface for it, and c10d's."""
-    for backend in get_args(Backend):
-        variable = VARIABLES[backend]
-        if backend == transport.backend or transport.setting(variable):
-            needed = backend == transport.backend and variable not in transport.scripted and not job.accelerator
-            yield replace(_endpoint(backend, transport, interfaces, own_name), needed=needed)
-    if job.rendezvous == "c10d":
-        yield Endpoint(purpose="store", address=job.local_addr or socket.getfqdn())
+SeatAndAddress = tuple[int, str]
 
 
-def _endpoint(backend: Backend, transport: Transport, interfaces: Interfaces, own_name: Lookup) -> Endpoint:
-    wanted = transport.setting(VARIABLES[backend])
-    chosen: Interface | None
-    if backend == "nccl":
-        chosen = next(iter(interfaces.for_nccl(transport.settings, transport.nccl)), None)
-        family = ":" if transport.setting("NCCL_SOCKET_FAMILY") == "AF_INET6" else ""
-        address = next((each for each in chosen.addresses if family in each), "").partition("/")[0] if chosen else ""
-    elif wanted:
-        chosen = interfaces.named(wanted.partition(",")[0])
-        address = chosen.address if chosen else ""
-    else:  # the first address of its name that gloo can bind, else loopback [ProcessGroupGloo createDefaultDevice]
-        own = (each for each in own_name.addresses if each in interfaces.addresses or each.startswith("127."))
-        address = next(own, "127.0.0.1")
-        chosen = interfaces.holding(address) or interfaces.named("lo")
-    better = transport.towards_master if transport.towards_master != chosen else None
-    return Endpoint(
-        purpose=backend,
-        address=address,
-        interface=chosen.name if chosen else wanted,
-        mtu=chosen.mtu if chosen and not chosen.loopback else None,
-        better=better.name if better else None,
-        better_address=better.address if better else "",
-    )
+class FailedCall(NamedTuple):
+    """A connection that was not made. It crosses the network as a list."""
+
+    seat: int  # of the node that was called
+    endpoint: int  # the index among that node's
+    obstacle: Obstacle
+    better_is_open: bool  # its interface that leads to the master could be reached
 
 
 def try_links(meeting: Meeting, peers: Peers) -> Peers:
-    """Each node calls its partners, and all learn every result."""
+    """Call this node's partners, and return `peers` with the results of all nodes."""
     nodes = peers.roster.nodes if peers.roster else ()
-    reports: list[Any] = [None] * len(nodes)
+    reports: list[Any] = []
     with contextlib.suppress(Lost, Unavailable):  # the vote names the node
-        seconds = min(sockets.CONNECT_TIMEOUT + 1, meeting.remaining() * 0.7)
-        able = meeting.seat is not None and seconds >= sockets.LEAST_TIMEOUT
-        reports = meeting.exchange("links", _call(nodes, meeting.seat or 0, seconds) if able else False)
-    heard = {seat: report for seat, report in enumerate(reports) if isinstance(report, list)}
-    return replace(
-        peers,
-        tried=sum(target in heard for seat in heard for target in sockets.partners(seat, len(nodes))),
-        broken=tuple(_broken(nodes, heard)),
-        untested=tuple(node.name for seat, node in enumerate(nodes) if seat not in heard),
-    )
+        timeout = min(sockets.CONNECT_TIMEOUT + 1, meeting.remaining() * 0.7)
+        own_report: object = False  # None would stand for a lost node
+        if meeting.seat is not None and timeout >= sockets.LEAST_TIMEOUT:
+            own_report = _call_partners(nodes, meeting.seat, timeout)
+        reports = meeting.exchange("links", own_report)
+    failures = {}  # by the seat of each node that made its calls
+    for seat, report in enumerate(reports):
+        if isinstance(report, list):
+            failures[seat] = [FailedCall(*call) for call in report]
+    tried = 0
+    for seat in failures:
+        tried += len(failures.keys() & sockets.partners(seat, len(nodes)))
+    untested = tuple(node.name for seat, node in enumerate(nodes) if seat not in failures)
+    return replace(peers, tried=tried, broken=tuple(_broken_links(nodes, failures)), untested=untested)
 
 
-def _call(nodes: Sequence[Node], me: int, seconds: float) -> list[tuple[int, int, Obstacle, bool]]:
-    """For each failure: the target, its endpoint, the obstacle, and whether its other interface is open."""
-    calls = [
-        (seat, number, endpoint)
-        for seat in sockets.partners(me, len(nodes))
-        for number, endpoint in enumerate(nodes[seat].endpoints)
-        if endpoint.purpose != "store" or seat == _first_by_name(nodes)
-    ]
-    scope = next((endpoint.interface for endpoint in nodes[me].endpoints), "")
-    targets = list({(seat, each) for seat, _, to in calls for each in (to.address, to.better_address) if each})
-    tasks = [
-        functools.partial(sockets.obstacle_to, _scoped(address, scope), nodes[seat].port, nodes[seat].token)
-        for seat, address in targets
-    ]
-    late: Obstacle | None = "filtered"
-    found = dict(zip(targets, side_by_side(tasks, seconds, late), strict=True))
-    return [
-        (seat, number, obstacle, found.get((seat, endpoint.better_address), "unresolvable") is None)
-        for seat, number, endpoint in calls
-        if (obstacle := found.get((seat, endpoint.address), "unresolvable"))
-    ]
+def _call_partners(nodes: Sequence[Node], me: int, timeout: float) -> list[FailedCall]:
+    calls = list(_endpoints_to_call(nodes, me))
+    targets: set[SeatAndAddress] = set()
+    for seat, _, endpoint in calls:
+        targets.update((seat, address) for address in (endpoint.address, endpoint.better_address) if address)
+    obstacles = _connect(nodes, me, targets, timeout)
+    failures = []
+    for seat, index, endpoint in calls:
+        obstacle = obstacles.get((seat, endpoint.address), "unresolvable")
+        better_obstacle = obstacles.get((seat, endpoint.better_address), "unresolvable")
+        if obstacle:
+            failures.append(FailedCall(seat, index, obstacle, better_is_open=better_obstacle is None))
+    return failures
 
 
-def _scoped(address: str, interface: str) -> str:
-    return f"{address}%{interface}" if address.startswith("fe80:") else address
+def _endpoints_to_call(nodes: Sequence[Node], me: int) -> Iterator[tuple[int, int, Endpoint]]:
+    """Yield each endpoint with its node's seat, and its index there."""
+    for seat in sockets.partners(me, len(nodes)):
+        for index, endpoint in enumerate(nodes[seat].endpoints):
+            if endpoint.purpose != "store" or seat == _first_by_name(nodes):
+                yield seat, index, endpoint
 
 
 def _first_by_name(nodes: Sequence[Node]) -> int:
-    """c10d sorts the nodes by that name, and the first gets rank 0 [elastic/rendezvous/dynamic_rendezvous.py]."""
-    names = [
-        (each.address, seat) for seat, node in enumerate(nodes) for each in node.endpoints if each.purpose == "store"
-    ]
-    return min(names)[1]
+    """Return the seat that gets rank 0: c10d sorts the nodes by name [elastic/rendezvous/dynamic_rendezvous.py]."""
+    names = []
+    for seat, node in enumerate(nodes):
+        names += [(endpoint.address, seat) for endpoint in node.endpoints if endpoint.purpose == "store"]
+    _, first_seat = min(names)
+    return first_seat
 
 
-def _broken(nodes: Sequence[Node], heard: Mapping[int, list[tuple[int, int, Obstacle, bool]]]) -> Iterator[Link]:
-    for source, failures in heard.items():
-        for target, number, obstacle, other_is_open in failures:
-            if target in heard:  # one that died refuses too
-                endpoint = nodes[target].endpoints[number]
-                endpoint = endpoint if other_is_open else replace(endpoint, better=None)
-                yield Link(source=nodes[source].name, target=nodes[target].name, endpoint=endpoint, obstacle=obstacle)
+def _connect(
+    nodes: Sequence[Node], me: int, targets: Iterable[SeatAndAddress], timeout: float
+) -> dict[SeatAndAddress, Obstacle | None]:
+    """Try all the addresses at once, and return what stands in the way of each."""
+    own_endpoints = nodes[me].endpoints
+    tasks = {}
+    for seat, address in targets:
+        scoped = address
+        if address.startswith("fe80:") and own_endpoints:  # a link-local address needs our interface
+            scoped = f"{address}%{own_endpoints[0].interface}"
+        tasks[seat, address] = functools.partial(sockets.obstacle_to, scoped, nodes[seat].port, nodes[seat].token)
+    if_late: Obstacle | None = "filtered"
+    obstacles = side_by_side(list(tasks.values()), timeout, if_late)
+    return dict(zip(tasks, obstacles, strict=True))
+
+
+def _broken_links(nodes: Sequence[Node], failures: Mapping[int, list[FailedCall]]) -> Iterator[Link]:
+    for source, calls in failures.items():
+        for call in calls:
+            if call.seat not in failures:  # one that died refuses too
+                continue
+            target = nodes[call.seat]
+            endpoint = target.endpoints[call.endpoint]
+            if not call.better_is_open:
+                endpoint = replace(endpoint, better=None)
+            yield Link(source=nodes[source].name, target=target.name, endpoint=endpoint, obstacle=call.obstacle)

@@ -1,7 +1,6 @@
 """Plain TCP between nodes: why an address can't be reached, and which directions are open."""
 
 import contextlib
-import errno
 import socket
 import threading
 
@@ -14,35 +13,44 @@ EVERYONE = 9  # up to this many nodes, every direction is tried
 
 
 def obstacle_to(address: str, port: int, token: str = "") -> Obstacle | None:
-    """What stands in the way of a connection. With a token, the `Listener` that has it must answer."""
+    """Connect, and return what stands in the way. With a token, the `Listener` that has it must answer."""
     try:
         connection = socket.create_connection((address, port), CONNECT_TIMEOUT)
     except (socket.gaierror, UnicodeError):
         return "unresolvable"
+    except ConnectionRefusedError:
+        return "refused"
     except OSError as error:
-        return "refused" if error.errno == errno.ECONNREFUSED else "unreachable" if error.errno else "filtered"
+        if error.errno is None:  # our own timeout
+            return "filtered"
+        return "unreachable"
     try:
         with connection, connection.makefile("rb") as answer:
-            return "stranger" if token and answer.read(GREETING) != _greeting(token) else None
+            if token and answer.read(GREETING) != _greeting(token):
+                return "stranger"
     except OSError:
         return "stalled"
+    return None
 
 
 def partners(me: int, nodes: int) -> list[int]:
-    """Whom a node calls: the first, which is NCCL's root; its neighbours in the ring; and a few further off."""
+    """Choose whom a node calls: the first, which is NCCL's root; its neighbours in the ring; a few further off."""
     if nodes <= EVERYONE:
         return [other for other in range(nodes) if other != me]
     steps = (1, -1, 2, -2, nodes // 8, nodes // 4, nodes // 2)
-    return sorted({0, *((me + step) % nodes for step in steps)} - {me})
+    chosen = {(me + step) % nodes for step in steps}
+    chosen.add(0)
+    chosen.discard(me)
+    return sorted(chosen)
 
 
 class Listener:
     """Greets every caller with a token, on a random port as NCCL and gloo use."""
 
     def __init__(self, token: str) -> None:
-        both = socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if both else socket.AF_INET
-        self._socket = socket.create_server(("", 0), family=family, dualstack_ipv6=both, backlog=socket.SOMAXCONN)
+        dual_stack = socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if dual_stack else socket.AF_INET
+        self._socket = socket.create_server(("", 0), family=family, dualstack_ipv6=dual_stack, backlog=socket.SOMAXCONN)
         self.port: int = self._socket.getsockname()[1]
         threading.Thread(target=self._accept, args=(_greeting(token),), daemon=True).start()
 

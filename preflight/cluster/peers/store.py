@@ -10,8 +10,8 @@ import zlib
 from collections.abc import Iterable
 from typing import Any
 
+from preflight.cluster.helper import HelperProcess
 from preflight.cluster.peers import sockets
-from preflight.cluster.program import Program
 from preflight.cluster.progress import Progress
 from preflight.core.plugins import Unavailable
 from preflight.facts.job import Job
@@ -20,7 +20,7 @@ from preflight.system.threads import side_by_side
 
 PREFIX = "preflight/1/"  # a release that changes the meeting changes this, and then takes the others for strangers
 LEADER = "leader"  # the token of the node that serves the store
-PATIENCE = 60.0  # seconds for a reply: torch looks up the names of its clients, which a dead name server stalls
+REPLY_TIMEOUT = 60.0  # seconds: torch looks up the names of its clients, which a dead name server stalls
 
 
 class Lost(Exception):
@@ -28,6 +28,8 @@ class Lost(Exception):
 
 
 class Unreached(Exception):
+    """No connection to the store was made in time."""
+
     def __init__(self, obstacle: Obstacle) -> None:
         self.obstacle = obstacle
 
@@ -35,45 +37,48 @@ class Unreached(Exception):
 class Store:
     """Values are JSON, compressed since those of many nodes are much alike. Calls raise `Lost`."""
 
-    def __init__(self, program: Program, end: float) -> None:
-        self._program = program
+    def __init__(self, helper: HelperProcess, end: float) -> None:
+        self._helper = helper
         self._end = end
         self._stuck = False
 
     def await_torch(self, until: float, progress: Progress) -> None:
-        while not self._program.receive(time.monotonic() + 0.5):
+        while not self._helper.receive(time.monotonic() + 0.5):
             progress.show("importing torch")
             if time.monotonic() > until:
                 raise Unavailable("torch was not imported in time to meet the other nodes", "raise --timeout")
 
     def join(self, job: Job, token: str, until: float, progress: Progress) -> bool:
-        """Serve the store if the launcher would, and connect to it. Whether this node leads."""
-        address, port = job.master_addr or "localhost", job.master_port or 0
+        """Serve the store if the launcher would, and connect to it. Return whether this node leads."""
+        address = job.master_addr or "localhost"
+        port = job.master_port or 0
         taken = False
+        timeout = REPLY_TIMEOUT
         if _serves(job, address):
             try:
                 self._call("serve", port, PREFIX + LEADER, _pack(token))
             except Lost:
                 taken = True  # perhaps by another task of this job, on this node
+                timeout = sockets.CONNECT_TIMEOUT
         obstacle: Obstacle | None = None
         while True:
-            left = min(until - time.monotonic(), sockets.CONNECT_TIMEOUT)
-            late: Obstacle | None = obstacle if obstacle and left < sockets.CONNECT_TIMEOUT else "filtered"
-            [obstacle] = side_by_side([lambda: sockets.obstacle_to(address, port)], max(left, 1), late)
+            obstacle = _try_address(address, port, until, obstacle)
             if not obstacle:
-                with contextlib.suppress(Lost):
-                    self._call("connect", address, port, patience=sockets.CONNECT_TIMEOUT if taken else PATIENCE)
+                try:
+                    self._call("connect", address, port, timeout=timeout)
                     return self._leader(f"{address}:{port}") == token
-                obstacle = "stranger"
+                except Lost:
+                    obstacle = "stranger"
             if taken:
                 raise Unavailable(f"port {port} is taken, so the nodes can't meet")
-            if self._stuck or time.monotonic() + 0.5 > until:
+            out_of_time = time.monotonic() + 0.5 > until
+            if self._stuck or out_of_time:
                 raise Unreached(obstacle)
             progress.show(f"waiting for {address}:{port}: {obstacle}")
             time.sleep(0.5)
 
     def _leader(self, where: str) -> object:
-        """Nothing is written before the store is seen to be ours."""
+        """Return the leader's token. Nothing is written before the store is seen to be ours."""
         for _ in range(20):
             if leader := self.get(LEADER):
                 return leader
@@ -82,13 +87,15 @@ class Store:
 
     def get(self, key: str) -> Any:
         text = self.read([key])[0]
-        return text and unpack(text)
+        if not text:
+            return None
+        return unpack(text)
 
     def put(self, key: str, value: object) -> None:
         self._call("write", PREFIX + key, _pack(value))
 
     def read(self, keys: Iterable[str]) -> list[str | None]:
-        """As they are stored."""
+        """Return the values as they are stored, for `unpack`."""
         return list(self._call("read", [PREFIX + key for key in keys]))
 
     def add(self, key: str, amount: int) -> int:
@@ -98,21 +105,31 @@ class Store:
         return int(self._call("size"))
 
     def pulse_at(self, key: str) -> None:
-        """From now on this key keeps changing, and at last reads "gone"."""
+        """Keep changing this key from now on. At last it reads "gone"."""
         self._call("pulse_at", PREFIX + key)
 
     def close(self) -> None:
-        self._program.close(0.7)
+        self._helper.close(0.7)
 
-    def _call(self, *call: object, patience: float = PATIENCE) -> Any:
+    def _call(self, *call: object, timeout: float = REPLY_TIMEOUT) -> Any:
         if self._stuck:
             raise Lost
-        self._program.send(call)
-        reply = self._program.receive(min(time.monotonic() + patience, self._end))
+        self._helper.send(call)
+        reply = self._helper.receive(min(time.monotonic() + timeout, self._end))
         self._stuck = reply is None
         if reply is None or "error" in reply:
             raise Lost
         return reply["value"]
+
+
+def _try_address(address: str, port: int, until: float, earlier: Obstacle | None) -> Obstacle | None:
+    """Return what stands in the way of a connection. A try that is cut short keeps the `earlier` answer."""
+    timeout = min(until - time.monotonic(), sockets.CONNECT_TIMEOUT)
+    if_late: Obstacle | None = "filtered"
+    if earlier and timeout < sockets.CONNECT_TIMEOUT:
+        if_late = earlier
+    [obstacle] = side_by_side([lambda: sockets.obstacle_to(address, port)], max(timeout, 1), if_late)
+    return obstacle
 
 
 def _pack(value: object) -> str:
@@ -133,12 +150,20 @@ def _serves(job: Job, address: str) -> bool:
         if ipaddress.ip_address(address).is_loopback:
             return True
     name = socket.gethostname()
-    return address in ("localhost", name) or bool(_aliases(address) & _aliases(name))
+    if address in ("localhost", name):
+        return True
+    return not _aliases(address).isdisjoint(_aliases(name))
 
 
 def _aliases(name: str) -> set[object]:
+    """Return a name with its addresses and its canonical name."""
     try:
         found = socket.getaddrinfo(name, None, proto=socket.IPPROTO_TCP, flags=socket.AI_CANONNAME)
     except (OSError, UnicodeError):
         return set()
-    return {name, *(entry[4][0] for entry in found), *(entry[3] for entry in found if entry[3])}
+    aliases: set[object] = {name}
+    for _, _, _, canonical_name, socket_address in found:
+        aliases.add(socket_address[0])
+        if canonical_name:
+            aliases.add(canonical_name)
+    return aliases

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from preflight.cluster.codec import decode, encode
 from preflight.cluster.peers.meeting import Meeting
@@ -16,30 +17,39 @@ MOST = 10  # objections of one node
 
 
 def take_vote(meeting: Meeting, roster: Roster, blockers: Sequence[Finding]) -> Vote:
-    """Closes the meeting. The blockers cross the network, so their secrets must be hidden already."""
+    """Vote, and close the meeting. The blockers cross the network, so their secrets must be hidden already."""
     own = [_objection(finding) for finding in blockers[:MOST]]
     try:
         ballots = meeting.vote(encode(own))
     except Lost:
         return Vote(lost=(roster.leader,), enough=False)
     except Unavailable:  # our end of the store was killed, so the others stop for this node
-        return Vote() if meeting.seat is None else Vote(lost=(roster.nodes[meeting.seat].name,), enough=False)
+        if meeting.seat is None:
+            return Vote()
+        return Vote(lost=(roster.nodes[meeting.seat].name,), enough=False)
     finally:
         meeting.part()
-    known = {(each.check, each.summary) for each in own}
-    objections: dict[tuple[str, str], Objection] = {}
-    for node, ballot in zip(roster.nodes, ballots, strict=True):
-        for objection in (decode(Objection, each) for each in ballot or ()):
-            if (key := (objection.check, objection.summary)) not in known:
-                same = objections.get(key, objection)
-                objections[key] = replace(same, nodes=(*same.nodes, node.name))
-    mute = [seat for seat, ballot in enumerate(ballots) if ballot is None]
+    silent = [seat for seat, ballot in enumerate(ballots) if ballot is None]
     return Vote(
-        objections=tuple(objections.values()),
-        lost=tuple(roster.nodes[seat].name for seat in mute if seat in meeting.lost),
-        unheard=tuple(roster.nodes[seat].name for seat in mute if seat not in meeting.lost),
+        objections=_new_objections(roster, ballots, own),
+        lost=tuple(roster.nodes[seat].name for seat in silent if seat in meeting.lost),
+        unheard=tuple(roster.nodes[seat].name for seat in silent if seat not in meeting.lost),
         enough=len(ballots) - len(meeting.lost) >= roster.fewest,
     )
+
+
+def _new_objections(roster: Roster, ballots: Sequence[Any], own: Sequence[Objection]) -> tuple[Objection, ...]:
+    """Return what this node has not found itself: each objection once, with the nodes that raise it."""
+    known = {(objection.check, objection.summary) for objection in own}
+    objections: dict[tuple[str, str], Objection] = {}
+    for node, ballot in zip(roster.nodes, ballots, strict=True):
+        for data in ballot or ():
+            objection = decode(Objection, data)
+            key = (objection.check, objection.summary)
+            if key not in known:
+                first = objections.get(key, objection)
+                objections[key] = replace(first, nodes=(*first.nodes, node.name))
+    return tuple(objections.values())
 
 
 def _objection(finding: Finding) -> Objection:

@@ -33,15 +33,17 @@ attempting = threading.Lock()
 
 
 def say(**event: object) -> None:
-    """One short write, so that the lines of several ranks never mix."""
+    """Tell preflight of an event, in one short write so that the lines of several ranks never mix."""
     os.write(EVENTS, json.dumps(event).encode() + b"\n")
 
 
 def collectives(plan: dict[str, Any], rank: int, local_rank: int, store_file: IO[bytes]) -> None:
+    """Go through the stages as one rank, and verify each result."""
     import torch
     import torch.distributed as dist
 
-    backend, world = plan["backend"], plan["world"]
+    backend = plan["backend"]
+    world = plan["world"]
     if plan["store"]:
         address, port, prefix = plan["store"]
         store = dist.PrefixStore(prefix, dist.TCPStore(address, port, timeout=NEVER, wait_for_workers=False))
@@ -60,12 +62,14 @@ def collectives(plan: dict[str, Any], rank: int, local_rank: int, store_file: IO
         return time.perf_counter() - began
 
     def verify(found: Any, expected: Any) -> None:
-        if wrong := int((found != expected).sum()):
+        wrong = int((found != expected).sum())
+        if wrong:
             raise RuntimeError(f"wrong result in {wrong} of {found.numel()} values")
 
     say(rank=rank, stage="device")
-    device = f"cuda:{local_rank}" if backend == "nccl" else "cpu"
+    device = "cpu"
     if backend == "nccl":
+        device = f"cuda:{local_rank}"
         torch.cuda.set_device(local_rank)
     # Whole numbers this small add up exactly in fp32, in any order.
     pattern = (torch.arange(ELEMENTS[backend], dtype=torch.int32, device=device) % 251).float()
@@ -85,21 +89,27 @@ def collectives(plan: dict[str, Any], rank: int, local_rank: int, store_file: IO
     verify(torch.stack(parts), pattern[:1024] + torch.arange(world, device=device)[:, None])
 
     matrix = torch.ones(MATRIX[backend], MATRIX[backend], device=device)
-    own, shared = [], []
+
+    def multiply() -> None:
+        for _ in range(10):
+            torch.matmul(matrix, matrix)
+
+    work_seconds = []
+    reduce_seconds = []
     for _ in range(ROUNDS):
         say(rank=rank, stage="bandwidth")
-        own.append(timed(lambda: [(matrix @ matrix).shape for _ in range(10)]))
+        work_seconds.append(timed(multiply))
         values = pattern + rank % 251
         dist.all_reduce(torch.zeros(1, device=device))  # so that no rank's wait for another is timed
-        shared.append(timed(lambda values=values: dist.all_reduce(values)))
+        reduce_seconds.append(timed(lambda values=values: dist.all_reduce(values)))
         verify(values, total)
     # As nccl-tests defines it [doc/PERFORMANCE.md].
-    bandwidth = 4 * ELEMENTS[backend] / statistics.median(shared) * 2 * (world - 1) / world
-    say(rank=rank, stage="done", work_seconds=min(own), bus_bandwidth=bandwidth)
+    bandwidth = 4 * ELEMENTS[backend] / statistics.median(reduce_seconds) * 2 * (world - 1) / world
+    say(rank=rank, stage="done", work_seconds=min(work_seconds), bus_bandwidth=bandwidth)
 
 
 def be_rank(plan: dict[str, Any], local_rank: int, log: IO[bytes], store_file: IO[bytes]) -> None:
-    """A rank stays until it is killed: if it left, the others would fail too, and hide which one was first."""
+    """Run one rank, and stay until killed: if it left, the others would fail too, and hide which was first."""
     rank = plan["first"] + local_rank
     try:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -110,10 +120,9 @@ def be_rank(plan: dict[str, Any], local_rank: int, log: IO[bytes], store_file: I
         os.environ.update({name: str(value) for name, value in place.items()}, **plan["env"])
         collectives(plan, rank, local_rank, store_file)
     except Exception as error:
-        lines = str(error).strip().splitlines() or [type(error).__name__]
-        # NCCL's own words come last, under "Last error:".
-        text = lines[-1] if "Last error:" in lines[:-1] else lines[0]
-        if isinstance(error, RuntimeError) and "forked subprocess" not in text:
+        text = describe_error(error)
+        could_befall_the_job = isinstance(error, RuntimeError) and "forked subprocess" not in text
+        if could_befall_the_job:
             say(rank=rank, error=text[:300])
         else:
             say(rank=rank, stage="start", error=f"{type(error).__name__}: {text[:300]}")
@@ -121,17 +130,33 @@ def be_rank(plan: dict[str, Any], local_rank: int, log: IO[bytes], store_file: I
         signal.pause()
 
 
+def describe_error(error: Exception) -> str:
+    """Pick the line of an error that says most. NCCL's own words come last, under "Last error:"."""
+    lines = str(error).strip().splitlines()
+    if not lines:
+        return type(error).__name__
+    if "Last error:" in lines[:-1]:
+        return lines[-1]
+    return lines[0]
+
+
 def describe_end(status: int, log: IO[bytes]) -> str:
-    log.seek(max(log.seek(0, os.SEEK_END) - 4096, 0))
+    """Say how a rank's process ended, with NCCL's last warning."""
+    if os.WIFSIGNALED(status):
+        end = f"killed by {signal.Signals(os.WTERMSIG(status)).name}"
+    else:
+        end = f"exit code {os.WEXITSTATUS(status)}"
+    length = log.seek(0, os.SEEK_END)
+    log.seek(max(length - 4096, 0))
     lines = log.read().decode(errors="replace").splitlines()
     warnings = [line.partition("NCCL WARN ")[2] for line in lines if "NCCL WARN " in line]
-    killed = os.WIFSIGNALED(status)
-    end = f"killed by {signal.Signals(os.WTERMSIG(status)).name}" if killed else f"exit code {os.WEXITSTATUS(status)}"
-    return f"{end} after: {warnings[-1][:300]}" if warnings else end
+    if warnings:
+        return f"{end} after: {warnings[-1][:300]}"
+    return end
 
 
 def remove_if_unused(path: str) -> None:
-    """The kernel grants a write lease only if no other process, in any container, has the file open or mapped."""
+    """Remove a file of ours that no process, in any container, has open or mapped. Only then is a lease granted."""
     with contextlib.suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)) as file:
         if os.fstat(file.fileno()).st_uid == os.getuid():
             fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
@@ -139,12 +164,13 @@ def remove_if_unused(path: str) -> None:
 
 
 def remove_openmp_mark(pid: int) -> None:
-    """The OpenMP of conda's torch leaves this file behind unless its process exits normally, as ours don't."""
+    """Remove the file that the OpenMP of conda's torch leaves unless its process exits normally, as ours don't."""
     with contextlib.suppress(OSError):
         os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}")
 
 
 def attempt(plan: dict[str, Any]) -> None:
+    """Fork the ranks and report those that die. At the next line of input, kill the rest and clean up."""
     segments = set(glob.glob(SEGMENTS))
     alive: dict[int, tuple[int, IO[bytes]]] = {}
     with contextlib.ExitStack() as files:
@@ -152,7 +178,8 @@ def attempt(plan: dict[str, Any]) -> None:
         try:
             for local_rank in range(plan["ranks"]):
                 log: IO[bytes] = files.enter_context(tempfile.TemporaryFile())
-                if (pid := os.fork()) == 0:
+                pid = os.fork()
+                if pid == 0:
                     try:
                         be_rank(plan, local_rank, log, store_file)
                     finally:
@@ -177,7 +204,7 @@ def attempt(plan: dict[str, Any]) -> None:
 
 
 def end_with_preflight() -> None:
-    """However preflight ends, our input closes. The main thread may be stuck in an import by then."""
+    """Exit once our input closes, as it does however preflight ends. The main thread may be stuck in an import."""
     hangup = select.poll()
     hangup.register(0, 0)
     hangup.poll()
@@ -201,7 +228,8 @@ def main() -> None:
     while True:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         say(ready=True)
-        if not (line := orders.readline()):
+        line = orders.readline()
+        if not line:
             os._exit(0)
         with attempting:
             attempt(json.loads(line))

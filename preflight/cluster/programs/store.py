@@ -16,7 +16,9 @@ PULSE = 0.5  # seconds between signs of life
 ABSENT = "?"
 
 
-class Store:
+class StoreHolder:
+    """Its methods are the calls that preflight can make."""
+
     def __init__(self) -> None:
         from torch.distributed import TCPStore
 
@@ -57,7 +59,7 @@ class Store:
 
 
 def end_with_preflight() -> None:
-    """However preflight ends, our input closes. The main thread may be stuck in torch by then."""
+    """Exit once our input closes, as it does however preflight ends. The main thread may be stuck in torch."""
     hangup = select.poll()
     hangup.register(0, 0)
     hangup.poll()
@@ -69,13 +71,14 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     threading.Thread(target=end_with_preflight, daemon=True).start()
-    store = Store()
+    store = StoreHolder()
     print(json.dumps({"value": "ready"}), file=replies)
     while True:
         store.pulse(str(int(time.monotonic() / PULSE)))
         if not select.select([0], [], [], PULSE)[0]:
             continue
-        if not (line := sys.stdin.readline()):
+        line = sys.stdin.readline()
+        if not line:
             break
         name, *arguments = json.loads(line)
         try:

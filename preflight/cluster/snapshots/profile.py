@@ -4,146 +4,171 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
+from preflight.cluster.differences import OWN_VARIABLES, UNLIMITED, ApproximateBytes, Traits, is_nccl_setting
 from preflight.cluster.snapshots.storage import Snapshot
-from preflight.core.findings import Fault
 from preflight.core.plugins import NotApplicable
-from preflight.core.text import dotted, size
 from preflight.facts.gpus import Driver
 from preflight.facts.host import HostMemory
 from preflight.facts.nccl import NcclConf, NcclSearch
 from preflight.facts.network import Interfaces
 from preflight.facts.node import Cpus, Limits, Rdma, SharedMemory
 from preflight.facts.python import PythonEnv, Torch
+from preflight.knowledge import versions
 
-Traits = dict[str, object]
+Values = dict[str, object]
 NO_DRIVER = "GPUs that were not seen"
 # Containers and tunnels come and go, under names of their own.
-PASSING = re.compile(r"lo$|veth|cali|lxc|br-|docker|cni|virbr|vnet|tap|tun|gke|eni[0-9a-f]{6}|azv")
+TRANSIENT_INTERFACE = re.compile(r"lo$|veth|cali|lxc|br-|docker|cni|virbr|vnet|tap|tun|gke|eni[0-9a-f]{6}|azv")
 HARDWARE_ADDRESS = re.compile(r"(?<=^(?:en|wl)x)[0-9a-f]{12}")
-OWN_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NCCL_HOSTID", "NCCL_DEBUG_FILE")
-
-
-class ApproximateBytes(int):
-    """Bytes, which count as equal where they are close."""
-
-    def __str__(self) -> str:
-        return size(self)
-
-
-class Subject(NamedTuple):
-    fact: type
-    traits: Callable[[Any], Traits]
-    check: str  # the id under which a difference is reported
-    fault: Fault
-    effect: str  # of a difference
 
 
 @dataclass(frozen=True, kw_only=True)
 class NodeProfile:
+    """A snapshot, reduced to what is compared."""
+
     group: str  # the kind of GPU
     problem: str  # why that isn't known
-    subjects: Mapping[str, Traits]
+    traits: Traits
     unseen: tuple[str, ...]  # the subjects that the snapshot doesn't tell
 
 
 def profile_of(snapshot: Snapshot) -> NodeProfile:
-    subjects: dict[str, Traits] = {}
-    for subject, (fact, traits, *_) in SUBJECTS.items():
-        if isinstance(value := snapshot.facts[fact], fact):
-            subjects[subject] = traits(value)
+    traits: dict[str, Values] = {}
+    for subject, (fact, read) in READERS.items():
+        value = snapshot.facts[fact]
+        if isinstance(value, fact):
+            traits[subject] = read(value)
         elif isinstance(value, NotApplicable):
-            subjects[subject] = {}
-    if "NCCL settings" in subjects:
-        subjects["NCCL settings"] |= snapshot.stored.variables
-        for name in OWN_VARIABLES:
-            subjects["NCCL settings"].pop(name, None)
+            traits[subject] = {}
+    variables = snapshot.stored.variables
+    if "settings" in traits:  # a variable overrules nccl.conf
+        traits["settings"] |= {name: value for name, value in variables.items() if is_nccl_setting(name)}
+    traits["variables"] = {name: value for name, value in variables.items() if _is_other_shared_variable(name)}
+    group, problem = _kind_of_gpu(snapshot)
+    unseen = tuple(subject for subject in READERS if subject not in traits)
+    return NodeProfile(group=group, problem=problem, traits=traits, unseen=unseen)
+
+
+def _is_other_shared_variable(name: str) -> bool:
+    return not is_nccl_setting(name) and not OWN_VARIABLES.search(name)
+
+
+def _kind_of_gpu(snapshot: Snapshot) -> tuple[str, str]:
+    """Return the node's commonest model of GPU, or else `NO_DRIVER` and the reason."""
     driver = snapshot.known(Driver)
-    problem = driver.problem or "" if driver else str(snapshot.facts[Driver])
-    models = Counter(gpu.name for gpu in driver.gpus.devices if gpu.name) if driver else Counter()
-    if driver and driver.gpus.devices and not models:
-        problem = "No GPU answered"
-    group = NO_DRIVER if problem else max(sorted(models), key=models.__getitem__, default="no GPU")
-    unseen = tuple(subject for subject in SUBJECTS if subject not in subjects)
-    return NodeProfile(group=group, problem=problem, subjects=subjects, unseen=unseen)
+    if driver is None:
+        return NO_DRIVER, str(snapshot.facts[Driver])
+    models = Counter(sorted(gpu.name for gpu in driver.gpus.devices if gpu.name))
+    if driver.gpus.devices and not models:
+        return NO_DRIVER, "No GPU answered"
+    if driver.problem:
+        return NO_DRIVER, driver.problem
+    if not models:
+        return "no GPU", ""
+    [(commonest, _)] = models.most_common(1)
+    return commonest, ""
 
 
-def _gpus(driver: Driver) -> Traits:
+def _gpus(driver: Driver) -> Values:
     gpus = [gpu for gpu in driver.gpus.devices if not gpu.error]
-    whole = [gpu.total for gpu in gpus if gpu.total and not gpu.mig]
+    whole_sizes = [gpu.total for gpu in gpus if gpu.total and not gpu.mig]
+    with_errors = [gpu for gpu in gpus if gpu.ecc_errors or gpu.remap_failed]
     return {
         "GPU count": len(gpus),
-        "GPU model": _each(gpu.name for gpu in gpus),
-        "GPU memory": ApproximateBytes(min(whole, default=0)),
+        "GPU model": _distinct(gpu.name for gpu in gpus),
+        "GPU memory": ApproximateBytes(min(whole_sizes, default=0)),
         "GPUs under MIG": sum(gpu.mig for gpu in gpus),
-        "GPUs with ECC or remapping errors": sum(bool(gpu.ecc_errors or gpu.remap_failed) for gpu in gpus),
-        "compute mode": _each(gpu.compute_mode for gpu in gpus),
-        "NVLinks per GPU": _each(gpu.nvlinks for gpu in gpus),
-        "PCIe width": _each(gpu.pcie_width for gpu in gpus),
+        "GPUs with ECC or remapping errors": len(with_errors),
+        "compute mode": _distinct(gpu.compute_mode for gpu in gpus),
+        "NVLinks per GPU": _distinct(gpu.nvlinks for gpu in gpus),
+        "PCIe width": _distinct(gpu.pcie_width for gpu in gpus),
     }
 
 
-def _each(values: Iterable[object]) -> str:
-    return "/".join(sorted({str(value) for value in values if value is not None})) or "none"
+def _distinct(values: Iterable[object]) -> str:
+    """Write the values that a node's GPUs have, as in "16/8"."""
+    known = {str(value) for value in values if value is not None}
+    return "/".join(sorted(known)) or "none"
 
 
-def _amount(limit: int | None) -> object:
-    return "unlimited" if limit is None else ApproximateBytes(limit)
+def _driver(driver: Driver) -> Values:
+    return {"driver": driver.gpus.driver or "none"}
 
 
-def _limits(limits: Limits) -> Traits:
-    return {"memlock": _amount(limits.memlock), "open files": limits.open_files or "unlimited"}
+def _memory(memory: HostMemory) -> Values:
+    return {"RAM": ApproximateBytes(memory.total)}
 
 
-def _interfaces(interfaces: Interfaces) -> Traits:
-    return {
-        HARDWARE_ADDRESS.sub("*", each.name): f"{'up' if each.running else 'down'} with MTU {each.mtu}"
-        for each in interfaces.all
-        if each.addresses and not PASSING.match(each.name)
-    }
+def _cpus(cpus: Cpus) -> Values:
+    return {"CPU count": cpus.total}
 
 
-def _rdma(rdma: Rdma) -> Traits:
-    return {port.name: f"{port.link_layer} at {port.rate}" if port.active else port.state for port in rdma.ports}
+def _shm(shm: SharedMemory) -> Values:
+    return {"/dev/shm": _size_limit(shm.total)}
 
 
-def _nccl(search: NcclSearch) -> Traits:
-    return {"NCCL": dotted(search.library.version)} if search.library else {}
+def _limits(limits: Limits) -> Values:
+    return {"memlock": _size_limit(limits.memlock), "open files": limits.open_files or UNLIMITED}
 
 
-def _conf(conf: NcclConf) -> Traits:
-    return {name: value for name, value, _ in reversed(conf.entries)}
+def _size_limit(limit: int | None) -> object:
+    if limit is None:
+        return UNLIMITED
+    return ApproximateBytes(limit)
 
 
-def _packages(python: PythonEnv) -> Traits:
-    versions = {name: package.version for name, package in python.packages.items() if name != "torch"}
-    return {"Python": dotted(python.python), **versions}
+def _interfaces(interfaces: Interfaces) -> Values:
+    values: Values = {}
+    for interface in interfaces.all:
+        if interface.addresses and not TRANSIENT_INTERFACE.match(interface.name):
+            state = "up" if interface.running else "down"
+            values[HARDWARE_ADDRESS.sub("*", interface.name)] = f"{state} with MTU {interface.mtu}"
+    return values
 
 
-SUBJECTS = {
-    "GPUs": Subject(Driver, _gpus, "gpu-health", "node",
-        "A job may lack a GPU there, or every rank may wait for the slowest."),
-    "driver": Subject(Driver, lambda driver: {"driver": driver.gpus.driver or "none"}, "cuda-stack", "node",
-        "What runs on one driver may fail, or take another path, on the other."),
-    "memory": Subject(HostMemory, lambda memory: {"RAM": ApproximateBytes(memory.total)}, "host-memory", "node",
-        "A job that fits the other nodes may be killed there."),
-    "CPUs": Subject(Cpus, lambda cpus: {"CPU count": cpus.total}, "cpu", "node",
-        "Every rank waits for the node that loads its data slowest."),
-    "/dev/shm": Subject(SharedMemory, lambda shm: {"/dev/shm": _amount(shm.total)}, "shm", "environment",
-        "NCCL and the data loaders may run out of it there."),
-    "limits": Subject(Limits, _limits, "limits", "environment",
-        "A job may run out of locked memory or open files there."),
-    "interfaces": Subject(Interfaces, _interfaces, "network", "node",
-        "NCCL may choose another interface there, and unequal MTUs make transfers hang."),
-    "InfiniBand": Subject(Rdma, _rdma, "infiniband", "node",
-        "NCCL may hang there, or slow the whole job."),
-    "NCCL": Subject(NcclSearch, _nccl, "nccl", "environment",
-        "From 2.23, NCCL refuses to join ranks of different versions."),
-    "NCCL settings": Subject(NcclConf, _conf, "nccl", "environment",
-        "Ranks whose settings differ may hang."),
-    "torch": Subject(Torch, lambda torch: {"torch": torch.version}, "packages", "environment",
-        "Ranks that run different builds may hang."),
-    "packages": Subject(PythonEnv, _packages, "packages", "environment",
-        "The ranks would not all run the same code."),
-}  # fmt: skip
+def _rdma(rdma: Rdma) -> Values:
+    values: Values = {}
+    for port in rdma.ports:
+        if port.active:
+            values[port.name] = f"{port.link_layer} at {port.rate}"
+        else:
+            values[port.name] = port.state
+    return values
+
+
+def _nccl(search: NcclSearch) -> Values:
+    if not search.library:
+        return {}
+    return {"NCCL": versions.spell(search.library.version)}
+
+
+def _nccl_conf(conf: NcclConf) -> Values:
+    return {name: value for name, value, _ in reversed(conf.entries) if is_nccl_setting(name)}
+
+
+def _torch(torch: Torch) -> Values:
+    return {"torch": torch.version}
+
+
+def _packages(python: PythonEnv) -> Values:
+    installed = {name: package.version for name, package in python.packages.items() if name != "torch"}
+    return {"Python": versions.spell(python.python), **installed}
+
+
+# For each subject: the fact that tells it, and its reader.
+READERS: Mapping[str, tuple[type, Callable[[Any], Values]]] = {
+    "gpus": (Driver, _gpus),
+    "driver": (Driver, _driver),
+    "memory": (HostMemory, _memory),
+    "cpus": (Cpus, _cpus),
+    "shm": (SharedMemory, _shm),
+    "limits": (Limits, _limits),
+    "interfaces": (Interfaces, _interfaces),
+    "infiniband": (Rdma, _rdma),
+    "nccl": (NcclSearch, _nccl),
+    "settings": (NcclConf, _nccl_conf),
+    "torch": (Torch, _torch),
+    "packages": (PythonEnv, _packages),
+}

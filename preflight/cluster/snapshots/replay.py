@@ -33,6 +33,8 @@ NAMED_ALIKE = ("accelerate", "bitsandbytes", "datasets", "deepspeed", "flash_att
 
 @dataclass
 class Replay(Inspection):
+    """An inspection whose node is a snapshot."""
+
     taken: str = ""
 
     def summary(self, findings: Iterable[Finding]) -> Report:
@@ -43,25 +45,32 @@ class Replay(Inspection):
         return replace(super().circumstances(), from_snapshot=True, files_elsewhere=self._files_are_elsewhere())
 
     def _files_are_elsewhere(self) -> bool:
-        script, python = self.engine.known(ScriptFile), self.engine.known(PythonEnv)
+        """Whether the job's script, or the configs that its framework ships, may be on that node only."""
+        script = self.engine.known(ScriptFile)
+        if script and not script.exists:
+            return True
+        python = self.engine.known(PythonEnv)
+        python_is_here = python is not None and os.path.isdir(python.prefix)
         ships_configs = Path(*self.command.inner[:1]).name in FRAMEWORK_COMMANDS
-        return bool(script and not script.exists) or (ships_configs and not (python and os.path.isdir(python.prefix)))
+        return ships_configs and not python_is_here
 
 
 def prepare_replay(
-    snapshot: Snapshot, words: Sequence[str], options: Options, given: Mapping[type, object] | None = None
+    snapshot: Snapshot, argv: Sequence[str], options: Options, given: Mapping[type, object] | None = None
 ) -> Replay:
+    """Set an inspection up, as `prepare` does, with the snapshot's facts in place of this machine's."""
     # Exported variables go along to a job, but this machine's choice of GPUs means nothing there.
     exported = {name: text for name, text in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     env = {**snapshot.stored.variables, **exported}
-    inspection = prepare(words, options, env=env, given=given, machine=snapshot.facts)
-    engine, has_job = inspection.engine, bool(words or options.job)
+    inspection = prepare(argv, options, env=env, given=given, machine=snapshot.facts)
+    engine = inspection.engine
+    has_job = bool(argv or options.job)
     if options.python:
         _take_python_from_here(engine, options)
-    elif has_job and (reason := _other_python(snapshot, inspection.command)):
-        for fact in PYTHON_FACTS:
-            engine.give(fact, Unavailable(reason, "pass --python"))
-    for fact in _needless_for_job(engine) if has_job else _needless_without_job(inspection):
+    elif has_job:
+        _distrust_other_python(engine, snapshot, inspection.command)
+    needless = _needless_for_job(engine) if has_job else _needless_without_job(inspection)
+    for fact in needless:
         engine.give(fact, NotApplicable("it doesn't apply here"))
     if not options.python:
         _trust_only_listed_packages(engine)
@@ -75,20 +84,24 @@ def _take_python_from_here(engine: Engine, options: Options) -> None:
         try:
             engine.give(fact, here.get(fact))
         except Unavailable as gap:
-            engine.give(fact, Unavailable(gap.reason) if fact is Torch else gap)  # a job does need torch
+            if fact is Torch:  # a job does need torch, so its lack is never `NotApplicable`
+                engine.give(fact, Unavailable(gap.reason))
+            else:
+                engine.give(fact, gap)
 
 
 def _trust_only_listed_packages(engine: Engine) -> None:
-    """Imports are looked for among the node's files, which aren't here. The snapshot lists only distributions."""
+    """Call an import missing only if its distribution is: the snapshot lists those, and not the node's files."""
     if script := engine.known(Script):
         missing = tuple(each for each in script.missing if each.module in NAMED_ALIKE)
         engine.give(Script, replace(script, missing=missing))
 
 
 def _needless_for_job(engine: Engine) -> Iterator[type]:
-    """What no snapshot holds would be unknown, even where this job has no use for it."""
+    """Yield the facts that this job has no use for. No snapshot holds them, so they would be unknown."""
     engine.gather(Job, Training)
-    job, training = engine.known(Job), engine.known(Training)
+    job = engine.known(Job)
+    training = engine.known(Training)
     yield Login
     if training and not training.deepspeed:
         yield OpBuild
@@ -104,11 +117,21 @@ def _needless_without_job(inspection: Inspection) -> Iterator[type]:
             yield fact
 
 
-def _other_python(snapshot: Snapshot, command: Command) -> str:
-    """Why the Python that the snapshot saw can't be taken for the job's."""
-    python, program = snapshot.known(PythonEnv), Path(*command.inner[:1])
+def _distrust_other_python(engine: Engine, snapshot: Snapshot, command: Command) -> None:
+    """Make the snapshot's Python unknown if it can't be taken for the job's."""
+    python = snapshot.known(PythonEnv)
     if not python or not snapshot.known(Torch):
-        return "the snapshot saw no Python with torch"
-    if command.runner or (program.parent.name == "bin" and program.absolute().parent != python.executable.parent):
-        return f"the job names another Python than the snapshot's {python.executable}"
-    return ""
+        reason = "the snapshot saw no Python with torch"
+    elif _names_other_python(command, python):
+        reason = f"the job names another Python than the snapshot's {python.executable}"
+    else:
+        return
+    for fact in PYTHON_FACTS:
+        engine.give(fact, Unavailable(reason, "pass --python"))
+
+
+def _names_other_python(command: Command, python: PythonEnv) -> bool:
+    if command.runner:
+        return True
+    program = Path(*command.inner[:1])
+    return program.parent.name == "bin" and program.absolute().parent != python.executable.parent

@@ -25,18 +25,33 @@ from preflight.system.files import BadFile, read_bytes
 from preflight.version import VERSION
 
 Fact = TypeVar("Fact")
-KIND, SCHEMA = "preflight-snapshot", 1  # the number rises only if a field changes its meaning
+KIND = "preflight-snapshot"
+SCHEMA = 1  # the number rises only if a field changes its meaning
 LIMIT = 16 * MiB
 STEERING = ("NCCL_", "TORCH_NCCL_", "GLOO_", "CUDA_", "PYTORCH_", "OMP_NUM_THREADS")  # the only variables kept
 
 # These names, and those of the facts' fields, are the stored format.
 FACTS: dict[str, type] = {
-    "host": Host, "memory": HostMemory, "shm": SharedMemory, "cpus": Cpus, "limits": Limits,
-    "driver": Driver, "libcuda": CudaDriver, "xids": Xids, "gpu_holders": GpuHolders, "processes": Processes,
-    "interfaces": Interfaces, "own_name": OwnName, "rdma": Rdma, "nccl_conf": NcclConf,
-    "torch": Torch, "torch_kernels": TorchKernels, "nccl": NcclSearch, "python": PythonEnv,
+    "host": Host,
+    "memory": HostMemory,
+    "shm": SharedMemory,
+    "cpus": Cpus,
+    "limits": Limits,
+    "driver": Driver,
+    "libcuda": CudaDriver,
+    "xids": Xids,
+    "gpu_holders": GpuHolders,
+    "processes": Processes,
+    "interfaces": Interfaces,
+    "own_name": OwnName,
+    "rdma": Rdma,
+    "nccl_conf": NcclConf,
+    "torch": Torch,
+    "torch_kernels": TorchKernels,
+    "nccl": NcclSearch,
+    "python": PythonEnv,
     "requirements": Requirements,
-}  # fmt: skip
+}
 
 
 @dataclass(frozen=True)
@@ -48,8 +63,8 @@ class Gap:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stored:
-    """The file."""
+class SnapshotFile:
+    """The file, with its facts still as JSON data."""
 
     kind: str = KIND
     schema: int
@@ -62,24 +77,27 @@ class Stored:
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
-    stored: Stored
+    stored: SnapshotFile
     facts: Mapping[type, object]  # each fact, or its `Unavailable`
 
     def known(self, fact: type[Fact]) -> Fact | None:
         value = self.facts.get(fact)
-        return value if isinstance(value, fact) else None
+        if isinstance(value, fact):
+            return value
+        return None
 
 
 def take(engine: Engine, env: Mapping[str, str]) -> Any:
-    """This node, as JSON data."""
+    """Read this node, and return its snapshot as JSON data."""
     engine.gather(*FACTS.values())
-    facts, gaps = {}, {}
+    facts = {}
+    gaps = {}
     for name, fact in FACTS.items():
         try:
             facts[name] = _without_paths(engine.get(fact))
         except Unavailable as gap:
-            gaps[name] = Gap(gap.reason, not isinstance(gap, NotApplicable))
-    stored = Stored(
+            gaps[name] = Gap(gap.reason, applies=not isinstance(gap, NotApplicable))
+    stored = SnapshotFile(
         schema=SCHEMA,
         version=VERSION,
         taken=f"{datetime.now(timezone.utc):%Y-%m-%dT%H:%M:%SZ}",
@@ -93,26 +111,27 @@ def take(engine: Engine, env: Mapping[str, str]) -> Any:
 
 
 def _without_paths(fact: object) -> object:
-    """Where each package's metadata lies would be most of the file, and leads nowhere on another machine."""
+    """Drop where each package's metadata lies. It would be most of the file, and leads nowhere on another machine."""
     if isinstance(fact, PythonEnv):
         return replace(fact, packages={name: Package(each.version) for name, each in sorted(fact.packages.items())})
     return fact
 
 
 def load(path: Path, last: Snapshot | None = None) -> Snapshot:
-    """Raises `BadFile`, or `Unavailable` for a file that is left unread."""
+    """Open a snapshot. Raises `BadFile`, or `Unavailable` for a file that is left unread."""
     return restore(_read(path), last)
 
 
 def restore(data: object, last: Snapshot | None = None) -> Snapshot:
-    """The reverse of `take`. Raises `BadFile`. Like nodes share most facts, so those of `last` are used again."""
+    """Undo `take`. Raises `BadFile`. Like nodes share most facts, so those of `last` are used again."""
     if not isinstance(data, dict) or data.get("kind") != KIND:
         raise BadFile("is not a snapshot; `preflight snapshot` writes one")
-    if isinstance(schema := data.get("schema"), int) and schema > SCHEMA:
+    schema = data.get("schema")
+    if isinstance(schema, int) and schema > SCHEMA:
         raise BadFile(f"has schema {schema}, and this preflight reads up to {SCHEMA}; upgrade it")
     try:
-        stored = decode(Stored, data, "snapshot")
-        facts = {fact: _fact(stored, name, fact, last) for name, fact in FACTS.items()}
+        stored = decode(SnapshotFile, data, "snapshot")
+        facts = {fact: _restore_fact(stored, name, fact, last) for name, fact in FACTS.items()}
     except Undecodable as error:
         raise BadFile(f"is damaged: {error}") from None
     return Snapshot(stored=stored, facts=facts)
@@ -122,16 +141,21 @@ def _read(path: Path) -> object:
     try:
         return json.loads(read_bytes(path, LIMIT))
     except json.JSONDecodeError as error:
-        where = f"is not valid JSON: {error.msg}, line {error.lineno}"
-        raise BadFile(where if error.doc.strip() else "is empty") from None
+        if not error.doc.strip():
+            raise BadFile("is empty") from None
+        raise BadFile(f"is not valid JSON: {error.msg}, line {error.lineno}") from None
     except (RecursionError, ValueError):
         return None
 
 
-def _fact(stored: Stored, name: str, fact: type, last: Snapshot | None) -> object:
+def _restore_fact(stored: SnapshotFile, name: str, fact: type, last: Snapshot | None) -> object:
+    """Return one fact, or the `Unavailable` that stands for it."""
     again = "take a new snapshot"
-    if gap := stored.gaps.get(name):
-        return (Unavailable if gap.applies else NotApplicable)(gap.reason)
+    gap = stored.gaps.get(name)
+    if gap and gap.applies:
+        return Unavailable(gap.reason)
+    if gap:
+        return NotApplicable(gap.reason)
     if name not in stored.facts:
         return Unavailable(f"the snapshot has no {name}", again)
     if last and last.known(fact) and last.stored.facts[name] == stored.facts[name]:

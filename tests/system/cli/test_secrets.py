@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from preflight.cluster.peers import traits
+from preflight.cluster import traits
 from preflight.core.redaction import redact
 from preflight.facts.job import Job, Launcher, Program
 from preflight.facts.request import Environ

@@ -34,7 +34,7 @@ def told(*snapshots, status=Status.WARN):
         ({"interfaces__all__1__mtu": 9000}, "network", "eth0 up with MTU 9000, not up with MTU 1500"),
         ({"rdma__ports__1__state": "DOWN"}, "infiniband", "mlx5_1 DOWN, not InfiniBand at 200 Gb/sec (4X HDR)"),
         ({"nccl__library__version": [2, 20, 5]}, "nccl", "NCCL 2.20.5, not 2.21.5"),
-        ({"nccl_conf__entries": [["NCCL_IB_DISABLE", "1", "f"]]}, "nccl", "NCCL_IB_DISABLE 1, not none"),
+        ({"nccl_conf__entries": [["NCCL_IB_DISABLE", "1", "f"]]}, "nccl", "NCCL_IB_DISABLE 1, not unset"),
         ({"python__packages__peft": {"version": "0.1"}}, "packages", "peft 0.1, not 0.13.2"),
     ],
 )

@@ -17,11 +17,11 @@ PREFLIGHT = BIN / "preflight"
 PATIENT = ("--timeout", "100")  # all the hosts share this machine's cores
 
 HUB = """
-import http.server, sys
+import http.server, os, sys
 CONFIG = open(sys.argv[1], "rb").read()
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        print(self.client_address[0], flush=True)
+        os.write(1, f"{self.client_address[0]}\\n".encode())  # one write, so that two threads' lines never mix
         body = CONFIG if self.path.endswith("/config.json") else b"{}"
         self.send_response(200)
         self.send_header("Content-Length", str(len(body)))

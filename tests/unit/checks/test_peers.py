@@ -3,13 +3,14 @@
 import contextlib
 import json
 import socket
-import sys
 from dataclasses import replace
 
 import pytest
 
+from preflight.cluster import traits
 from preflight.cluster.live.remedies import remedies
-from preflight.cluster.peers import links, sockets, traits
+from preflight.cluster.peers import sockets
+from preflight.cluster.peers.endpoints import endpoints
 from preflight.core.findings import Status
 from preflight.facts.job import Job, Launcher, Program
 from preflight.facts.model import Model
@@ -17,8 +18,7 @@ from preflight.facts.nccl import NcclSettings
 from preflight.facts.network import Interface, Interfaces, Lookup
 from preflight.facts.peers import Endpoint, Link, Node, Objection, Peers, Roster, Vote
 from preflight.facts.rehearsal import Attempt, Rank, Rehearsal, Transport
-from preflight.facts.request import Environ, Options
-from preflight.inspection import prepare
+from preflight.facts.request import Environ
 from preflight.probes.peers import _absent
 from preflight.verdict import Circumstances, settle
 from preflight_checks.peers import one_verdict, peers
@@ -114,7 +114,7 @@ def test_slurm_names_the_absent_node():
     ],
 )
 def test_where_the_job_will_listen(transport, expected):
-    found = links.endpoints(JOB, transport, INTERFACES, Lookup(name="gpu0", addresses=("127.0.1.1",)))
+    found = endpoints(JOB, transport, INTERFACES, Lookup(name="gpu0", addresses=("127.0.1.1",)))
     assert [(each.purpose, each.address, each.needed, each.better) for each in found] == expected
 
 
@@ -185,18 +185,3 @@ def test_another_node_s_fault_does_not_drain_this_one():
     )
     [finding] = one_verdict(Vote(objections=(objection,)))
     assert finding.status is Status.FAIL and finding.fault == "environment" and "GPU 3 is lost" in finding.cause
-
-
-@pytest.mark.parametrize(
-    ("line", "status", "reason"),
-    [
-        ("torchrun --nproc_per_node=2 train.py", Status.SKIP, "one node"),
-        ("deepspeed --hostfile hosts train.py", Status.SKIP, "preflight fleet"),
-        ("torchrun --nnodes=2 --rdzv_backend=etcd --rdzv_endpoint=localhost:1 train.py", Status.UNKNOWN, "no TCP"),
-    ],
-)
-def test_launches_whose_nodes_can_t_meet(tmp_path, line, status, reason):
-    (tmp_path / "hosts").write_text("localhost slots=1\n127.0.0.2 slots=1\n")
-    options = Options(peers=True, only=("peers",), python=sys.executable, timeout=30)
-    [finding] = prepare(line.split(), options, env={}, cwd=tmp_path).report().findings
-    assert finding.status is status and reason in finding.summary
