@@ -14,7 +14,7 @@ from preflight.cli.options import Call, command
 from preflight.core.redaction import secrets_in
 from preflight.core.text import MiB
 from preflight.explain import Log, explain
-from preflight.explain.sources import Unreadable, logs_in, read_file, read_stream
+from preflight.explain.sources import UnreadableLog, logs_in, read_file, read_stream
 from preflight.report.explanation import render
 from preflight.settings import Misuse
 
@@ -45,29 +45,37 @@ def app(
         explanation = explain(_read(_expand(names)))
     except OSError as error:
         raise Misuse(f"{error.filename or 'the log'} can't be read: {error.strerror}.") from None
-    except Unreadable as error:
+    except UnreadableLog as error:
         raise Misuse(str(error)) from None
-    call.emit(json.dumps(explanation.as_json(), indent=2) + "\n" if call.format == "json" else render(explanation))
+    if call.format == "json":
+        call.emit(json.dumps(explanation.as_json(), indent=2) + "\n")
+    else:
+        call.emit(render(explanation))
     return Exit.OK if explanation.found else Exit.NOT_READY
 
 
 def _expand(names: Sequence[Path]) -> list[Path]:
+    """Replace each folder by the logs in it."""
     paths = []
     for name in dict.fromkeys(names):
-        if (name.is_char_device() or name.is_block_device()) and name.name not in ("stdin", "null"):
+        is_device = name.is_char_device() or name.is_block_device()
+        if is_device and name.name not in ("stdin", "null"):
             raise Misuse(f"{name} is a device, not a log.")
-        if not (found := logs_in(name) if name != STANDARD_INPUT and name.is_dir() else [name]):
+        if name == STANDARD_INPUT or not name.is_dir():
+            paths.append(name)
+        elif logs := logs_in(name):
+            paths += logs
+        else:
             raise Misuse(
                 f"{name} holds no logs. torchrun writes them to its --log-dir only with --tee 3 or --redirects 3."
             )
-        paths += found
     return paths
 
 
 def _read(paths: Sequence[Path]) -> list[Log]:
     logs = []
     secrets = secrets_in(os.environ)
-    with _progress(sum((os.fstat(0) if path == STANDARD_INPUT else path.stat()).st_size for path in paths)) as advance:
+    with _progress(sum(map(_size, paths))) as advance:
         for path in paths:
             if path == STANDARD_INPUT:
                 with open(0, "rb", closefd=False) as stream:
@@ -77,10 +85,18 @@ def _read(paths: Sequence[Path]) -> list[Log]:
     return logs
 
 
+def _size(path: Path) -> int:
+    if path == STANDARD_INPUT:
+        return os.fstat(0).st_size
+    return path.stat().st_size
+
+
 @contextlib.contextmanager
 def _progress(total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, once there is enough to read. A pipe's `total` is 0."""
-    if not os.isatty(2) or (total < WORTH_A_BAR and (total or os.isatty(0))):
+    """Show a bar on a terminal, once there is enough to read. A pipe's `total` is 0."""
+    reads_a_pipe = total == 0 and not os.isatty(0)
+    worth_a_bar = total >= WORTH_A_BAR or reads_a_pipe
+    if not (worth_a_bar and os.isatty(2)):
         yield lambda amount: None
         return
     from rich.console import Console

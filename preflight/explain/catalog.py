@@ -28,6 +28,7 @@ class Signature:
     when: str = ""  # a pattern that the line must also hold
     unless: str = ""  # one that it must not
     near: str = ""  # one that the line or the few before it must hold
+    exit_codes: Sequence[int] = ()  # those of a watched job that say the same; negative for a signal
 
     cause: str = ""
     weight: Weight = "certain"
@@ -43,7 +44,17 @@ class Signature:
     phase: str = ""  # the job is in this phase from here on
 
     def fits(self, line: str) -> bool:
-        return bool(re.search(self.when, line)) and not (self.unless and re.search(self.unless, line))
+        """Whether a line with one of the phrases also meets `when` and `unless`."""
+        if not re.search(self.when, line):
+            return False
+        return not (self.unless and re.search(self.unless, line))
+
+    def step_in(self, line: str) -> str | None:
+        """Read the step that a line of progress shows, as in "610/1000"."""
+        found = re.search(self.when, line)
+        if not found:
+            return None
+        return found.groupdict().get("step")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +85,8 @@ def causes() -> list[str]:
 
 
 def advice_for(cause: str, phase: str | None) -> Advice:
+    """Look up a cause's advice, with what differs in this phase of the job."""
     fields = dict(_table("causes.toml")[cause])
     by_phase = fields.pop("in", {})
-    return Advice(**fields | by_phase.get(phase, {}))
+    fields.update(by_phase.get(phase, {}))
+    return Advice(**fields)

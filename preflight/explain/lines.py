@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+# Colours, as terminals and log collectors write them, and what joined or truncated files leave inside a log.
 _ESCAPE = re.compile(r"(?:\x1b|\^\[|#033|\ufffd)\[[0-9;?]{0,20}[A-Za-z]|[\ufeff\0]")
 _PREFIX = re.compile(
     r"""(?x)
@@ -29,24 +30,40 @@ class Line:
 
 
 def parse(raw: bytes | bytearray) -> Line:
-    text = _ESCAPE.sub("", raw.decode(errors="replace")).replace("\xa0", " ").rstrip()
+    """Take a line's prefixes off, and read its rank and host from them or from its text."""
+    text = _ESCAPE.sub("", raw.decode(errors="replace"))
+    text = text.replace("\xa0", " ").rstrip()
     fields: dict[str, str] = {}
     start = 0
     while prefix := _PREFIX.match(text, start):
         fields |= {name: value for name, value in prefix.groupdict().items() if value}
         start = prefix.end()
     text = text[start:]
-    named = _RANK.search(text)
-    # An srun task is as often a whole node as a rank.
-    rank = fields.get("rank") or (named and named[1]) or fields.get("mpi") or fields.get("local")
-    return Line(text, int(rank) if rank else None, fields.get("host") or _host_in(text), " ".join(fields.values()))
+    host = fields.get("host") or _host_in(text)
+    return Line(text, _rank_in(fields, text), host, writer=" ".join(fields.values()))
+
+
+def _rank_in(prefixes: dict[str, str], text: str) -> int | None:
+    """Find the rank, by the surest sign first. An srun task is none: it is as often a whole node."""
+    if "rank" in prefixes:
+        return int(prefixes["rank"])
+    if named := _RANK.search(text):
+        return int(named[1])
+    for name in ("mpi", "local"):
+        if name in prefixes:
+            return int(prefixes[name])
+    return None
 
 
 def _host_in(text: str) -> str | None:
-    found = _HOST.search(text) if "NCCL" in text or "error" in text else None
-    return found[found.lastindex or 0] if found else None
+    if "NCCL" not in text and "error" not in text:  # far quicker than the pattern
+        return None
+    found = _HOST.search(text)
+    if not found:
+        return None
+    return found[1] or found[2]
 
 
 def split(raw: bytes) -> list[Line]:
-    """Each line as a terminal would have left it: a carriage return starts it again."""
+    """Parse each line as a terminal would have left it: a carriage return starts it again."""
     return [parse(line.rstrip(b"\r").rpartition(b"\r")[2]) for line in raw.split(b"\n")]

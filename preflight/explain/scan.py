@@ -1,29 +1,23 @@
-"""Picks the lines that matter out of a log of any size, in bounded memory.
-
-One pass of Hyperscan finds the first of each phrase in a block. Only a sample of the lines with each is then read, so a
-phrase that is repeated a million times costs no more than one that is repeated a hundred.
-"""
+"""Picks the lines that matter out of a log of any size, in bounded memory."""
 
 import re
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cache
-
-import hyperscan
 
 from preflight.core.text import KiB, MiB
 from preflight.explain import lines
-from preflight.explain.catalog import Signature, signatures
+from preflight.explain.catalog import Signature, signature_named, signatures
 from preflight.explain.lines import Line
+from preflight.explain.phrases import find_phrases, signatures_by_phrase
 
 BLOCK = MiB
 TAIL = 512 * KiB  # the end of a log, where most crashes are, is read more closely
-ERROR_SAMPLE, PROGRESS_SAMPLE = (4, 400), (1, 100)  # lines read for each phrase: in a block, and in the tail
 REACH = 1000  # bytes of a line that are read on each side of a phrase
-NEAR = 1500
+NEAR = 1500  # bytes above a line that count as near it
 CONTEXT = 12 * KiB  # room for a traceback
-WORDINGS, REPEATS = 32, 4  # what is kept of one signature: so many wordings, so many times each
+WORDINGS = 32  # are kept of one signature
+REPEATS = 4  # are kept of one wording
 
 _WARNING = re.compile(r"[Ww]arning\b|WARNING|\[W[ \d]|^W\d{4} |(?<!=)\b(?:INFO|DEBUG)\b")
 _IGNORED = re.compile(rb"Exception ignored|--- Logging error")
@@ -38,6 +32,10 @@ class Moment:
     step: str | None = None  # as a progress bar shows it: "610/1000"
     steps: int = 0  # lines that showed progress so far
 
+    @property
+    def at_last_step(self) -> bool:
+        return bool(re.fullmatch(r"(\d+)/\1", self.step or ""))
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Sighting:
@@ -51,6 +49,7 @@ class Sighting:
     moment: Moment
     context: bytes  # a traceback's or a summary's lines, from this one on
     before: bytes = b""  # the lines above an exception
+    observed: bool = False  # it was seen from outside, by `run --watch`, and stands in no line
 
 
 class Log:
@@ -72,60 +71,105 @@ class Log:
     def feed(self, data: bytes) -> None:
         self._buffer += data
         if len(self._buffer) >= BLOCK + TAIL:
-            self._scan(len(self._buffer) - TAIL, closely=False)
+            self._scan(len(self._buffer) - TAIL, is_tail=False)
 
     def close(self) -> "Log":
-        self._scan(len(self._buffer), closely=True)
-        kept = [each for wordings in self._kept.values() for repeats in wordings.values() for each in repeats]
-        self.sightings = sorted(kept, key=lambda each: each.offset)
+        self._scan(len(self._buffer), is_tail=True)
         self._buffer = bytearray()
+        kept = []
+        for wordings in self._kept.values():
+            for repeats in wordings.values():
+                kept += repeats
+        self.sightings = sorted(kept, key=lambda each: each.offset)
         return self
 
-    def _scan(self, end: int, closely: bool) -> None:
-        data, counted = self._buffer, self._start
-        firsts = _first_places(data, counted, end)
-        hits = [(at, phrase) for phrase, first in firsts.items() for at in _places(data, phrase, first, end, closely)]
-        read: set[tuple[int, Signature]] = set()
-        for at, phrase in sorted(hits):
+    def observe(self, signature: Signature, rank: int | None = None) -> None:
+        """Add what was seen to happen after the last line of this closed log."""
+        sighting = Sighting(
+            signature=signature,
+            log=self,
+            offset=self._dropped + self._start + 1,
+            number=self.lines + 1,
+            line=Line("", rank),
+            column=0,
+            warning=False,
+            moment=self.moment,
+            context=b"",
+            observed=True,
+        )
+        self.sightings.append(sighting)
+
+    def observe_failure(self, code: int) -> None:
+        """Add that the job of this closed log ended with this exit code, which is negative for a signal."""
+        self.observe(signature_named("launcher-gave-up"))
+        for signature in signatures():
+            if code in signature.exit_codes:
+                self.observe(signature)
+
+    def _scan(self, end: int, is_tail: bool) -> None:
+        """Note the lines up to `end` of the buffer, and drop all of that but some context."""
+        data = self._buffer
+        counted = self._start
+        noted: set[tuple[int, Signature]] = set()
+        for at, phrase in find_phrases(data, self._start, end, is_tail):
             self.lines += data.count(b"\n", counted, at)
             counted = at
             first, last = _line_around(data, at)
             line = lines.parse(data[first:last])
-            for signature in _by_phrase()[phrase]:
-                if (first, signature) not in read and _matches(signature, line, data, first, last):
-                    read.add((first, signature))
-                    self._note(signature, line, max(line.text.find(phrase.decode()), 0), data, first)
+            for signature in signatures_by_phrase()[phrase]:
+                if (first, signature) not in noted and _matches(signature, line, data, first, last):
+                    noted.add((first, signature))
+                    column = max(line.text.find(phrase.decode()), 0)
+                    self._note(signature, line, column, first)
         self.lines += data.count(b"\n", counted, end)
         self._start = min(end, CONTEXT)
         self._dropped += end - self._start
         del self._buffer[: end - self._start]
 
-    def _note(self, signature: Signature, line: Line, column: int, data: bytearray, first: int) -> None:
+    def _note(self, signature: Signature, line: Line, column: int, first: int) -> None:
+        """Record a line that begins at `first` in the buffer."""
         self._advance(signature, line)
-        if signature.phase and not signature.mark:
+        only_shows_phase = signature.phase and not signature.mark
+        if only_shows_phase:
             return
-        warning = bool(_WARNING.search(line.text, 0, column)) or "etrying" in line.text or _is_ignored(data, first)
-        context = bytes(data[first : first + CONTEXT]) if signature.mark in ("traceback", "summary") else b""
-        before = bytes(data[max(first - NEAR, 0) : first]) if signature.id == "exception" else b""
+        data = self._buffer
+        offset = self._dropped + first
+        wording = line.text.translate(_NO_DIGITS)
+        context = before = b""
+        if signature.mark in ("traceback", "summary"):
+            context = bytes(data[first : first + CONTEXT])
+            wording = str(offset)  # they all begin alike, so they are told apart by their place
+        if signature.id == "exception":
+            before = bytes(data[max(first - NEAR, 0) : first])
         sighting = Sighting(
-            signature=signature, log=self, offset=self._dropped + first, number=self.lines, line=line, column=column,
-            warning=warning, moment=self.moment, context=context, before=before,
-        )  # fmt: skip
-        # Tracebacks all begin alike, so they are told apart by their place.
-        self._keep(sighting, str(sighting.offset) if context else line.text.translate(_NO_DIGITS))
+            signature=signature,
+            log=self,
+            offset=offset,
+            number=self.lines,
+            line=line,
+            column=column,
+            warning=_reads_as_warning(line, column) or _is_ignored(data, first),
+            moment=self.moment,
+            context=context,
+            before=before,
+        )
+        self._keep(sighting, wording)
 
     def _advance(self, signature: Signature, line: Line) -> None:
+        """Move `moment` on by what this line shows."""
         phase, step, steps = self.moment.phase, self.moment.step, self.moment.steps
         if signature.mark == "start":
             phase = step = None
         elif signature.mark == "step":
-            found = re.search(signature.when, line.text)
-            shown = found.groupdict().get("step") if found else None
-            if (shown or line.text) in self._recent_steps:  # every rank draws its bar again as it dies
+            shown = signature.step_in(line.text)
+            progress = shown or line.text
+            if progress in self._recent_steps:  # every rank draws its bar again as it dies
                 return
-            self._recent_steps.append(shown or line.text)
-            step, steps = shown or step, steps + 1
-        if signature.phase and not (phase and signature.phase == "startup"):  # NCCL also connects later on
+            self._recent_steps.append(progress)
+            step = shown or step
+            steps += 1
+        connects_again = phase and signature.phase == "startup"  # NCCL also connects later on
+        if signature.phase and not connects_again:
             phase = signature.phase
         self.moment = Moment(phase=phase, step=step, steps=steps)
 
@@ -140,60 +184,28 @@ class Log:
             del wordings[list(wordings)[WORDINGS // 4]]
 
 
-@cache
-def _by_phrase() -> dict[bytes, list[Signature]]:
-    table = defaultdict(list)
-    for signature in signatures():
-        for phrase in signature.says:
-            table[phrase.encode()].append(signature)
-    return table
-
-
-@cache
-def _database() -> hyperscan.Database:
-    phrases = list(_by_phrase())
-    database = hyperscan.Database()
-    database.compile(phrases, list(range(len(phrases))), flags=hyperscan.HS_FLAG_SINGLEMATCH, literal=True)
-    return database
-
-
-def _first_places(data: bytearray, start: int, end: int) -> dict[bytes, int]:
-    """Where each phrase first begins, from `start` up to `end`."""
-    phrases, ends = list(_by_phrase()), {}
-    _database().scan(
-        bytes(memoryview(data)[start : end + REACH]),
-        lambda index, _, to, *__: ends.update({phrases[index]: start + to}),
-    )
-    return {phrase: to - len(phrase) for phrase, to in ends.items() if to - len(phrase) < end}
-
-
-def _places(data: bytearray, phrase: bytes, first: int, end: int, closely: bool) -> Iterator[int]:
-    """In the log's tail, its first and last places. Before that, only the few that come with the first."""
-    sample = (PROGRESS_SAMPLE if all(each.phase for each in _by_phrase()[phrase]) else ERROR_SAMPLE)[closely]
-    start, end = first, (end if closely else min(end, first + CONTEXT)) + len(phrase) - 1
-    for _ in range(sample):
-        if (at := data.find(phrase, start, end)) < 0:
-            return
-        yield at
-        start = at + len(phrase)
-    for _ in range(sample if closely else 0):
-        if (end := data.rfind(phrase, start, end)) < 0:
-            return
-        yield end
-
-
 def _line_around(data: bytearray, at: int) -> tuple[int, int]:
-    low, high = max(at - REACH, 0), at + REACH
-    ends = [end for end in (data.find(b"\n", at, high), data.find(b"\r", at, high)) if end >= 0]
-    return max(low, data.rfind(b"\n", low, at) + 1, data.rfind(b"\r", low, at) + 1), min(ends, default=high)
+    """Find where the line that holds `at` begins and ends, within REACH of it."""
+    low = max(at - REACH, 0)
+    high = at + REACH
+    first = max(low, data.rfind(b"\n", low, at) + 1, data.rfind(b"\r", low, at) + 1)
+    breaks = (data.find(b"\n", at, high), data.find(b"\r", at, high))
+    last = min((place for place in breaks if place >= 0), default=high)
+    return first, last
 
 
 def _matches(signature: Signature, line: Line, data: bytearray, first: int, last: int) -> bool:
     if line.text.startswith("│"):  # a rich traceback quotes the code around each frame
         return False
-    return signature.fits(line.text) and bool(
-        not signature.near or re.search(signature.near.encode(), data[max(first - NEAR, 0) : last])
-    )
+    if not signature.fits(line.text):
+        return False
+    if not signature.near:
+        return True
+    return bool(re.search(signature.near.encode(), data[max(first - NEAR, 0) : last]))
+
+
+def _reads_as_warning(line: Line, column: int) -> bool:
+    return bool(_WARNING.search(line.text, 0, column)) or "etrying" in line.text
 
 
 def _is_ignored(data: bytearray, first: int) -> bool:

@@ -6,7 +6,7 @@ import io
 import itertools
 import os
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import cast
 
@@ -19,7 +19,8 @@ _LOG_NAME = re.compile(r"\.(log|out|err|txt)(\.\d+)?(\.(gz|bz2|xz|zst))?$|^(stdo
 _ATTEMPT = re.compile(r"attempt_\d+")
 # A decompressor drops the whole read that meets the end of an archive which was cut short. The crash is there, so the
 # last reads are small.
-PIECE, LAST_PIECES = 128 * KiB, 64
+PIECE = 128 * KiB
+LAST_PIECES = 64
 COMPRESSED = ".gz, .bz2, .xz or .zst"
 # What else a log may be handed over as: where its signature stands, the signature, and its name.
 OTHER_FORMATS = (
@@ -42,32 +43,46 @@ OTHER_FORMATS = (
 )
 
 
-class Unreadable(Exception):
+class UnreadableLog(Exception):
     """A log that is damaged, or in a format that we don't read. The message is a sentence for the user."""
 
 
 def logs_in(folder: Path) -> list[Path]:
-    """The logs under a folder, the first to fall silent first. Of torchrun's attempts, only the latest."""
+    """List the logs under a folder, the first to fall silent first. Of torchrun's attempts, only the latest."""
     files = [path for path in folder.rglob("*") if _LOG_NAME.search(path.name) and path.is_file()]
     written = {path: path.stat().st_mtime for path in files}
-    attempts = {path: path.parent.parent for path in files if _rank_of(path) is not None}
+    outdated = _of_earlier_attempts(written)
+    return sorted((path for path in files if path not in outdated), key=lambda path: written[path])
+
+
+def _of_earlier_attempts(written: Mapping[Path, float]) -> set[Path]:
+    """Pick the ranks' logs of each attempt that fell silent before the latest began."""
+    attempt_of = {path: path.parent.parent for path in written if _rank_of(path) is not None}
+    if not attempt_of:
+        return set()
+    latest = max(attempt_of.values(), key=lambda attempt: attempt.stat().st_mtime)
+    began = latest.stat().st_mtime
     # Nodes that share the folder each have an attempt of their own, and these overlap in time.
-    latest = max(attempts.values(), key=lambda attempt: attempt.stat().st_mtime, default=None)
-    current = {attempt for path, attempt in attempts.items() if latest and written[path] >= latest.stat().st_mtime}
-    return sorted((path for path in files if attempts.get(path) in {None, latest, *current}), key=written.__getitem__)
+    current = {attempt for path, attempt in attempt_of.items() if written[path] >= began}
+    current.add(latest)
+    return {path for path, attempt in attempt_of.items() if attempt not in current}
 
 
 def _rank_of(path: Path) -> int | None:
-    """torchrun writes attempt_N/LOCAL_RANK/stderr.log."""
+    """Read the rank from a log's path: torchrun writes attempt_N/LOCAL_RANK/stderr.log."""
     folder = path.absolute().parent
-    return int(folder.name) if folder.name.isdecimal() and _ATTEMPT.fullmatch(folder.parent.name) else None
+    if folder.name.isdecimal() and _ATTEMPT.fullmatch(folder.parent.name):
+        return int(folder.name)
+    return None
 
 
 def read_file(path: Path, advance: Callable[[int], None] = lambda amount: None, secrets: Collection[str] = ()) -> Log:
+    """Read a log file, or the traceback in one of torchrun's error.json files."""
     log = Log(str(path), _rank_of(path), secrets)
     if path.name == "error.json":
         with contextlib.suppress(BadFile, Unavailable, LookupError, TypeError, AttributeError):
-            log.feed(read_json(path)["message"]["extraInfo"]["py_callstack"].encode(errors="replace"))
+            traceback = read_json(path)["message"]["extraInfo"]["py_callstack"]
+            log.feed(traceback.encode(errors="replace"))
             return log.close()
     # By its descriptor, so that the content decides the format and not the name: browsers unpack a .gz and keep that.
     with open(os.open(path, os.O_RDONLY), "rb") as file:
@@ -86,15 +101,20 @@ def read_stream(stream: io.BufferedReader, log: Log, advance: Callable[[int], No
 
 
 def _unpacked(stream: io.BufferedReader, name: str) -> Iterator[bytes]:
+    """Yield the stream's content in blocks, decompressed if it is compressed."""
     from xopen import xopen
 
     content = cast(io.BufferedIOBase, xopen(stream, "rb", threads=0))  # with threads, it would start other programs
-    block, began = bytearray(), False
+    compressed = content is not stream
+    block = bytearray()
+    began = False
     near_the_end = False
     try:
         while True:
-            near_the_end = near_the_end or (content is not stream and _is_near_the_end(stream))
-            if not (piece := content.read1(LAST_PIECES if near_the_end else PIECE)):
+            if compressed and not near_the_end:
+                near_the_end = _is_near_the_end(stream)
+            piece = content.read1(LAST_PIECES if near_the_end else PIECE)
+            if not piece:
                 break
             block += piece
             began = True
@@ -103,9 +123,9 @@ def _unpacked(stream: io.BufferedReader, name: str) -> Iterator[bytes]:
                 block.clear()
     except EOFError:  # a job that was killed leaves its archive cut short
         if not began:
-            raise Unreadable(f"{name} is an archive that was cut short before its first line.") from None
+            raise UnreadableLog(f"{name} is an archive that was cut short before its first line.") from None
     except Exception as error:  # each decompressor has errors of its own
-        raise Unreadable(f"{name} can't be read: {error}.") from None
+        raise UnreadableLog(f"{name} can't be read: {error}.") from None
     yield bytes(block)
 
 
@@ -115,10 +135,11 @@ def _is_near_the_end(stream: io.BufferedReader) -> bool:
 
 
 def _as_text(blocks: Iterator[bytes], name: str) -> Iterator[bytes]:
+    """Give the blocks as UTF-8. Raises where they are no text."""
     first = next(blocks, b"")
     for offset, signature, kind in OTHER_FORMATS:
         if first.startswith(signature, offset):
-            raise Unreadable(f"{name} is {kind}, which explain can't read. Give it the log as text, {COMPRESSED}.")
+            raise UnreadableLog(f"{name} is {kind}, which explain can't read. Give it the log as text, {COMPRESSED}.")
     blocks = itertools.chain([first], blocks)
     if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell redirects the output of ssh
         return (text.encode() for text in codecs.iterdecode(blocks, "utf-16", "replace"))

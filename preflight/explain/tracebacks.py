@@ -2,65 +2,96 @@
 
 import re
 from dataclasses import replace
+from typing import NamedTuple
 
 from preflight.explain import lines
-from preflight.explain.catalog import signature_named, signatures
-from preflight.explain.lines import Line
+from preflight.explain.catalog import Signature, signature_named, signatures
 from preflight.explain.scan import Sighting
 
 _FRAME = re.compile(r'\s*File "|│ \S+:\d+ in ')
 _LIBRARY = re.compile(r"-packages/|/lib/python\d|<frozen ")
 _EXCEPTION = re.compile(r"(?:\w+\.)*(?!\w*Warning)[A-Z]\w*[a-z]\w*(?:: |$)")
 FRAMES = 3  # of the user's own, besides the innermost
+LINES_ABOVE = 4  # are searched for a frame where the traceback's beginning is lost
 
 
-def _body(start: Sighting) -> list[tuple[int, Line]]:
-    """The numbered lines that the same rank wrote after "Traceback"."""
-    numbered = enumerate(lines.split(start.context)[1:], start.number + 1)
-    return [(number, line) for number, line in numbered if line.writer == start.line.writer]
+class NumberedText(NamedTuple):
+    number: int
+    text: str
 
 
 def unnoticed_exception(start: Sighting) -> Sighting | None:
-    """The line that ends a traceback, if the scan did not note it: an exception may have any name."""
+    """Find the line that ends a traceback, if the scan did not note it: an exception may have any name."""
     body = _body(start)
-    if not body or not _FRAME.match(body[0][1].text):
+    if start.warning or not body or not _FRAME.match(body[0][1].text):
         return None
-    number, line = next(((number, line) for number, line in body if not line.text.startswith(" ")), (0, Line("")))
-    if not _EXCEPTION.match(line.text) or start.warning or any(each.number == number for each in start.log.sightings):
+    unindented = [(number, line) for number, line in body if not line.text.startswith(" ")]
+    if not unindented:
         return None
-    known = (each for each in signatures() if any(phrase in line.text for phrase in each.says) and each.fits(line.text))
-    signature = next((each for each in known if not each.near), signature_named("exception"))
-    return replace(start, signature=signature, number=number, line=line, column=0, context=b"")
+    number, line = unindented[0]
+    noted = any(each.number == number for each in start.log.sightings)
+    if noted or not _EXCEPTION.match(line.text):
+        return None
+    return replace(start, signature=_signature_of(line.text), number=number, line=line, column=0, context=b"")
 
 
-def leading_to(error: Sighting) -> list[tuple[int, str]]:
-    """The traceback before an error, cut to the user's last frames and the innermost one."""
-    starts = [
-        each
-        for each in error.log.sightings
-        if each.signature.mark == "traceback" and each.number < error.number and each.line.writer == error.line.writer
-    ]
-    if not starts or error.offset - starts[-1].offset >= len(starts[-1].context):
+def leading_to(error: Sighting) -> list[NumberedText]:
+    """Give the traceback before an error, cut to the user's last frames and the innermost one."""
+    start = _start_of(error)
+    if start is None:
         return []
-    frames = _frames([(number, line.text) for number, line in _body(starts[-1]) if number < error.number])
-    own = [frame for frame in frames[:-1] if not _LIBRARY.search(frame[0][1])]
-    shown = [line for frame in own[-FRAMES:] + frames[-1:] for line in frame]
-    return [(starts[-1].number, "Traceback (most recent call last):"), *shown] if shown else []
+    frames = _frames([NumberedText(number, line.text) for number, line in _body(start) if number < error.number])
+    if not frames:
+        return []
+    *outer, innermost = frames
+    own = [frame for frame in outer if not _LIBRARY.search(frame[0].text)]
+    shown = [NumberedText(start.number, "Traceback (most recent call last):")]
+    for frame in [*own[-FRAMES:], innermost]:
+        shown += frame
+    return shown
 
 
 def innermost_frame(error: Sighting) -> str:
-    """Its place and its code. A pasted log may have lost the traceback's beginning."""
-    above = [text for _, text in leading_to(error)]
-    above = above or [line.text for line in lines.split(error.before) if line.writer == error.line.writer][-4:]
+    """Give the place and the code that raised an error. A pasted log may have lost the traceback's beginning."""
+    above = [each.text for each in leading_to(error)]
+    if not above:
+        same_writer = [line.text for line in lines.split(error.before) if line.writer == error.line.writer]
+        above = same_writer[-LINES_ABOVE:]
     places = [index for index, text in enumerate(above) if _FRAME.match(text)]
     return "\n".join(above[max(places, default=0) :])
 
 
-def _frames(body: list[tuple[int, str]]) -> list[list[tuple[int, str]]]:
-    """Each frame's place, with its line of code. Ranks without a prefix repeat each other's frames."""
-    frames: dict[str, list[tuple[int, str]]] = {}
-    for (number, text), following in zip(body, [*body[1:], (0, "")], strict=False):
-        if _FRAME.match(text):
-            code = following[1].startswith("    ") and not _FRAME.match(following[1])
-            frames.setdefault(text, [(number, text.rstrip("│ ")), *([following] if code else [])])
+def _signature_of(exception: str) -> Signature:
+    for signature in signatures():
+        has_phrase = any(phrase in exception for phrase in signature.says)
+        if has_phrase and not signature.near and signature.fits(exception):
+            return signature
+    return signature_named("exception")
+
+
+def _start_of(error: Sighting) -> Sighting | None:
+    """Find the same rank's last "Traceback" line, if the text that was kept with it reaches the error."""
+    for each in reversed(error.log.sightings):
+        is_earlier_traceback = each.signature.mark == "traceback" and each.number < error.number
+        if is_earlier_traceback and each.line.writer == error.line.writer:
+            reaches = error.offset - each.offset < len(each.context)
+            return each if reaches else None
+    return None
+
+
+def _body(start: Sighting) -> list[tuple[int, lines.Line]]:
+    """List the numbered lines that the same rank wrote after "Traceback"."""
+    numbered = enumerate(lines.split(start.context)[1:], start.number + 1)
+    return [(number, line) for number, line in numbered if line.writer == start.line.writer]
+
+
+def _frames(body: list[NumberedText]) -> list[list[NumberedText]]:
+    """Pair each frame's place with its line of code. Ranks without a prefix repeat each other's frames."""
+    frames: dict[str, list[NumberedText]] = {}
+    for index, place in enumerate(body):
+        if not _FRAME.match(place.text) or place.text in frames:
+            continue
+        following = body[index + 1 : index + 2]
+        code = [each for each in following if each.text.startswith("    ") and not _FRAME.match(each.text)]
+        frames[place.text] = [NumberedText(place.number, place.text.rstrip("│ ")), *code]
     return list(frames.values())

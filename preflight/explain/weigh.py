@@ -17,6 +17,7 @@ SURVIVED_STEPS = 3  # other ranks may log a step or two after one has died
 REPORT_LINES = 60  # the most that our own report is taken to have
 LAST_LINES = 40  # a hint counts only this near the end
 _CODE = re.compile(r"\s+(raise|assert) ")
+_SEVERE = re.compile("Error|ERROR|WARN|Exception")
 
 
 @dataclass(frozen=True)
@@ -30,27 +31,43 @@ class Clue:
 
 
 def weigh(logs: Sequence[Log]) -> list[Clue]:
-    """Of two equal clues the earlier comes first. Empty if nothing points to a cause."""
+    """Rank the clues, best first; of two equal ones, the earlier. Empty if nothing points to a cause."""
     troubled = any(map(ends_in_trouble, logs))
+    clues = []
+    for log in logs:
+        for sighting in _suspects(log):
+            if score := _score(sighting, troubled):
+                clues.append(Clue(sighting, score))
     healthy = not troubled and any(map(shows_progress, logs))
-    clues = [Clue(each, score) for log in logs for each in _suspects(log) if (score := _score(each, troubled))]
     if healthy:
         clues = [clue for clue in clues if clue.score > EARLIER_RUN or _is_symptom(clue)]
-    present = {name for clue in clues for name in (clue.cause, clue.sighting.signature.id)}
-    present |= {each.signature.id for log in logs for each in log.sightings if each.signature.mark}
-    clues = [clue for clue in clues if present.isdisjoint(clue.sighting.signature.yields)]
+    clues = _without_the_better_explained(clues, logs)
     return sorted(clues, key=lambda clue: (-clue.score, clue.cause == "unknown" and _is_symptom(clue)))
 
 
+def _without_the_better_explained(clues: Sequence[Clue], logs: Sequence[Log]) -> list[Clue]:
+    """Drop each clue that yields to a cause, a signature or a landmark which is there too."""
+    present = {clue.cause for clue in clues}
+    present.update(clue.sighting.signature.id for clue in clues)
+    for log in logs:
+        present.update(each.signature.id for each in log.sightings if each.signature.mark)
+    return [clue for clue in clues if present.isdisjoint(clue.sighting.signature.yields)]
+
+
 def marks(log: Log, *kinds: str) -> list[Sighting]:
+    """List the log's landmarks of these kinds."""
     return [each for each in log.sightings if each.signature.mark in kinds]
 
 
 def ends_in_trouble(log: Log) -> bool:
-    signs = marks(log, "exit", "trouble", "summary") + [each for each in marks(log, "traceback") if not each.warning]
+    """Whether the log has a sign of failure that the job did not outlive."""
     # Steps that follow the launcher's end with no new start are another stream's, or another node's.
-    last = marks(log, "start", "finish", "exit")[-1:]
-    return any(each.signature.id == "launcher-gave-up" for each in last) or not all(map(_outlived, signs))
+    milestones = marks(log, "start", "finish", "exit")
+    if milestones and milestones[-1].signature.id == "launcher-gave-up":
+        return True
+    signs = marks(log, "exit", "trouble", "summary")
+    signs += [each for each in marks(log, "traceback") if not each.warning]
+    return not all(map(_outlived, signs))
 
 
 def shows_progress(log: Log) -> bool:
@@ -62,20 +79,23 @@ def _is_symptom(clue: Clue) -> bool:
 
 
 def _suspects(log: Log) -> list[Sighting]:
-    """The lines that point to a cause, in the order of the log and then of the catalog."""
-    order = {signature: index for index, signature in enumerate(signatures())}
+    """List the lines that point to a cause, in the order of the log and then of the catalog."""
     exception = signature_named("exception")
     found = [each for each in log.sightings if each.signature.cause]
-    known = {each.offset for each in found + marks(log, "exit", "trouble") if each.signature is not exception}
-    found = [each for each in found if each.signature is not exception or each.offset not in known]
-    ends = map(tracebacks.unnoticed_exception, marks(log, "traceback"))
-    found += [each for each in ends if each and each.signature.cause]
+    recognised = {each.offset for each in found + marks(log, "exit", "trouble") if each.signature is not exception}
+    found = [each for each in found if each.signature is not exception or each.offset not in recognised]
+    for start in marks(log, "traceback"):
+        end = tracebacks.unnoticed_exception(start)
+        if end and end.signature.cause:
+            found.append(end)
+
+    order = {signature: index for index, signature in enumerate(signatures())}
     found.sort(key=lambda each: (each.number, order[each.signature]))
-    return [_placed(each) if each.signature is exception else each for each in found]
+    return [_by_frame(each) if each.signature is exception else each for each in found]
 
 
-def _placed(error: Sighting) -> Sighting:
-    """An unknown exception is no bug of the script's if it was raised in, say, the loader of weights."""
+def _by_frame(error: Sighting) -> Sighting:
+    """Judge an unknown exception by where it was raised. One from the loader of weights is no bug of the script's."""
     frame = tracebacks.innermost_frame(error)
     for signature in signatures():
         if signature.raised_in and re.search(signature.raised_in, frame) and signature.fits(error.line.text):
@@ -84,33 +104,61 @@ def _placed(error: Sighting) -> Sighting:
 
 
 def _score(sighting: Sighting, troubled: bool) -> int:
-    """Zero for what the job survived."""
-    signature, log = sighting.signature, sighting.log
-    score = SCORES[signature.weight]
-    if any(0 <= verdict.number - sighting.number <= REPORT_LINES for verdict in marks(log, "verdict")):
+    """Score a line as the cause of the crash. Zero for what the job survived."""
+    signature = sighting.signature
+    if _is_in_our_report(sighting):
         return 0
     if signature.weight == "hint":
-        last_word = sighting.moment == log.moment and log.lines - sighting.number <= LAST_LINES
-        return score if last_word and not troubled else 0
+        if troubled or not _is_last_word(sighting):
+            return 0
+        return SCORES["hint"]
+    if sighting.warning and signature.warning == "doubted":
+        if signature.weight != "certain" or _outlived(sighting, steps=1):
+            return 0
+        return WARNING
+
+    score = SCORES[signature.weight]
     if _CODE.match(sighting.line.text):
         score = min(score, QUOTED)
-    if sighting.warning and signature.warning == "doubted":
-        return WARNING if signature.weight == "certain" and not _outlived(sighting, steps=1) else 0
-    ending = next((each for each in marks(log, "exit") if each.offset >= sighting.offset), None)
-    if ending and ending.moment.steps - sighting.moment.steps < SURVIVED_STEPS:
-        if _outlived(ending) or any(each.offset > ending.offset for each in marks(log, "start")):
-            return min(score, EARLIER_RUN) if troubled else 0
-    elif _outlived(sighting):
+    ending = _next_exit(sighting)
+    ended_its_run = ending is not None and ending.moment.steps - sighting.moment.steps < SURVIVED_STEPS
+    if ending and ended_its_run and _another_run_follows(ending):
+        return min(score, EARLIER_RUN) if troubled else 0
+    if not ended_its_run and _outlived(sighting):
         return 0
-    firm = signature.weight == "certain" and re.search("Error|ERROR|WARN|Exception", sighting.line.text)
-    if not firm and (ending.moment if ending else log.moment).phase != sighting.moment.phase:
+
+    last_moment = ending.moment if ending else sighting.log.moment
+    firm = signature.weight == "certain" and _SEVERE.search(sighting.line.text)
+    if not firm and last_moment.phase != sighting.moment.phase:
         return min(score, OVERTAKEN)
     return score
+
+
+def _is_in_our_report(sighting: Sighting) -> bool:
+    """Whether the line is of the report that `preflight run` printed, which quotes the errors that it foresees."""
+    return any(0 <= verdict.number - sighting.number <= REPORT_LINES for verdict in marks(sighting.log, "verdict"))
+
+
+def _is_last_word(sighting: Sighting) -> bool:
+    log = sighting.log
+    return sighting.moment == log.moment and log.lines - sighting.number <= LAST_LINES
+
+
+def _next_exit(sighting: Sighting) -> Sighting | None:
+    for ending in marks(sighting.log, "exit"):
+        if ending.offset >= sighting.offset:
+            return ending
+    return None
+
+
+def _another_run_follows(ending: Sighting) -> bool:
+    return _outlived(ending) or any(start.offset > ending.offset for start in marks(ending.log, "start"))
 
 
 def _outlived(sighting: Sighting, steps: int = SURVIVED_STEPS) -> bool:
     """Whether the job trained on, or reached its end, after this line."""
     log = sighting.log
-    last = marks(log, "finish", "exit")[-1:]
-    finished = any(each.signature.mark == "finish" and each.offset > sighting.offset for each in last)
-    return finished or log.moment.steps - sighting.moment.steps >= steps
+    ends = marks(log, "finish", "exit")
+    if ends and ends[-1].signature.mark == "finish" and ends[-1].offset > sighting.offset:
+        return True
+    return log.moment.steps - sighting.moment.steps >= steps

@@ -17,9 +17,13 @@ PHASES = {
 
 
 def render(explanation: Explanation, *, places: bool = True) -> str:
-    """With `places`, each line of evidence has its file and number."""
-    parts = (_evidence(explanation, places), _verdict(explanation), _remedy(explanation))
-    return "\n\n".join(filter(None, map("\n".join, parts))) + "\n"
+    """Write an explanation as text. With `places`, each line of evidence has its file and number."""
+    paragraphs = (
+        list(_evidence(explanation, places)),
+        list(_verdict(explanation)),
+        advice(explanation.fix or "", indent=""),
+    )
+    return "\n\n".join("\n".join(lines) for lines in paragraphs if lines) + "\n"
 
 
 def _evidence(explanation: Explanation, places: bool) -> Iterator[str]:
@@ -27,30 +31,44 @@ def _evidence(explanation: Explanation, places: bool) -> Iterator[str]:
     file = "-"
     for each in explanation.evidence:
         if places and each.file != file:
-            yield printable(file := each.file) + ":"
-        margin = f"{each.line:>{width + 2}}" if places else " "
-        yield from wrap(each.text, f"{margin} | ", " " * len(margin) + " |   ")
+            file = each.file
+            yield f"{printable(file)}:"
+        margin = str(each.line).rjust(width + 2) if places else " "
+        yield from wrap(each.text, f"{margin} | ", " |   ".rjust(len(margin) + 5))
 
 
 def _verdict(explanation: Explanation) -> Iterator[str]:
     if explanation.cause is None:
-        yield from wrap(
-            f"No cause: {explanation.summary}" + (f" up to step {explanation.step}" if explanation.step else "")
-        )
+        reached = f" up to step {explanation.step}" if explanation.step else ""
+        yield from wrap(f"No cause: {explanation.summary}{reached}")
         return
     yield from wrap(f"{explanation.cause}: {explanation.summary}", rest="  ")
-    first = [f"rank {explanation.rank}" if explanation.rank is not None else "", explanation.host]
-    step = f" (step {explanation.step})" if explanation.step else ""
-    facts = {
-        "confidence": explanation.confidence if explanation.found else None,
-        "failed first" if explanation.found else "seen on": " on ".join(filter(None, first)),
-        "when": explanation.phase and PHASES[explanation.phase] + step,
-        "could also be": ", ".join(explanation.others),
-        "check for it": explanation.check and f"preflight check ({explanation.check})",
-    }
-    for name, value in facts.items():
-        yield from wrap(value, f"  {name:<15}") if value else ()
+    for name, value in _details(explanation).items():
+        if value:
+            yield from wrap(value, f"  {name:<15}")
 
 
-def _remedy(explanation: Explanation) -> list[str]:
-    return advice(explanation.fix or "", indent="")
+def _details(explanation: Explanation) -> dict[str, str | None]:
+    """Give the rows under the cause, by their labels. An empty one is not shown."""
+    details: dict[str, str | None] = {}
+    if explanation.found:
+        details["confidence"] = explanation.confidence
+        details["failed first"] = _culprit(explanation)
+    else:
+        details["seen on"] = _culprit(explanation)
+    if explanation.phase:
+        step = f" (step {explanation.step})" if explanation.step else ""
+        details["when"] = PHASES[explanation.phase] + step
+    details["could also be"] = ", ".join(explanation.others)
+    if explanation.check:
+        details["check for it"] = f"preflight check ({explanation.check})"
+    return details
+
+
+def _culprit(explanation: Explanation) -> str:
+    parts = []
+    if explanation.rank is not None:
+        parts.append(f"rank {explanation.rank}")
+    if explanation.host:
+        parts.append(explanation.host)
+    return " on ".join(parts)

@@ -1,123 +1,182 @@
-"""Reads shared libraries without loading them: only their headers and the sections that are asked for."""
+"""Reads shared libraries without loading them: only their headers and the sections that are asked for.
 
+pyelftools is not used, because it builds an object for each symbol, and torch's libraries have tens of thousands.
+"""
+
+import contextlib
 import os
 import re
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from preflight.core.plugins import Unavailable
 from preflight.core.text import KiB, MiB
 from preflight.facts.request import Environ
 
-NEEDED, RPATH, RUNPATH = 1, 15, 29
+NEEDED, RPATH, RUNPATH = 1, 15, 29  # tags of the dynamic section [elf(5)]
 TABLE_LIMIT = 32 * MiB
-WEAK = 2
-LOAD = 1
+WEAK = 2  # a symbol's binding
+LOAD = 1  # a segment's type
 SCAN_LIMIT = 256 * MiB
-CHUNK, LONGEST_TEXT = 256 * KiB, KiB
+CHUNK = 256 * KiB
+LONGEST_TEXT = KiB
 SYSTEM_FOLDERS = ("/lib64", "/usr/lib64", "/lib", "/usr/lib")
+LOADER_CACHE = Path("/etc/ld.so.cache")
+
+# The fields that we read of each structure of a 64-bit file [elf(5)].
+FILE_HEADER = struct.Struct("<32xQQ8xH2xHH")  # e_phoff, e_shoff, e_phnum, e_shnum, e_shstrndx
+SECTION_ROW = struct.Struct("<I20xQQ24x")  # sh_name, sh_offset, sh_size
+SEGMENT_ROW = struct.Struct("<I12xQ32x")  # p_type, p_vaddr
+DYNAMIC_ROW = struct.Struct("<qQ")  # d_tag, d_val
+SYMBOL_ROW = struct.Struct("<IBxHQ8x")  # st_name, st_info, st_shndx, st_value
 
 
 def constants(library: Path, marker: bytes) -> Iterator[str]:
-    """The library's string constants that hold `marker`."""
+    """Yield the library's string constants that hold `marker`."""
     with _open(library) as file:
-        start, length = _sections(file).get(b".rodata", (0, 0))
+        start, length = file.section(b".rodata")
         for offset in range(start, start + min(length, SCAN_LIMIT), CHUNK):
-            data = os.pread(file.fileno(), CHUNK + 2 * LONGEST_TEXT, max(offset - LONGEST_TEXT, 0))
+            data = file.read(max(offset - LONGEST_TEXT, 0), CHUNK + 2 * LONGEST_TEXT)
             first = min(offset, LONGEST_TEXT)
             at = data.find(marker, first)
             while 0 <= at < first + CHUNK:
+                begin = data.rfind(b"\0", 0, at) + 1
                 end = data.find(b"\0", at)
-                yield data[data.rfind(b"\0", 0, at) + 1 : end].decode(errors="replace")
+                yield data[begin:end].decode(errors="replace")
                 at = data.find(marker, end)
 
 
 def links(library: Path) -> dict[int, list[str]]:
-    """The library's NEEDED, RPATH and RUNPATH entries.
+    """Read the library's NEEDED, RPATH and RUNPATH entries.
 
     $ORIGIN is the folder in which the loader met the file. For a link that may be either end, so both are listed.
     """
     origins = dict.fromkeys([str(library.parent), os.path.dirname(os.path.realpath(library))])
     found: dict[int, list[str]] = {NEEDED: [], RPATH: [], RUNPATH: []}
     with _open(library) as file:
-        sections = _sections(file)
-        strings, _ = sections.get(b".dynstr", (0, 0))
-        for tag, value in struct.iter_unpack("<qQ", _table(file, *sections.get(b".dynamic", (0, 0)), 16)):
-            if tag in found and value < SCAN_LIMIT:
-                text = os.fsdecode(os.pread(file.fileno(), 16 * KiB, strings + value).partition(b"\0")[0])
-                text = text.replace("${ORIGIN}", "$ORIGIN")
-                entries = (entry.replace("$ORIGIN", origin) for origin in origins for entry in text.split(":"))
-                found[tag] += dict.fromkeys(entries)
+        strings, _ = file.section(b".dynstr")
+        for tag, value in file.rows(b".dynamic", DYNAMIC_ROW):
+            if tag not in found or value >= SCAN_LIMIT:
+                continue
+            raw, _, _ = file.read(strings + value, 16 * KiB).partition(b"\0")
+            text = os.fsdecode(raw).replace("${ORIGIN}", "$ORIGIN")
+            entries = []
+            for origin in origins:
+                entries += [entry.replace("$ORIGIN", origin) for entry in text.split(":")]
+            found[tag] += dict.fromkeys(entries)
     return found
 
 
 def symbols(library: Path, prefix: str, *, defined: bool) -> set[str]:
-    """The symbols with this prefix that the library defines, or else that it can't be loaded without."""
+    """List the symbols with this prefix that the library defines, or else that it can't be loaded without."""
     with _open(library) as file:
-        sections = _sections(file)
-        names = _table(file, *sections.get(b".dynstr", (0, 0)), 1)
-        rows = struct.iter_unpack("<IBxH16x", _table(file, *sections.get(b".dynsym", (0, 0)), 24))
-    starts = (at for at, kind, section in rows if (section if defined else not section and kind >> 4 != WEAK))
+        names = file.strings()
+        rows = file.rows(b".dynsym", SYMBOL_ROW)
+    if defined:
+        starts = [at for at, _, section, _ in rows if section]
+    else:
+        starts = [at for at, info, section, _ in rows if not section and info >> 4 != WEAK]
     wanted = prefix.encode()
-    return {os.fsdecode(names[at : names.find(b"\0", at)]) for at in starts if names.startswith(wanted, at)}
+    return {os.fsdecode(_string_at(names, at)) for at in starts if names.startswith(wanted, at)}
 
 
 def symbol_offset(library: Path, name: str) -> int | None:
-    """How far from the start of the loaded file a symbol lies, if the file defines it."""
+    """Find how far from the start of the loaded file a symbol lies, if the file defines it."""
     with _open(library) as file:
-        sections = _sections(file)
-        names = _table(file, *sections.get(b".dynstr", (0, 0)), 1)
-        rows = struct.iter_unpack("<I2xHQ8x", _table(file, *sections.get(b".dynsym", (0, 0)), 24))
-        offset, number = struct.unpack("<32xQ16xH", os.pread(file.fileno(), 58, 0))
-        segments = struct.iter_unpack("<I12xQ32x", _table(file, offset, 56 * number, 56))
-    base = min((address for kind, address in segments if kind == LOAD), default=0)
+        names = file.strings()
+        rows = file.rows(b".dynsym", SYMBOL_ROW)
+        base = file.base_address()
     wanted = os.fsencode(name) + b"\0"
-    return next((address - base for at, section, address in rows if section and names.startswith(wanted, at)), None)
+    for at, _, section, address in rows:
+        if section and names.startswith(wanted, at):
+            return int(address - base)
+    return None
 
 
 def unnamed(library: Path, names: set[str]) -> set[str]:
-    """Those of these symbols that the library's table lacks. Far quicker than listing all that it has."""
+    """Pick those of these symbols that the library's table lacks. Far quicker than listing all that it has."""
     with _open(library) as file:
-        table = _table(file, *_sections(file).get(b".dynstr", (0, 0)), 1)
+        table = file.strings()
     return {name for name in names if os.fsencode(name) + b"\0" not in table}
 
 
 def locate(name: str, environ: Environ, entries: Mapping[int, list[str]] | None = None) -> Iterator[Path]:
-    """The files that could serve a NEEDED entry, in the loader's order [ld.so(8)]."""
+    """Yield the files that could serve a NEEDED entry, in the loader's order [ld.so(8)]."""
     entries = entries or {RPATH: [], RUNPATH: []}
-    folders = [] if entries[RUNPATH] else list(entries[RPATH])
-    folders += re.split("[:;]", path) if (path := environ.variables.get("LD_LIBRARY_PATH")) else []
+    folders = []
+    if not entries[RUNPATH]:
+        folders += entries[RPATH]
+    if library_path := environ.variables.get("LD_LIBRARY_PATH"):
+        folders += re.split("[:;]", library_path)
     folders += entries[RUNPATH]
     yield from filter(os.path.isfile, (environ.cwd / folder / name for folder in folders))
-    cache = Path("/etc/ld.so.cache")
-    cached = map(os.fsdecode, cache.read_bytes().split(b"\0")) if os.access(cache, os.R_OK) else ()
-    yield from filter(os.path.isfile, (Path(text) for text in cached if text.endswith(f"/{name}")))
+    yield from filter(os.path.isfile, _in_loader_cache(name))
     yield from filter(os.path.isfile, (Path(folder, name) for folder in SYSTEM_FOLDERS))
 
 
-def _open(library: Path) -> BinaryIO:
+def _in_loader_cache(name: str) -> list[Path]:
+    if not os.access(LOADER_CACHE, os.R_OK):
+        return []
+    texts = map(os.fsdecode, LOADER_CACHE.read_bytes().split(b"\0"))
+    return [Path(text) for text in texts if text.endswith(f"/{name}")]
+
+
+@contextlib.contextmanager
+def _open(library: Path) -> Iterator["_ElfFile"]:
     if not os.path.isfile(library) or not os.access(library, os.R_OK):
         raise Unavailable(f"{library} is not a readable file")
-    return open(library, "rb", buffering=0)
+    with open(library, "rb", buffering=0) as file:
+        yield _ElfFile(file)
 
 
-def _sections(file: BinaryIO) -> dict[bytes, tuple[int, int]]:
-    """Each section's offset and length, by name."""
-    header = os.pread(file.fileno(), 64, 0)
-    if len(header) < 64 or not header.startswith(b"\x7fELF\x02\x01"):
-        raise Unavailable(f"{file.name} is not a 64-bit little-endian library")
-    offset, number, names_index = struct.unpack_from("<40xQ12xHH", header)
-    rows = list(struct.iter_unpack("<I20xQQ24x", _table(file, offset, 64 * number, 64)))
-    if names_index >= len(rows):
-        raise Unavailable(f"{file.name} has no table of sections")
-    names = _table(file, rows[names_index][1], rows[names_index][2], 1)
-    end = os.fstat(file.fileno()).st_size
-    return {names[at : names.find(b"\0", at)]: (start, length) for at, start, length in rows if start + length <= end}
+class _ElfFile:
+    """An open library. A table that is damaged or implausibly large raises `Unavailable`."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._size = os.fstat(file.fileno()).st_size
+        header = self.read(0, FILE_HEADER.size)
+        if len(header) < FILE_HEADER.size or not header.startswith(b"\x7fELF\x02\x01"):
+            raise Unavailable(f"{file.name} is not a 64-bit little-endian library")
+        self._segments_at, sections_at, self._segment_count, section_count, names_index = FILE_HEADER.unpack(header)
+        self._sections = self._read_sections(sections_at, section_count, names_index)
+
+    def read(self, offset: int, length: int) -> bytes:
+        return os.pread(self._file.fileno(), length, offset)
+
+    def section(self, name: bytes) -> tuple[int, int]:
+        """Give a section's offset and length. One that is missing is empty."""
+        return self._sections.get(name, (0, 0))
+
+    def strings(self) -> bytes:
+        """Read the names of the dynamic symbols."""
+        return self._table(*self.section(b".dynstr"))
+
+    def rows(self, section: bytes, row: struct.Struct) -> Iterator[tuple[Any, ...]]:
+        offset, length = self.section(section)
+        return row.iter_unpack(self._table(offset, length, row.size))
+
+    def base_address(self) -> int:
+        """Find the address that the start of the loaded file was linked for."""
+        table = self._table(self._segments_at, self._segment_count * SEGMENT_ROW.size)
+        addresses: list[int] = [address for kind, address in SEGMENT_ROW.iter_unpack(table) if kind == LOAD]
+        return min(addresses, default=0)
+
+    def _read_sections(self, offset: int, count: int, names_index: int) -> dict[bytes, tuple[int, int]]:
+        rows = list(SECTION_ROW.iter_unpack(self._table(offset, count * SECTION_ROW.size)))
+        if names_index >= len(rows):
+            raise Unavailable(f"{self._file.name} has no table of sections")
+        _, names_offset, names_length = rows[names_index]
+        names = self._table(names_offset, names_length)
+        return {_string_at(names, at): (start, length) for at, start, length in rows if start + length <= self._size}
+
+    def _table(self, offset: int, length: int, row_size: int = 1) -> bytes:
+        if length > TABLE_LIMIT or length % row_size or offset + length > self._size:
+            raise Unavailable(f"{self._file.name} is cut short or damaged")
+        return self.read(offset, length)
 
 
-def _table(file: BinaryIO, offset: int, length: int, row: int) -> bytes:
-    if length > TABLE_LIMIT or length % row or offset + length > os.fstat(file.fileno()).st_size:
-        raise Unavailable(f"{file.name} is cut short or damaged")
-    return os.pread(file.fileno(), length, offset)
+def _string_at(table: bytes, at: int) -> bytes:
+    return table[at : table.find(b"\0", at)]

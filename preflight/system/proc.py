@@ -1,4 +1,7 @@
-"""Reads /proc. A process may vanish or be closed to us at any moment, so each reader may give nothing."""
+"""Reads /proc. A process may vanish or be closed to us at any moment, so each reader may give nothing.
+
+psutil is not used, because importing it and building its objects costs more than the whole scan of a default check.
+"""
 
 import contextlib
 import itertools
@@ -6,7 +9,7 @@ import os
 import pwd
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from preflight.core.redaction import redact, secrets_in
@@ -59,33 +62,48 @@ def read(pid: int | str, name: str) -> bytes | None:
 
 
 def stat(pid: int) -> Stat | None:
-    if not (data := read(pid, "stat")):
+    """Read /proc/PID/stat [proc_pid_stat(5)]. The name may hold spaces and brackets."""
+    data = read(pid, "stat")
+    if not data:
         return None
     head, _, tail = data.rpartition(b") ")
     fields = tail.split()
-    name, pages = os.fsdecode(head.partition(b"(")[2]), int(fields[21])
     return Stat(
-        pid,
-        name,
-        fields[0].decode(),
-        int(fields[1]),
-        int(fields[3]),
-        int(fields[19]),
-        pages * os.sysconf("SC_PAGESIZE"),
-        int(fields[4]) != 0,
+        pid=pid,
+        name=os.fsdecode(head.partition(b"(")[2]),
+        state=fields[0].decode(),
+        parent=int(fields[1]),
+        session=int(fields[3]),
+        started=int(fields[19]),
+        resident=int(fields[21]) * os.sysconf("SC_PAGESIZE"),
+        has_terminal=int(fields[4]) != 0,
     )
 
 
+def stats(pids: Iterable[int]) -> Iterator[Stat]:
+    """Yield the status of each of these processes that is still there."""
+    for pid in pids:
+        if status := stat(pid):
+            yield status
+
+
 def command(pid: int) -> list[str]:
-    return os.fsdecode((read(pid, "cmdline") or b"").rstrip(b"\0")).split("\0")
+    """Read a process's argv. It has at least one item, which may be empty."""
+    data = read(pid, "cmdline") or b""
+    return os.fsdecode(data.rstrip(b"\0")).split("\0")
 
 
 def variables(pid: int) -> dict[str, str]:
-    return dict(entry.partition("=")[::2] for entry in os.fsdecode(read(pid, "environ") or b"").split("\0"))
+    """Read the environment that a process started with."""
+    found = {}
+    for entry in os.fsdecode(read(pid, "environ") or b"").split("\0"):
+        name, _, value = entry.partition("=")
+        found[name] = value
+    return found
 
 
 def executable(pid: int) -> str | None:
-    """The path of the program that it runs, which no change of title touches."""
+    """Find the path of the program that it runs, which no change of title touches."""
     try:
         return os.readlink(f"/proc/{pid}/exe")
     except OSError:
@@ -99,7 +117,7 @@ def thread_names(pid: int) -> Iterator[bytes]:
 
 
 def descriptors(pid: int) -> Iterator[str]:
-    """What the process has open."""
+    """Yield what the process has open."""
     with contextlib.suppress(OSError):
         folder = os.open(f"/proc/{pid}/fd", os.O_RDONLY)
         try:
@@ -111,7 +129,7 @@ def descriptors(pid: int) -> Iterator[str]:
 
 
 def sockets(connected: bool = False) -> Iterator[Socket]:
-    """The TCP sockets that listen, which Linux lists first; with `connected`, the many others too."""
+    """Yield the TCP sockets that listen, which Linux lists first; with `connected`, the many others too."""
     for table in ("tcp", "tcp6"):
         with contextlib.suppress(OSError), open(f"/proc/self/net/{table}") as rows:
             for number, row in enumerate(itertools.islice(rows, 1, None)):
@@ -123,7 +141,7 @@ def sockets(connected: bool = False) -> Iterator[Socket]:
 
 
 def unescape(field: str) -> str:
-    """A path in a table of mounts, where a space is written in octal."""
+    """Decode a path in a table of mounts, where a space is written in octal."""
     return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field)
 
 

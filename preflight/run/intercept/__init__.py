@@ -19,7 +19,7 @@ from pathlib import Path
 from preflight.job.frameworks import training_commands
 from preflight.job.launchers import launch_commands
 from preflight.run.watch.forwarding import SignalForwarder, detector_for
-from preflight.run.watch.signals import SignalQueue, die_of
+from preflight.run.watch.signals import SignalQueue, end_as
 from preflight.system.files import read_if_possible
 
 HERE = Path(__file__).resolve().parent
@@ -46,9 +46,7 @@ def intercept(words: Sequence[str], env: Mapping[str, str], forward: Sequence[st
     if not seen:
         with contextlib.suppress(OSError):
             os.write(2, NONE_SEEN.encode())
-    if code < 0:
-        die_of(-code)
-    return code if code >= 0 else 128 - code
+    return end_as(code)
 
 
 def _commands() -> dict[str, list[str]]:

@@ -16,80 +16,88 @@ from preflight.core.text import size
 from preflight.report.layout import wrap
 from preflight.run.watch.forwarding import SignalForwarder, detector_for
 from preflight.run.watch.prediction import Predicted
-from preflight.run.watch.relay import Relay, relays_for_output
-from preflight.run.watch.signals import SignalQueue, die_of
+from preflight.run.watch.relay import STDERR, STDOUT, Relay, relays_for_output
+from preflight.run.watch.signals import SignalQueue, end_as
 from preflight.system.child import end_children
 
 STOPS = (signal.SIGINT, signal.SIGTERM)
 STOP_TIME = 300.0  # seconds: a job that ends later than this was not ended by the request
 SET_CHILD_SUBREAPER = 36  # of prctl(2)
+NOT_EXECUTABLE = 126  # as shells exit
+NOT_FOUND = 127
 
 
-def watch(words: Sequence[str], env: Mapping[str, str], predicted: Predicted | None) -> int:
+def watch(argv: Sequence[str], env: Mapping[str, str], predicted: Predicted | None) -> int:
     """Run the job, and end as it did: by its signal, or by returning its exit code."""
     end_children()
-    asked_to_stop: list[float] = []
+    stop_requests: list[float] = []
+    relays: dict[int, Relay] = {}
+    observer = None
 
     def note_signal(number: int) -> None:
         if number in STOPS:
-            asked_to_stop.append(time.monotonic())
+            stop_requests.append(time.monotonic())
         if number == signal.SIGWINCH:
             for relay in relays.values():
                 relay.resize()
 
-    detector = detector_for(words, env)
-    observer = None
-    relays: dict[int, Relay] = {}
+    detector = detector_for(argv, env)
     with _harmless("the job will not be explained"):
         from preflight.run.watch.observer import Observer
 
-        observer = Observer(words, env, predicted or Predicted())
+        observer = Observer(argv, env, predicted or Predicted())
         relays = relays_for_output(observer.hear)
         observer.note_own_children()
     queue = SignalQueue()
     with _harmless("ranks that outlive the launcher may be missed"):
         ctypes.CDLL(None).prctl(SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
     try:
-        job = _start(words, env, relays, queue)
+        job = _start(argv, env, relays, queue)
     except OSError as error:
-        _say(f"{words[0]}: {error.strerror}")
-        return 127 if error.errno == errno.ENOENT else 126
+        _say(f"{argv[0]}: {error.strerror}")
+        return NOT_FOUND if error.errno == errno.ENOENT else NOT_EXECUTABLE
     forwarder = SignalForwarder(job.pid, queue, detector, note_signal)
     with _harmless("nothing is measured"):
         if observer:
             observer.follow(job.pid)
     code = job.returncode = forwarder.wait()
-    stopped = bool(asked_to_stop) and time.monotonic() - asked_to_stop[-1] < STOP_TIME
+
+    stopped = any(time.monotonic() - request < STOP_TIME for request in stop_requests)
     with _harmless("the job's end is not explained"):
         queue.close()
         for relay in set(relays.values()):
             relay.finish()
         if observer:
-            _write("\n" * (2 in relays and relays[2].mid_line) + observer.account(code, stopped))
+            account = observer.account(code, stopped)
+            if STDERR in relays and relays[STDERR].mid_line:
+                account = "\n" + account
+            _write(account)
     for relay in set(relays.values()):
         _report_loss(relay)
-    if code < 0:
-        die_of(-code)
-    return code if code >= 0 else 128 - code
+    return end_as(code)
 
 
 def _start(
-    words: Sequence[str], env: Mapping[str, str], relays: Mapping[int, Relay], queue: SignalQueue
+    argv: Sequence[str], env: Mapping[str, str], relays: Mapping[int, Relay], queue: SignalQueue
 ) -> "subprocess.Popen[bytes]":
-    """In our own process group, so that the terminal, its keys and standard input are the job's as they are ours."""
-    out, errors = (relays[each].inlet if relays else None for each in (1, 2))
+    """Start the job in our own process group, so that it has the terminal, its keys and standard input."""
+    stdout = stderr = None
+    if relays:
+        stdout = relays[STDOUT].inlet
+        stderr = relays[STDERR].inlet
 
     def start(*line: str) -> "subprocess.Popen[bytes]":
         return subprocess.Popen(
-            line, env=env, stdout=out, stderr=errors, close_fds=False, preexec_fn=queue.restore_for_job
+            line, env=env, stdout=stdout, stderr=stderr, close_fds=False, preexec_fn=queue.restore_for_job
         )
 
     try:
-        return start(*words)
+        return start(*argv)
     except OSError as error:
         if error.errno != errno.ENOEXEC:  # a script with no #! line, which shells give to sh
             raise
-        return start("/bin/sh", "-c", '"$0" "$@"', *words)
+        return start("/bin/sh", "-c", '"$0" "$@"', *argv)
     finally:
         for relay in set(relays.values()):
             os.close(relay.inlet)
@@ -101,7 +109,7 @@ def _report_loss(relay: Relay) -> None:
         return
     message = f"{size(relay.lost)} of the job's output was lost: {relay.loss_reason}"
     text = "\n".join(wrap(message, "preflight: ", "  ")) + "\n"
-    if _write(text) or _write(text, 1):
+    if _write(text) or _write(text, STDOUT):
         return
     with contextlib.suppress(OSError), open("/dev/tty", "w") as terminal:
         terminal.write(text)
@@ -109,6 +117,7 @@ def _report_loss(relay: Relay) -> None:
 
 @contextlib.contextmanager
 def _harmless(consequence: str) -> Iterator[None]:
+    """Report an error of ours, and go on."""
     try:
         yield
     except Exception as error:
@@ -119,8 +128,8 @@ def _say(message: str) -> None:
     _write("\n".join(wrap(message, "preflight: ", "  ")) + "\n")
 
 
-def _write(text: str, descriptor: int = 2) -> bool:
-    """Returns whether it was written."""
+def _write(text: str, descriptor: int = STDERR) -> bool:
+    """Write to one of our own streams. Returns whether that worked."""
     try:
         with open(descriptor, "wb", closefd=False) as stream:
             stream.write(text.encode(errors="backslashreplace"))

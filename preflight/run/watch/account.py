@@ -7,62 +7,97 @@ from dataclasses import replace
 
 from preflight.core.text import size
 from preflight.explain import Explanation, Log, explain
+from preflight.explain.catalog import signature_named
 from preflight.report.layout import wrap
 from preflight.run.watch.prediction import Predicted
-from preflight.run.watch.sampler import Peaks
+from preflight.run.watch.sampler import Peaks, Use
 
 RECENT = 120.0  # seconds: a launcher may take this long to notice a dead rank and clean up
 FULL = 0.95
+NO_KILL_COUNTED = (
+    "But the kernel counted no kill of its own, so a person, a scheduler or a daemon such as systemd-oomd "
+    "may have sent the signal"
+)
 
 
 def ending(code: int) -> str:
-    """The landmarks and signatures know these words."""
+    """Say how the job ended. `code` is negative for a signal."""
     if code >= 0:
         return f"the job exited with status {code}"
-    return f"the job was ended by {signal.Signals(-code).name if -code in list(signal.Signals) else f'signal {-code}'}"
+    try:
+        return f"the job was ended by {signal.Signals(-code).name}"
+    except ValueError:  # most real-time signals have no name
+        return f"the job was ended by signal {-code}"
 
 
 def diagnose(output: Log, code: int, peaks: Peaks) -> Explanation:
-    """What the output says, with what was measured deciding where it leaves doubt."""
-    output.feed(f"\n{ending(code)}\n".encode())
-    told = explain([output.close()])
-    told = replace(told, evidence=tuple(each for each in told.evidence if each.text != ending(code)))
-    if told.cause not in ("unknown", "host-oom") or told.confidence == "high":
-        return told
+    """Explain a failure from the job's output and exit code. What was measured decides where they leave doubt."""
+    output.close()
+    output.observe_failure(code)
+    from_output = explain([output])
+    in_doubt = from_output.cause in ("unknown", "host-oom") and from_output.confidence != "high"
+    if not in_doubt:
+        return from_output
+
     if peaks.last_kill and time.monotonic() - peaks.last_kill < RECENT:
-        victim = f"rank {told.rank}" if told.cause == "host-oom" and told.rank is not None else "a process"
-        limit = peaks.cgroup and f"the cgroup reached its {size(peaks.cgroup.total)} limit"
-        return _knowing(f"{limit or 'the machine ran out of RAM'} and the kernel killed {victim}", output, told)
-    if told.cause == "host-oom" and peaks.oom_kills == 0:
-        return replace(
-            told,
-            confidence="low",
-            summary=f"{told.summary}. But the kernel counted no kill of its own, so a person, a scheduler or a "
-            "daemon such as systemd-oomd may have sent the signal",
-        )
-    if told.cause == "unknown" and peaks.shm and peaks.shm.used >= FULL * peaks.shm.total:
-        return _knowing(f"/dev/shm filled up to its {size(peaks.shm.total)}", output, told)
-    return told
+        rank = from_output.rank if from_output.cause == "host-oom" else None
+        return _explain_again(output, from_output, "oom-killer", _describe_kill(peaks.cgroup, rank), rank)
+    if from_output.cause == "host-oom" and peaks.oom_kills == 0:
+        return replace(from_output, confidence="low", summary=f"{from_output.summary}. {NO_KILL_COUNTED}")
+    if from_output.cause == "unknown" and peaks.shm and peaks.shm.used >= FULL * peaks.shm.total:
+        summary = f"/dev/shm filled up to its {size(peaks.shm.total)}"
+        return _explain_again(output, from_output, "shm-seen-full", summary)
+    return from_output
 
 
-def _knowing(observation: str, output: Log, told: Explanation) -> Explanation:
-    seen = Log("watch")
-    seen.feed(observation.encode())
-    better = explain([seen.close(), output])
-    return replace(better, summary=observation, evidence=told.evidence) if better.found else told
+def _describe_kill(cgroup: Use | None, rank: int | None) -> str:
+    victim = "a process" if rank is None else f"rank {rank}"
+    if cgroup:
+        return f"the cgroup reached its {size(cgroup.total)} limit and the kernel killed {victim}"
+    return f"the machine ran out of RAM and the kernel killed {victim}"
+
+
+def _explain_again(
+    output: Log, from_output: Explanation, signature: str, summary: str, rank: int | None = None
+) -> Explanation:
+    """Weigh the output together with a measurement, which counts as a sighting of this signature."""
+    measured = Log("watch").close()
+    measured.observe(signature_named(signature), rank)
+    better = explain([measured, output])
+    if not better.found:
+        return from_output
+    return replace(better, summary=summary, evidence=from_output.evidence)
 
 
 def peak_lines(peaks: Peaks, predicted: Predicted) -> Iterator[str]:
-    def expected(amount: float | None) -> str:
-        return f" (predicted {size(amount)})" if amount else ""
+    """Yield a line for each peak that was measured, beside what the check had expected."""
+    if peaks.job:
+        yield from _row("job's RAM", size(peaks.job) + _expected(predicted.host))
+    for name, use in (("cgroup", peaks.cgroup), ("machine", peaks.machine), ("/dev/shm", peaks.shm)):
+        if use:
+            yield from _row(name, _share(use))
 
-    yield from wrap(size(peaks.job) + expected(predicted.host), "peak  job's RAM  ") if peaks.job else ()
-    rows = {"cgroup": peaks.cgroup, "machine": peaks.machine, "/dev/shm": peaks.shm}
-    for name, use in rows.items():
-        yield from wrap(f"{size(use.used)} of {size(use.total)}", f"peak  {name:<11}") if use else ()
-    gpus = {index: use for index, use in peaks.gpus.items() if index in predicted.gpus or not predicted.gpus}
-    if gpus:
-        index = max(gpus, key=gpus.__getitem__)
-        fullest = f", the fullest of {len(gpus)}" if len(gpus) > 1 else ""
-        text = f"{size(gpus[index].used)} of {size(gpus[index].total)}{expected(predicted.gpu)}{fullest}"
-        yield from wrap(text, f"peak  {f'GPU {index}':<11}")
+    gpus = peaks.gpus
+    if predicted.gpus:
+        gpus = {index: use for index, use in gpus.items() if index in predicted.gpus}
+    if not gpus:
+        return
+    fullest = max(gpus, key=lambda index: gpus[index])
+    text = _share(gpus[fullest]) + _expected(predicted.gpu)
+    if len(gpus) > 1:
+        text += f", the fullest of {len(gpus)}"
+    yield from _row(f"GPU {fullest}", text)
+
+
+def _row(name: str, text: str) -> list[str]:
+    return wrap(text, f"peak  {name:<11}")
+
+
+def _share(use: Use) -> str:
+    return f"{size(use.used)} of {size(use.total)}"
+
+
+def _expected(amount: float | None) -> str:
+    if not amount:
+        return ""
+    return f" (predicted {size(amount)})"

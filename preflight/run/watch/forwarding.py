@@ -17,7 +17,7 @@ LONGEST_FIRST_LINE = 256  # bytes of a script that the kernel reads
 SUSPENDING = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
 
-class Received(NamedTuple):
+class ReceivedSignal(NamedTuple):
     number: int
     time: float
 
@@ -42,7 +42,10 @@ def detector_for(argv: Sequence[str], env: Mapping[str, str]) -> GroupSignalDete
 
 
 class SignalForwarder:
-    """Make it as soon as the job has started. `notify` hears of each signal that we get, before the job does."""
+    """Passes our signals on to a job. Make it as soon as the job has started.
+
+    `notify` hears of each signal that we get, before the job does.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,7 @@ class SignalForwarder:
         self._pid = pid
         self._queue = queue
         self._notify = notify
-        self._undecided: list[Received] = []
+        self._undecided: list[ReceivedSignal] = []
         self._reached_group: dict[int, float] = {}  # when each signal last did
         self._suspending: int | None = None  # the signal that asked us to stop, until SIGCONT
         self._detector = detector
@@ -92,18 +95,21 @@ class SignalForwarder:
                 self._suspending = None
                 self._undecided = [each for each in self._undecided if each.number not in SUSPENDING]
             if number in PASSED_ON:
-                self._undecided.append(Received(number, time.monotonic()))
+                self._undecided.append(ReceivedSignal(number, time.monotonic()))
 
     def _decide(self) -> None:
         """Pass on each signal that turns out to have come to us alone."""
         now = time.monotonic()
-        may_report_more = self._detector is not None and self._detector.is_busy()
-        for number in self._detector.read() if self._detector else ():
-            self._reached_group[number] = time.monotonic()
-            self._send_to_own_group(number)
+        may_report_more = False
+        if self._detector:
+            may_report_more = self._detector.is_busy()
+            for number in self._detector.read():
+                self._reached_group[number] = time.monotonic()
+                self._send_to_own_group(number)
         undecided = []
         for each in self._undecided:
-            if self._reached_group.get(each.number, -WINDOW) > each.time - WINDOW:
+            job_got_it_too = self._reached_group.get(each.number, -WINDOW) > each.time - WINDOW
+            if job_got_it_too:
                 if each.number == signal.SIGWINCH:  # the job's came before its terminal had the new size
                     self._send(each.number)
             elif may_report_more or now < each.time + WINDOW:

@@ -16,9 +16,16 @@ class Predicted(NamedTuple):
 
 
 def predict(inspection: Inspection) -> Predicted:
-    job, gpus = inspection.engine.known(Job), inspection.engine.known(Gpus)
-    used = tuple(gpu.index for gpu in gpus.used_by(job)) if job and gpus else ()
-    if not (workload := inspection.engine.known(Workload)):
+    """Take the expected peaks from the facts that the check has already read."""
+    job = inspection.engine.known(Job)
+    gpus = inspection.engine.known(Gpus)
+    workload = inspection.engine.known(Workload)
+    used: tuple[int, ...] = ()
+    if job and gpus:
+        used = tuple(gpu.index for gpu in gpus.used_by(job))
+    if not workload:
         return Predicted(gpus=used)
     host = max(phase.expected for phase in host_need(workload))
-    return Predicted(host, None if workload.on_cpu else gpu_need(workload, with_low=False).free.expected, used)
+    if workload.on_cpu:
+        return Predicted(host=host, gpus=used)
+    return Predicted(host=host, gpu=gpu_need(workload, with_low=False).free.expected, gpus=used)

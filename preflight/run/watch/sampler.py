@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from preflight.facts.host import Cgroups
 from preflight.probes.host import cgroups, counters, host_memory
-from preflight.run.watch.family import Family
+from preflight.run.watch.process_tree import ProcessTree
 
-FIRST, INTERVAL = 0.2, 1.0  # seconds
+FIRST_PAUSE = 0.2  # seconds
+INTERVAL = 1.0  # seconds
 
 
 class Use(NamedTuple):
@@ -35,19 +36,28 @@ class Peaks:
 
 
 def _fuller(*uses: Use | None) -> Use | None:
-    return max((use for use in uses if use and use.total), key=lambda use: use.used / use.total, default=None)
+    """Pick the one that is nearest to its total."""
+    measured = [use for use in uses if use and use.total]
+    return max(measured, key=lambda use: use.used / use.total, default=None)
 
 
 def oom_kills(groups: Cgroups) -> int | None:
-    """Of our own cgroup, in version 2 or 1, or else of the machine."""
-    files = [folder / name for folder in groups.memory for name in ("memory.events", "memory.oom_control")]
-    return next(
-        (found["oom_kill"] for file in (*files, Path("/proc/vmstat")) if "oom_kill" in (found := counters(file))), None
-    )
+    """Count the kernel's kills for lack of memory: in our own cgroup, of version 2 or 1, or else on the machine."""
+    files = []
+    for folder in groups.memory:
+        files += [folder / "memory.events", folder / "memory.oom_control"]
+    for file in [*files, Path("/proc/vmstat")]:
+        kills = counters(file).get("oom_kill")
+        if kills is not None:
+            return kills
+    return None
 
 
 class Sampler:
-    """Make it before the job starts. It reads in a thread of its own, since /proc can block on a sick process."""
+    """Keeps the peaks of a job's use. Make it before the job starts.
+
+    It reads in a thread of its own, since /proc can block on a sick process.
+    """
 
     def __init__(self) -> None:
         self.peaks = Peaks()
@@ -55,43 +65,48 @@ class Sampler:
         self._earlier_kills = oom_kills(self._groups)
         self._stop = threading.Event()
 
-    def start(self, family: Family) -> None:
-        self._family = family
+    def start(self, tree: ProcessTree) -> None:
+        self._tree = tree
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
-        """After one last sample."""
+        """Take one last sample, and stop."""
         self._stop.set()
         self._thread.join(2 * INTERVAL)
 
     def _run(self) -> None:
-        pause, last = FIRST, False
-        while not last:
-            last, pause = self._stop.wait(pause), INTERVAL
+        pause = FIRST_PAUSE
+        stopping = False
+        while not stopping:
+            stopping = self._stop.wait(pause)
+            pause = INTERVAL
             for read in (self._read_job, self._read_kills, self._read_memory, self._read_shm):
                 with contextlib.suppress(Exception):
                     read()
 
     def _read_job(self) -> None:
-        self._family.look()
-        self.peaks.job = max(self.peaks.job, self._family.memory())
+        self._tree.refresh()
+        self.peaks.job = max(self.peaks.job, self._tree.memory())
 
     def _read_kills(self) -> None:
-        if self._earlier_kills is not None and (now := oom_kills(self._groups)) is not None:
-            if now - self._earlier_kills > (self.peaks.oom_kills or 0):
-                self.peaks.last_kill = time.monotonic()
-            self.peaks.oom_kills = now - self._earlier_kills
+        total = oom_kills(self._groups)
+        if total is None or self._earlier_kills is None:
+            return
+        kills = total - self._earlier_kills
+        if kills > (self.peaks.oom_kills or 0):
+            self.peaks.last_kill = time.monotonic()
+        self.peaks.oom_kills = kills
 
     def _read_memory(self) -> None:
-        memory, peaks = host_memory(self._groups), self.peaks
-        peaks.machine = _fuller(peaks.machine, Use(memory.total - memory.available, memory.total))
-        peaks.cgroup = _fuller(
-            peaks.cgroup, *(Use(each.used, each.limit) for each in memory.limits if each.limit < memory.total)
-        )
+        memory = host_memory(self._groups)
+        machine = Use(memory.total - memory.available, memory.total)
+        groups = [Use(each.used, each.limit) for each in memory.limits if each.limit < memory.total]
+        self.peaks.machine = _fuller(self.peaks.machine, machine)
+        self.peaks.cgroup = _fuller(self.peaks.cgroup, *groups)
 
     def _read_shm(self) -> None:
-        shm = os.statvfs("/dev/shm")
-        self.peaks.shm = _fuller(
-            self.peaks.shm, Use((shm.f_blocks - shm.f_bfree) * shm.f_frsize, shm.f_blocks * shm.f_frsize)
-        )
+        space = os.statvfs("/dev/shm")
+        total = space.f_blocks * space.f_frsize
+        used = total - space.f_bfree * space.f_frsize
+        self.peaks.shm = _fuller(self.peaks.shm, Use(used, total))

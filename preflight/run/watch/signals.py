@@ -46,7 +46,7 @@ class SignalQueue:
         return self._received
 
     def read(self) -> list[int]:
-        """The signals that have come since the last call."""
+        """Take the signals that have come since the last call."""
         if not select.select([self], [], [], 0)[0]:
             return []
         return list(os.read(self._received, 4096))
@@ -84,7 +84,7 @@ class GroupSignalDetector:
         return self.alive and status is not None and status.state in "RD"
 
     def read(self) -> list[int]:
-        """The signals that it has reported since the last call."""
+        """Take the signals that it has reported since the last call."""
         if not select.select([self], [], [], 0)[0]:
             return []
         lines = os.read(self.fileno(), 65536)
@@ -96,9 +96,16 @@ class GroupSignalDetector:
         self._shell.__exit__(None, None, None)
 
 
-def die_of(number: int) -> None:
-    """End as the job did, but leave no core file of our own."""
+def end_as(code: int) -> int:
+    """End as the job did: by its signal if `code` is negative, with no core file of our own.
+
+    Otherwise, or if the signal does not end this process, returns the status to exit with.
+    """
+    if code >= 0:
+        return code
+    number = -code
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal.signal(number, signal.SIG_DFL)
     os.kill(os.getpid(), number)
+    return 128 + number

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Set
 from preflight.clean.ending import is_alive
 from preflight.core.text import count
 from preflight.report.layout import wrap
-from preflight.run.watch.family import rank_of
+from preflight.run.watch.process_tree import rank_of
 from preflight.system import proc
 from preflight.system.proc import Stat
 
@@ -15,11 +15,11 @@ LINGERING = 1.0  # seconds that a process may take to follow its launcher
 MOST_NAMED = 8
 
 
-def descendants(passing_over: Set[int] = frozenset()) -> list[Stat]:
-    """The processes below ours, parents first. Orphans are among them, since we adopt them."""
+def descendants(excluded: Set[int] = frozenset()) -> list[Stat]:
+    """List the processes below ours, parents first. Orphans are among them, since we adopt them."""
     children: dict[int, list[Stat]] = {}
-    for status in filter(None, map(proc.stat, proc.pids())):
-        if status.pid not in passing_over:
+    for status in proc.stats(proc.pids()):
+        if status.pid not in excluded:
             children.setdefault(status.parent, []).append(status)
     found = children.pop(os.getpid(), [])
     for status in found:
@@ -28,6 +28,7 @@ def descendants(passing_over: Set[int] = frozenset()) -> list[Stat]:
 
 
 def survivor_lines(not_the_jobs: Set[int], env: Mapping[str, str]) -> Iterator[str]:
+    """Give the job's last processes a moment to end, and then name those that are left."""
     until = time.monotonic() + LINGERING
     left = descendants(not_the_jobs)
     while any(map(is_alive, left)) and time.monotonic() < until:

@@ -295,7 +295,7 @@ def test_the_job_goes_on_when_the_watcher_is_killed():
 
 
 @pytest.mark.parametrize(
-    "part", ["Log.feed", "Log.close", "Sampler.__init__", "Sampler.start", "Family.look", "sampling_memory"]
+    "part", ["Log.feed", "Log.close", "Sampler.__init__", "Sampler.start", "ProcessTree.refresh", "sampling_memory"]
 )
 def test_a_fault_of_ours_does_not_reach_the_job(part):
     before = f"from preflight.run.watch import observer; observer.{part} = lambda *_: 1 / 0"
