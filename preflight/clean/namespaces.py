@@ -13,8 +13,8 @@ HOST_NAMESPACE = 0xEFFFFFFC  # the inode that Linux gives to the first PID names
 AT_FDCWD, STATX_BTIME = -100, 0x800  # of statx(2)
 
 
-class Makers:
-    """A file's name holds the pid that its maker has in its own PID namespace."""
+class FileMakers:
+    """The processes that may have made a folder's files. A name holds the pid that its maker has in its namespace."""
 
     def __init__(self, folder: Path) -> None:
         self.alive = _pids_in_every_namespace()
@@ -22,7 +22,7 @@ class Makers:
 
 
 def _pids_in_every_namespace() -> set[int]:
-    """Every number that a living process has, here or in a container that we can see into."""
+    """Collect every number that a living process has, here or in a container that we can see into."""
     found = set()
     for pid in proc.pids():
         status = proc.read(pid, "status") or b""
@@ -43,18 +43,22 @@ def _on_the_host() -> bool:
 
 def _mounted_in_our_namespace(folder: Path) -> bool:
     """Whether the folder is younger than our process 1, as a container's private /dev/shm is."""
-    first, born = proc.stat(1), _birth_time(folder)
+    first = proc.stat(1)
+    born = _birth_time(folder)
     if first is None or born is None:
         return False
     booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-    return born > booted + (first.started + 1) / os.sysconf("SC_CLK_TCK")
+    first_started = booted + (first.started + 1) / os.sysconf("SC_CLK_TCK")
+    return born > first_started
 
 
 def _birth_time(path: Path) -> float | None:
-    """When the file was made, if the kernel says. Python's `stat` does not give it on Linux."""
+    """Find when the file was made, if the kernel says. Python's `stat` does not give it on Linux."""
     statx = getattr(ctypes.CDLL(None), "statx", None)
     result = ctypes.create_string_buffer(256)
     if statx is None or statx(AT_FDCWD, os.fsencode(path), 0, STATX_BTIME, result) != 0:
         return None
     given, seconds, nanoseconds = struct.unpack_from("=I76xqI", result.raw)
-    return float(seconds + nanoseconds / 1e9) if given & STATX_BTIME else None
+    if not given & STATX_BTIME:
+        return None
+    return float(seconds + nanoseconds / 1e9)

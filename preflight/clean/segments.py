@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from preflight.clean.namespaces import Makers
+from preflight.clean.namespaces import FileMakers
 
 FOLDER = Path("/dev/shm")
 SETTLED = 2.0  # seconds since its last change, after which a file is not just being created
@@ -27,17 +27,22 @@ class Segment(NamedTuple):
 
 
 def unused(folder: Path = FOLDER) -> list[Segment]:
-    """The caller's own files that nothing has open, and whose maker is not seen alive."""
-    makers = Makers(folder)
-    found = [segment for path in sorted(folder.glob("*")) if (segment := _unused(path, makers))]
+    """List the caller's own files that nothing has open, and whose maker is not seen alive."""
+    makers = FileMakers(folder)
+    found = []
+    for path in sorted(folder.glob("*")):
+        if segment := _unused(path, makers):
+            found.append(segment)
     newest = max((segment.changed for segment in found), default=0)
-    time.sleep(min(max(newest + SETTLED - time.time(), 0), SETTLED))
+    until_settled = newest + SETTLED - time.time()
+    if until_settled > 0:
+        time.sleep(min(until_settled, SETTLED))
     return [segment for segment in found if _unused(segment.path, makers) == segment]
 
 
 def remove(segments: Sequence[Segment], folder: Path = FOLDER) -> int:
     """Remove those that have neither changed nor come into use since they were listed. Returns how many."""
-    makers = Makers(folder)
+    makers = FileMakers(folder)
     removed = 0
     for segment in segments:
         with contextlib.suppress(OSError):
@@ -47,8 +52,9 @@ def remove(segments: Sequence[Segment], folder: Path = FOLDER) -> int:
     return removed
 
 
-def _unused(path: Path, makers: Makers) -> Segment | None:
-    if not (name := _NAME.fullmatch(path.name)):
+def _unused(path: Path, makers: FileMakers) -> Segment | None:
+    name = _NAME.fullmatch(path.name)
+    if not name:
         return None
     maker = name["maker"]
     if maker and int(maker) in makers.alive:  # a batch on its way from a live worker may be open nowhere
@@ -65,7 +71,7 @@ def _unused(path: Path, makers: Makers) -> Segment | None:
 
 
 def _try_lease(path: Path) -> None:
-    """The kernel refuses a write lease while anyone has the file open or mapped, even in another container."""
+    """Raise OSError if anyone has the file open or mapped, even in another container: the kernel refuses a lease."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         # If it is opened meanwhile, the usual SIGIO would end us.

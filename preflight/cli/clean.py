@@ -1,5 +1,6 @@
 """preflight clean"""
 
+import enum
 import os
 import sys
 import time
@@ -23,6 +24,12 @@ from preflight.system import proc
 DRIVER_TIME = 2.0  # seconds for the driver to take back what an ended process held
 
 
+class Consent(enum.Enum):
+    ASK = enum.auto()
+    GIVEN = enum.auto()
+    REFUSED = enum.auto()
+
+
 @command(words=False, only=("never_stale", "timeout"))
 def app(
     call: Call,
@@ -37,7 +44,11 @@ def app(
     It also offers your own unused nccl-* and torch_* files in /dev/shm.
     Exits with 0 if nothing is left, and 1 if something is.
     """
-    consent = False if dry_run else yes or None
+    consent = Consent.ASK
+    if dry_run:
+        consent = Consent.REFUSED
+    elif yes:
+        consent = Consent.GIVEN
     try:
         remaining = _clean_processes(call, consent, all_users)
     except Unavailable as reason:
@@ -51,9 +62,9 @@ def _say(text: str, indent: str = "") -> None:
     emit("\n".join(wrap(text, indent, indent + "  ")) + "\n")
 
 
-def _agrees(question: str, consent: bool | None) -> bool:
-    if consent is not None:
-        return consent
+def _agrees(question: str, consent: Consent) -> bool:
+    if consent is not Consent.ASK:
+        return consent is Consent.GIVEN
     if not os.isatty(0):
         _say("There is no terminal to ask on, so they are left. To go ahead, add --yes.")
         return False
@@ -61,9 +72,38 @@ def _agrees(question: str, consent: bool | None) -> bool:
     return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
-def _clean_processes(call: Call, consent: bool | None, all_users: bool) -> int:
-    """Returns how many remain."""
-    found = call.prepare().engine.get(Processes)
+def _clean_processes(call: Call, consent: Consent, all_users: bool) -> int:
+    """List the leftover processes, and end them if that is agreed. Returns how many remain."""
+    found = _read_processes(call)
+    _list_doubtful(found)
+    if not found.leftovers:
+        _say("No leftover ranks.")
+        return 0
+    gpus = _read_gpus(call)
+    ours = [each for each in found.leftovers if all_users or each.process.mine]
+    theirs = [each for each in found.leftovers if each not in ours]
+    if theirs:
+        _list("Other users' leftovers, for sudo preflight clean --all-users:", theirs, gpus)
+    if ours:
+        _list("Left by earlier runs:", ours, gpus)
+    if not ours or not _agrees(f"End {count(len(ours), 'process')}?", consent):
+        return len(found.leftovers)
+
+    # While the question was open, a suspended job may have been resumed.
+    still_left = {(each.process.pid, each.process.started) for each in _read_processes(call).leftovers}
+    ours = [each for each in ours if (each.process.pid, each.process.started) in still_left]
+    survivors = end([each.process for each in ours])
+    _say(f"Ended {count(len(ours) - len(survivors), 'process')}.")
+    for process in survivors:
+        may_signal = process.mine or os.geteuid() == 0
+        why = "it is stuck in the kernel" if may_signal else "that needs root"
+        _say(f"pid {process.pid} could not be ended: {why}.")
+    _confirm_ports(ours)
+    _confirm_gpus(call, ours, gpus)
+    return len(survivors) + len(theirs)
+
+
+def _list_doubtful(found: Processes) -> None:
     if found.hidden:
         _say(f"{count(found.hidden, 'process')} of other users may be leftovers, but only root can tell.")
     if found.spared:
@@ -71,28 +111,10 @@ def _clean_processes(call: Call, consent: bool | None, all_users: bool) -> int:
     for spared in found.spared:
         _say(spared.process.describe(), "  ")
         _say(spared.reason, "    ")
-    if not found.leftovers:
-        _say("No leftover ranks.")
-        return 0
-    gpus = _read_gpus(call)
-    ours = [each for each in found.leftovers if all_users or each.process.mine]
-    if theirs := [each for each in found.leftovers if each not in ours]:
-        _list("Other users' leftovers, for sudo preflight clean --all-users:", theirs, gpus)
-    if ours:
-        _list("Left by earlier runs:", ours, gpus)
-    if not ours or not _agrees(f"End {count(len(ours), 'process')}?", consent):
-        return len(found.leftovers)
-    # While the question was open, a suspended job may have been resumed.
-    still = {(each.process.pid, each.process.started) for each in call.prepare().engine.get(Processes).leftovers}
-    ours = [each for each in ours if (each.process.pid, each.process.started) in still]
-    survivors = end([each.process for each in ours])
-    _say(f"Ended {count(len(ours) - len(survivors), 'process')}.")
-    for process in survivors:
-        why = "it is stuck in the kernel" if process.mine or os.geteuid() == 0 else "that needs root"
-        _say(f"pid {process.pid} could not be ended: {why}.")
-    _confirm_ports(ours)
-    _confirm_gpus(call, ours, gpus)
-    return len(survivors) + len(theirs)
+
+
+def _read_processes(call: Call) -> Processes:
+    return call.prepare().engine.get(Processes)
 
 
 def _read_gpus(call: Call) -> Gpus:
@@ -103,7 +125,7 @@ def _read_gpus(call: Call) -> Gpus:
 
 
 def _held(leftovers: Sequence[Leftover], gpus: Gpus) -> dict[int, int]:
-    """Bytes, by GPU. In a container NVML may give the host's pids, so the process must have a GPU open too."""
+    """Sum what they hold on each GPU. In a container NVML may give the host's pids, so they must have one open."""
     return gpus.held_by({each.process.pid for each in leftovers if each.process.gpu_open})
 
 
@@ -113,7 +135,8 @@ def _list(heading: str, leftovers: Sequence[Leftover], gpus: Gpus) -> None:
         holds = [f"{size(amount)} on GPU {index}" for index, amount in _held([each], gpus).items()]
         holds += [f"{size(each.process.resident)} of RAM", *(f"port {port}" for port in each.ports)]
         _say(each.process.describe(), "  ")
-        _say(f"{'suspended ' if each.suspended else ''}{each.kind}, holding {listing(holds)}", "    ")
+        kind = f"suspended {each.kind}" if each.suspended else each.kind
+        _say(f"{kind}, holding {listing(holds)}", "    ")
 
 
 def _confirm_ports(ended: Sequence[Leftover]) -> None:
@@ -121,24 +144,35 @@ def _confirm_ports(ended: Sequence[Leftover]) -> None:
     taken = ports & {socket.port for socket in proc.sockets()}
     for numbers, state in ((ports - taken, "free"), (taken, "still taken")):
         if numbers:
-            _say(f"Port{'s' if len(numbers) > 1 else ''} {listing(sorted(numbers))}: {state}.")
+            noun = "Ports" if len(numbers) > 1 else "Port"
+            _say(f"{noun} {listing(sorted(numbers))}: {state}.")
 
 
 def _confirm_gpus(call: Call, ended: Sequence[Leftover], before: Gpus) -> None:
+    """Say what is now free on the GPUs that the ended processes held, or on all if that is not known."""
     if not before.devices or not any(each.process.gpu_open for each in ended):
         return
     until = time.monotonic() + DRIVER_TIME
-    while (held := _held(ended, after := _read_gpus(call))) and time.monotonic() < until:
+    after = _read_gpus(call)
+    while _held(ended, after) and time.monotonic() < until:
         time.sleep(DRIVER_TIME / 4)
+        after = _read_gpus(call)
+
+    still_held = _held(ended, after)
     involved = _held(ended, before)
     for gpu in after.devices:
-        if gpu.free is not None and gpu.total and (gpu.index in involved or not involved):
-            late = f"; the driver has not yet taken back {size(held[gpu.index])}" if gpu.index in held else ""
-            _say(f"GPU {gpu.index}: {size(gpu.free)} of {size(gpu.total)} free{late}.")
+        if gpu.free is None or not gpu.total:
+            continue
+        if involved and gpu.index not in involved:
+            continue
+        line = f"GPU {gpu.index}: {size(gpu.free)} of {size(gpu.total)} free"
+        if gpu.index in still_held:
+            line += f"; the driver has not yet taken back {size(still_held[gpu.index])}"
+        _say(f"{line}.")
 
 
-def _clean_files(consent: bool | None) -> int:
-    """Returns how many remain."""
+def _clean_files(consent: Consent) -> int:
+    """List our unused files in /dev/shm, and remove them if that is agreed. Returns how many remain."""
     unused = segments.unused()
     files = [each for each in unused if not each.maker_unseen]
     if doubtful := [each for each in unused if each.maker_unseen]:

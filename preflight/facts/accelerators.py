@@ -40,5 +40,7 @@ def other_accelerator(python: PythonEnv | None, torch: Torch | None, gpus: Gpus 
         return None
     if torch.cuda and gpus and gpus.other == JETSON:
         return JETSON
-    installed = python.packages if python else {}
-    return next((name for package, name in PLUGINS.items() if package in installed), None)
+    for package, name in PLUGINS.items():
+        if python and package in python.packages:
+            return name
+    return None

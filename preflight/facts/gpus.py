@@ -59,14 +59,24 @@ class Gpus:
     other: str | None = None  # with no devices: the accelerators that are here instead, as in "AMD GPUs"
 
     def visible(self, env: Mapping[str, str]) -> tuple[Gpu, ...]:
-        """The devices that CUDA shows under this environment, in its order [torch.cuda._parse_visible_devices]."""
-        ordered = self.devices if self.order_known(env) else tuple(sorted(self.devices, key=_speed, reverse=True))
-        if (wanted := env.get("CUDA_VISIBLE_DEVICES")) is None:
+        """List the devices that CUDA shows under this environment, in its order [torch.cuda._parse_visible_devices]."""
+        ordered = self.devices
+        if not self.order_known(env):
+            ordered = tuple(sorted(self.devices, key=_speed, reverse=True))
+        wanted = env.get("CUDA_VISIBLE_DEVICES")
+        if wanted is None:
             return ordered
-        find = _by_uuid if wanted.startswith("GPU-") else _by_instance if wanted.startswith("MIG-") else _by_number
+
+        if wanted.startswith("GPU-"):
+            find = _by_uuid
+        elif wanted.startswith("MIG-"):
+            find = _by_instance
+        else:
+            find = _by_number
         chosen: list[Gpu] = []
         for entry in wanted.split(","):
-            if (gpu := find(entry, ordered)) is None:
+            gpu = find(entry, ordered)
+            if gpu is None:
                 break
             if gpu in chosen:
                 return ()
@@ -83,13 +93,19 @@ class Gpus:
         return self.visible(job.env)
 
     def used_by(self, job: Job) -> tuple[Gpu, ...]:
-        """The device of each local rank."""
-        return () if job.on_cpu else self.visible_to(job)[: job.nproc_per_node]
+        """List the device of each local rank."""
+        if job.on_cpu:
+            return ()
+        return self.visible_to(job)[: job.nproc_per_node]
 
     def held_by(self, pids: Container[int]) -> dict[int, int]:
-        """Bytes, by the index of each GPU that these processes use."""
-        used = {gpu.index: [user.used or 0 for user in gpu.users if user.pid in pids] for gpu in self.devices}
-        return {index: sum(amounts) for index, amounts in used.items() if amounts}
+        """Sum the bytes that these processes hold, by the index of each GPU that they use."""
+        held = {}
+        for gpu in self.devices:
+            users = [user for user in gpu.users if user.pid in pids]
+            if users:
+                held[gpu.index] = sum(user.used or 0 for user in users)
+        return held
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,14 +132,17 @@ def _speed(gpu: Gpu) -> tuple[tuple[int, int], int]:
 
 def _by_number(entry: str, gpus: tuple[Gpu, ...]) -> Gpu | None:
     found = re.match(r"\s*([+-]?[0-9]{1,18})", entry)
-    return gpus[int(found[1])] if found and 0 <= int(found[1]) < len(gpus) else None
+    if found and 0 <= int(found[1]) < len(gpus):
+        return gpus[int(found[1])]
+    return None
 
 
 def _by_uuid(entry: str, gpus: tuple[Gpu, ...]) -> Gpu | None:
     if not entry.startswith("GPU-"):
         return None
-    # A GPU that doesn't answer has no UUID, so it may be the one that is meant.
-    matching = [gpu for gpu in gpus if gpu.uuid.startswith(entry)] or [gpu for gpu in gpus if not gpu.uuid]
+    matching = [gpu for gpu in gpus if gpu.uuid.startswith(entry)]
+    if not matching:  # a GPU that doesn't answer has no UUID, so it may be the one that is meant
+        matching = [gpu for gpu in gpus if not gpu.uuid]
     return matching[0] if len(matching) == 1 else None
 
 
@@ -135,5 +154,8 @@ def _by_instance(entry: str, gpus: tuple[Gpu, ...]) -> Gpu | None:
             if uuid.startswith(entry):
                 return replace(gpu, uuid=uuid, total=total, free=free)
     # Instances can be hidden from us, and the older form MIG-GPU-<uuid>/1/0 names only the parent.
-    parents = (gpu for gpu in gpus if gpu.mig and (not gpu.instances or entry.startswith(f"MIG-{gpu.uuid}/")))
-    return next((replace(gpu, uuid=entry, total=None, free=None) for gpu in parents), None)
+    for gpu in gpus:
+        may_be_its_parent = not gpu.instances or entry.startswith(f"MIG-{gpu.uuid}/")
+        if gpu.mig and may_be_its_parent:
+            return replace(gpu, uuid=entry, total=None, free=None)
+    return None

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+Container = Literal["kubernetes", "docker", "podman", "apptainer", "other"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class GpuShare:
@@ -17,7 +19,7 @@ class GpuShare:
 @dataclass(frozen=True, kw_only=True)
 class Host:
     name: str
-    container: Literal["kubernetes", "docker", "podman", "apptainer", "other"] | None = None
+    container: Container | None = None
     slurm_job: str | None = None
     uid: int = 0
     architecture: str = "x86_64"
@@ -68,10 +70,12 @@ class HostMemory:
 
     @property
     def headroom_with_swap(self) -> int:
-        within_limits = (
-            limit.headroom + min(limit.swap, self.swap_free) for limit in self.limits if not limit.throttles
-        )
-        return min([self.available + self.swap_free, *within_limits])
+        """What the job may take before it is killed."""
+        headroom = self.available + self.swap_free
+        for limit in self.limits:
+            if not limit.throttles:
+                headroom = min(headroom, limit.headroom + min(limit.swap, self.swap_free))
+        return headroom
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,7 +22,7 @@ class Process:
     launcher: bool = False  # it is torchrun, deepspeed or the like
 
     def describe(self) -> str:
-        """As in "pid 4121 (yours, 3 h old): python finetune.py"."""
+        """Name it in one line, as in "pid 4121 (yours, 3 h old): python finetune.py"."""
         owner = "yours" if self.mine else f"user {self.user}"
         return f"pid {self.pid} ({owner}, {age(self.age)} old): {shorten(self.command, 100)}"
 
@@ -58,8 +58,10 @@ class Processes:
         return next((each for each in self.leftovers if each.process.pid == pid), None)
 
     def clean_command(self, among: Iterable[Leftover]) -> str:
-        """What ends these leftovers."""
-        return "preflight clean" if all(each.process.mine for each in among) else "sudo preflight clean --all-users"
+        """Give the command that ends these leftovers."""
+        if all(each.process.mine for each in among):
+            return "preflight clean"
+        return "sudo preflight clean --all-users"
 
 
 @dataclass(frozen=True)

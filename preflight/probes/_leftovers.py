@@ -20,7 +20,7 @@ LAUNCHES = "it is the launcher of another job"
 UNREADABLE = "it changed its title, and whether a launcher started it could not be read"
 
 
-class Marked(NamedTuple):
+class MarkedProcess(NamedTuple):
     """A rank, or a process that inherited a rank's variables."""
 
     status: Stat
@@ -28,11 +28,14 @@ class Marked(NamedTuple):
 
 
 class LeftoverSearch:
-    """`unreadable` are Pythons whose title hides their variables. `ours` is the caller's environment."""
+    """Fills `leftovers` and `spared` when it is run.
+
+    `unreadable` are Pythons whose title hides their variables. `ours` is the caller's environment.
+    """
 
     def __init__(
         self,
-        marked: Mapping[int, Marked],
+        marked: Mapping[int, MarkedProcess],
         unreadable: Sequence[Stat],
         ours: Mapping[str, str],
         never_stale: Sequence[str],
@@ -43,7 +46,7 @@ class LeftoverSearch:
         self._unreadable = unreadable
         self._ours = ours
         self._protected = (*never_stale, *NOTEBOOKS)
-        self._children: dict[int, list[Marked]] = defaultdict(list)
+        self._children: dict[int, list[MarkedProcess]] = defaultdict(list)
         for each in marked.values():
             self._children[each.status.parent].append(each)
 
@@ -53,16 +56,16 @@ class LeftoverSearch:
         live = [each for each in topmost if each not in orphans]
         for orphan in orphans:
             self._judge_orphan(orphan, live)
-        for parent in filter(None, map(proc.stat, sorted({each.status.parent for each in live}))):
+        for parent in proc.stats(sorted({each.status.parent for each in live})):
             if parent.state == "T" and proc.is_launcher(parent):
                 self._judge_suspended(parent)
         for status in self._unreadable:
             if _is_orphan(status) and _computes(status.pid) and not self._is_protected([status]):
                 self._spare(status, UNREADABLE)
 
-    def _judge_orphan(self, orphan: Marked, live: Sequence[Marked]) -> None:
-        family = self._family([orphan])
-        if self._is_protected([each.status for each in family]):
+    def _judge_orphan(self, orphan: MarkedProcess, live: Sequence[MarkedProcess]) -> None:
+        members = self._with_descendants([orphan])
+        if self._is_protected([each.status for each in members]):
             return
         if orphan.status.state == "T" and _ranks.in_another_scheduler_job(orphan.variables, self._ours):
             self._spare(orphan.status, PAUSED)
@@ -72,9 +75,9 @@ class LeftoverSearch:
             self._judge_member(orphan, parent="gone", suspended=False)
 
     def _judge_suspended(self, launcher: Stat) -> None:
-        """Only a job that was stopped as Ctrl-Z does it is a leftover."""
+        """Judge a stopped launcher and its ranks. Only a job that was stopped as Ctrl-Z does it is a leftover."""
         ranks = self._children[launcher.pid]
-        if self._is_protected([launcher, *(each.status for each in self._family(ranks))]):
+        if self._is_protected([launcher, *(each.status for each in self._with_descendants(ranks))]):
             return
         scheduled = any(_ranks.in_another_scheduler_job(each.variables, self._ours) for each in ranks)
         paused_whole = not launcher.has_terminal and all(each.status.state == "T" for each in ranks)
@@ -87,7 +90,7 @@ class LeftoverSearch:
             for child in self._children[rank.status.pid]:
                 self._judge_member(child, parent="ended", suspended=True)
 
-    def _judge_member(self, member: Marked, parent: Literal["gone", "ended", "spared"], suspended: bool) -> None:
+    def _judge_member(self, member: MarkedProcess, parent: Literal["gone", "ended", "spared"], suspended: bool) -> None:
         """Judge a process of a job that is over, and then its children."""
         status = member.status
         children = self._children[status.pid]
@@ -97,7 +100,10 @@ class LeftoverSearch:
             self._spare(status, LAUNCHES)
             return
         is_loader = _ranks.is_loader(status)
-        is_leftover = parent != "spared" if is_loader else self._does_a_ranks_work(member)
+        if is_loader:
+            is_leftover = parent != "spared"
+        else:
+            is_leftover = self._does_a_ranks_work(member)
         if is_leftover:
             is_worker = is_loader or parent == "ended"
             self._add(status, "worker" if is_worker else "rank", suspended)
@@ -106,30 +112,35 @@ class LeftoverSearch:
         for child in children:
             self._judge_member(child, "ended" if is_leftover else "spared", suspended)
 
-    def _does_a_ranks_work(self, member: Marked) -> bool:
+    def _does_a_ranks_work(self, member: MarkedProcess) -> bool:
         pid = member.status.pid
         holds_port = member.variables.get("MASTER_PORT", "") in map(str, self._listening(pid))
         return holds_port or _computes(pid) or _ranks.was_launched_as_rank(pid, member.variables)
 
-    def _may_help_a_live_rank(self, orphan: Marked, live: Sequence[Marked]) -> bool:
-        """A rank's detached helper inherits its variables, and is adopted as an orphaned rank is."""
+    def _may_help_a_live_rank(self, orphan: MarkedProcess, live: Sequence[MarkedProcess]) -> bool:
+        """Whether it may be a live rank's detached helper, which has its variables and is adopted as an orphan is."""
         started = orphan.status.started
         for rank in live:
             same_rank = _ranks.identity(rank.variables) == _ranks.identity(orphan.variables)
-            if rank.status.started <= started and (same_rank or orphan.status.session == rank.status.pid):
+            in_its_session = orphan.status.session == rank.status.pid
+            if rank.status.started <= started and (same_rank or in_its_session):
                 return True
         older = [each for each in self._unreadable if each.started <= started]
         return any(not _is_orphan(each) and _computes(each.pid) for each in older)
 
-    def _family(self, roots: Sequence[Marked]) -> list[Marked]:
+    def _with_descendants(self, roots: Sequence[MarkedProcess]) -> list[MarkedProcess]:
         members = list(roots)
         for member in members:
             members += self._children[member.status.pid]
         return members
 
     def _is_protected(self, members: Sequence[Stat]) -> bool:
-        lines = [" ".join(proc.command(member.pid)) for member in members]
-        return any(fnmatch.fnmatchcase(line, f"*{pattern}*") for line in lines for pattern in self._protected)
+        """Whether one of them is a notebook, or is named by --never-stale."""
+        for member in members:
+            line = " ".join(proc.command(member.pid))
+            if any(fnmatch.fnmatchcase(line, f"*{pattern}*") for pattern in self._protected):
+                return True
+        return False
 
     @cached_property
     def _ports(self) -> dict[str, int]:

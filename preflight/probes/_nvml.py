@@ -1,6 +1,6 @@
 """The only user of NVML. It runs as a script in a child process, since a sick driver can block any call for good.
 
-    _nvml.py read PATH       prints the machine as one line of JSON
+    _nvml.py read PATH       prints the index of each GPU as it asks it, then the machine as one line of JSON
     _nvml.py SECONDS PATH    prints each GPU's used memory that often, until its standard input closes
 
 PATH is where to look for pynvml.
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 
 def ask(name: str, *arguments: object) -> "Any":
-    """One field of a device, or None where this GPU, driver or binding doesn't offer it."""
+    """Read one field of a device. None where this GPU, driver or binding doesn't offer it."""
     try:
         return getattr(pynvml, f"nvmlDeviceGet{name}")(*arguments)
     except (pynvml.NVMLError, AttributeError, UnicodeError):
@@ -43,11 +43,13 @@ def ask(name: str, *arguments: object) -> "Any":
 
 def memory_of(handle: object) -> "tuple[int | None, int | None]":
     memory = ask("MemoryInfo", handle)
-    return (memory.total, memory.free) if memory else (None, None)
+    if not memory:
+        return None, None
+    return memory.total, memory.free
 
 
 def open_gpu(index: int) -> "tuple[object, bool]":
-    """The handle, and whether the GPU shares the host's memory. Raises if the GPU doesn't answer."""
+    """Give the handle, and whether the GPU shares the host's memory. Raises if the GPU doesn't answer."""
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     try:
         pynvml.nvmlDeviceGetMemoryInfo(handle)
@@ -59,14 +61,16 @@ def open_gpu(index: int) -> "tuple[object, bool]":
 
 
 def describe(handle: object) -> "dict[str, Any]":
-    mig = bool((ask("MigMode", handle) or [0])[0])
-    slots = range(ask("MaxMigDeviceCount", handle) or 0) if mig else ()
-    parts = [part for slot in slots if (part := ask("MigDeviceHandleByIndex", handle, slot))]
-    used = parts[0] if parts else handle
-    total, free = (None, None) if mig and not parts else memory_of(used)
-    running = ask("ComputeRunningProcesses", used)  # the binding calls version 3, which older drivers lack
-    running = ask("ComputeRunningProcesses_v2", used) if running is None else running
-    users = [[user.pid, user.usedGpuMemory] for user in running or ()]
+    """Read what a GPU is and who uses it. Under MIG, memory and users are those of its first instance."""
+    mig_mode = ask("MigMode", handle)  # the current one, and the pending one
+    mig = bool(mig_mode and mig_mode[0])
+    instances = mig_instances(handle) if mig else []
+    usable = instances[0] if instances else handle
+    total, free = memory_of(usable)
+    if mig and not instances:
+        total = free = None
+    users = users_of(usable)
+    mode = ask("ComputeMode", handle)
     pci = ask("PciInfo", handle)
     return {
         "name": ask("Name", handle) or "",
@@ -75,12 +79,25 @@ def describe(handle: object) -> "dict[str, Any]":
         "free": free,
         "capability": ask("CudaComputeCapability", handle),
         "users": users,
-        "bus": pci and f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}",
-        "compute_mode": (mode := ask("ComputeMode", handle)),
+        "bus": f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}" if pci else None,
+        "compute_mode": mode,
         "mps": bool(mode) and any(is_mps_server(pid) for pid, _ in users),
         "mig": mig,
-        "instances": [[ask("UUID", part) or "", *memory_of(part)] for part in parts],
+        "instances": [[ask("UUID", instance) or "", *memory_of(instance)] for instance in instances],
     }
+
+
+def mig_instances(handle: object) -> "list[object]":
+    slots = range(ask("MaxMigDeviceCount", handle) or 0)
+    instances = [ask("MigDeviceHandleByIndex", handle, slot) for slot in slots]
+    return [instance for instance in instances if instance]
+
+
+def users_of(handle: object) -> "list[tuple[int, int | None]]":
+    running = ask("ComputeRunningProcesses", handle)
+    if running is None:  # the binding calls version 3, which older drivers lack
+        running = ask("ComputeRunningProcesses_v2", handle)
+    return [(user.pid, user.usedGpuMemory) for user in running or ()]
 
 
 def is_mps_server(pid: int) -> bool:
@@ -90,7 +107,7 @@ def is_mps_server(pid: int) -> bool:
         return False
 
 
-class Fabric(ctypes.Structure):
+class FabricInfo(ctypes.Structure):
     """nvmlGpuFabricInfo_t. nvidia-ml-py 12.535 has its first field too long, and so misreads the others."""
 
     _fields_ = (
@@ -101,25 +118,35 @@ class Fabric(ctypes.Structure):
     )
 
 
+def fabric(handle: object) -> "dict[str, int]":
+    info = FabricInfo()
+    if ask("GpuFabricInfo", handle, ctypes.byref(info)) is None:
+        return {}
+    return {"fabric_state": info.state, "fabric_status": info.status}
+
+
 def health(handle: object) -> "dict[str, Any]":
-    rows = ask("RemappedRows", handle)
+    rows = ask("RemappedRows", handle)  # corrected, uncorrected, pending, failed
     slowdowns = ask("CurrentClocksEventReasons", handle)
-    fabric = Fabric()
-    has_fabric = ask("GpuFabricInfo", handle, ctypes.byref(fabric)) is not None
-    links = 0 if ask("NvLinkState", handle, 0) is None else MOST_NVLINKS
+    if slowdowns is None:
+        slowdowns = ask("CurrentClocksThrottleReasons", handle)
     return {
         "ecc_errors": ask(
             "TotalEccErrors", handle, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
         ),
-        "remap_failed": rows and bool(rows[3]),
-        "slowdowns": ask("CurrentClocksThrottleReasons", handle) if slowdowns is None else slowdowns,
+        "remap_failed": bool(rows[3]) if rows else None,
+        "slowdowns": slowdowns,
         "temperature": ask("Temperature", handle, pynvml.NVML_TEMPERATURE_GPU),
         "pcie_width": ask("CurrPcieLinkWidth", handle),
         "pcie_max_width": ask("MaxPcieLinkWidth", handle),
-        "fabric_state": fabric.state if has_fabric else None,
-        "fabric_status": fabric.status if has_fabric else None,
-        "nvlinks": sum(ask("NvLinkState", handle, link) == 1 for link in range(links)) if links else None,
+        "nvlinks": nvlinks_up(handle),
     }
+
+
+def nvlinks_up(handle: object) -> "int | None":
+    if ask("NvLinkState", handle, 0) is None:
+        return None
+    return sum(ask("NvLinkState", handle, link) == 1 for link in range(MOST_NVLINKS))
 
 
 def peers(handle: object, others: "dict[int, object]") -> "dict[str, list[int]]":
@@ -137,14 +164,16 @@ def read() -> "dict[str, Any]":
     devices: list[dict[str, Any]] = []
     handles = {}
     for index in range(pynvml.nvmlDeviceGetCount()):
-        print(f"GPU {index}", flush=True)  # names the culprit if the next call blocks
+        print(index, flush=True)  # names the culprit if the next call blocks
         try:
             handles[index], unified = open_gpu(index)
-            devices.append({"index": index, "unified": unified} | describe(handles[index]) | health(handles[index]))
+            handle = handles[index]
+            devices.append({"index": index, "unified": unified, **describe(handle), **health(handle), **fabric(handle)})
         except pynvml.NVMLError as error:
             devices.append({"index": index, "error": str(error), "lost": error.value in LOST})
     for index, handle in handles.items():
-        devices[index] |= peers(handle, {number: other for number, other in handles.items() if number != index})
+        others = {number: other for number, other in handles.items() if number != index}
+        devices[index].update(peers(handle, others))
     try:
         cuda = pynvml.nvmlSystemGetCudaDriverVersion()
     except pynvml.NVMLError:
@@ -158,8 +187,10 @@ def sample(seconds: float) -> None:
     handles = {index: ask("HandleByIndex", index) for index in range(pynvml.nvmlDeviceGetCount())}
     while True:
         memory = {index: ask("MemoryInfo", handle) for index, handle in handles.items() if handle}
-        print(json.dumps([[index, each.used, each.total] for index, each in memory.items() if each]), flush=True)
-        if select.select([sys.stdin], [], [], seconds)[0]:
+        rows = [[index, each.used, each.total] for index, each in memory.items() if each]
+        print(json.dumps(rows), flush=True)
+        input_closed, _, _ = select.select([sys.stdin], [], [], seconds)
+        if input_closed:
             return
 
 

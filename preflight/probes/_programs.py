@@ -18,8 +18,12 @@ def is_installed(program: Path, environ: Environ) -> bool:
 
 
 def _project_folders(environ: Environ) -> list[Path]:
-    """The working folder, and each project that it is a part of. The root and the home folder are no projects."""
+    """List the working folder, and each project that it is a part of. The root and the home folder are no projects."""
     cwd = Path(os.path.realpath(environ.cwd))
-    above = [folder for folder in cwd.parents if any(os.path.lexists(folder / mark) for mark in PROJECT_MARKS)]
+    above = [folder for folder in cwd.parents if _is_project(folder)]
     too_wide = (Path("/"), Path(os.path.realpath(environ.home)))
     return [folder for folder in (cwd, *above) if folder not in too_wide]
+
+
+def _is_project(folder: Path) -> bool:
+    return any(os.path.lexists(folder / mark) for mark in PROJECT_MARKS)

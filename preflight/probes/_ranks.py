@@ -25,7 +25,7 @@ def has_marks(variables: Mapping[str, str]) -> bool:
 
 
 def identity(variables: Mapping[str, str]) -> tuple[str | None, ...]:
-    """What a rank has in common with the processes that it started."""
+    """Give what a rank has in common with the processes that it started."""
     return tuple(map(variables.get, IDENTITY))
 
 
@@ -43,7 +43,7 @@ def is_in_process_group(pid: int) -> bool:
 
 
 def was_launched_as_rank(pid: int, variables: Mapping[str, str]) -> bool:
-    """deepspeed and torch.distributed.launch put the local rank straight after the script's name."""
+    """Whether its local rank follows the script's name, where deepspeed and torch.distributed.launch put it."""
     argv = proc.command(pid)
     flags = {f"--local_rank={variables['LOCAL_RANK']}", f"--local-rank={variables['LOCAL_RANK']}"}
     return argv[1:2] == ["-u"] and bool(flags.intersection(argv[3:5]))
@@ -66,7 +66,7 @@ def only_adopted(child: Stat, parent: Stat) -> bool:
 
 
 def _is_watcher(status: Stat) -> bool:
-    """`preflight run --watch` adopts its job's orphans."""
+    """Whether it is `preflight run --watch`, which adopts its job's orphans."""
     return status.name == "preflight" and "run" in proc.command(status.pid)[:3]
 
 

@@ -15,8 +15,8 @@ from preflight.system import elf, proc
 MOST_VARIABLES = 4096
 PAGE = 4096
 POINTER = struct.Struct("<Q")
-# The start of a file's first mapping, its device and inode, and its path.
-_FIRST_MAPPING = re.compile(r"^(\w+)-\w+ \S+ 0+ (\S+ \d+) +(/.*)$", re.MULTILINE)
+_FIRST_MAPPING = re.compile(r"^(?P<start>\w+)-\w+ \S+ 0+ (?P<inode>\S+ \d+) +(?P<path>/.*)$", re.MULTILINE)
+_C_LIBRARY = re.compile(r"/(libc[.-]|ld-musl)[^/]*$")
 
 
 def is_wiped(block: bytes) -> bool:
@@ -31,7 +31,7 @@ class EnvironmentReader:
         self._offsets: dict[str, int | None] = {}  # of `environ`, by the device and inode of a file
 
     def variables(self, pid: int) -> dict[str, str]:
-        """The process's variables, or none if they can't be read."""
+        """Read the process's variables. There are none if they can't be read."""
         try:
             with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
                 address = self._address_of_environ(pid)
@@ -41,16 +41,18 @@ class EnvironmentReader:
         return dict(entry.split("=", 1) for entry in entries if "=" in entry)
 
     def _address_of_environ(self, pid: int) -> int | None:
-        """A program may have its own `environ`, which then stands in for the C library's."""
+        """Find `environ` in the process. A program may have its own, which then stands in for the C library's."""
         program = proc.executable(pid)
-        mappings = _FIRST_MAPPING.findall(os.fsdecode(proc.read(pid, "maps") or b""))
-        files = [each for each in mappings if each[2] == program]
-        files += [each for each in mappings if re.search(r"/(libc[.-]|ld-musl)[^/]*$", each[2])]
-        for start, inode, path in files:
+        mappings = list(_FIRST_MAPPING.finditer(os.fsdecode(proc.read(pid, "maps") or b"")))
+        files = [each for each in mappings if each["path"] == program]
+        files += [each for each in mappings if _C_LIBRARY.search(each["path"])]
+        for file in files:
+            inode = file["inode"]
             if inode not in self._offsets:
-                self._offsets[inode] = elf.symbol_offset(Path(f"/proc/{pid}/root{path}"), "__environ")
-            if (offset := self._offsets[inode]) is not None:
-                return int(start, 16) + offset
+                self._offsets[inode] = elf.symbol_offset(Path(f"/proc/{pid}/root{file['path']}"), "__environ")
+            offset = self._offsets[inode]
+            if offset is not None:
+                return int(file["start"], 16) + offset
         return None
 
 

@@ -7,29 +7,35 @@ from preflight.facts.gpus import Gpus
 from preflight.facts.processes import GpuHolders, Processes
 from preflight.facts.request import Environ, Options
 from preflight.probes import _ranks, _retitled
-from preflight.probes._leftovers import LeftoverSearch, Marked
+from preflight.probes._leftovers import LeftoverSearch, MarkedProcess
 from preflight.system import proc
 
 
 @probe
 def processes(environ: Environ, options: Options) -> Processes:
-    if not (pids := proc.pids()):
+    pids = proc.pids()
+    if not pids:
         raise Unavailable("/proc is not mounted")
-    marked, unreadable, closed = {}, [], []
+    marked: dict[int, MarkedProcess] = {}
+    unreadable: list[proc.Stat] = []  # Pythons whose title hides their variables
+    closed: list[int] = []  # other users'
     retitled = _retitled.EnvironmentReader()
     for pid in pids:
         if pid == os.getpid():
             continue
-        if (block := proc.read(pid, "environ")) is None:
+        block = proc.read(pid, "environ")
+        if block is None:
             closed.append(pid)
             continue
         variables = proc.variables(pid) if b"LOCAL_RANK=" in block else {}
         if not _ranks.has_marks(variables) and _retitled.is_wiped(block) and _ranks.is_python(pid):
             variables = retitled.variables(pid)
-            if not variables and (status := proc.stat(pid)):
-                unreadable.append(status)
-        if _ranks.has_marks(variables) and (status := proc.stat(pid)):
-            marked[pid] = Marked(status, variables)
+            if not variables:
+                unreadable += proc.stats([pid])
+        if not _ranks.has_marks(variables):
+            continue
+        if status := proc.stat(pid):
+            marked[pid] = MarkedProcess(status, variables)
     search = LeftoverSearch(marked, unreadable, environ.variables, options.never_stale)
     search.run()
     return Processes(
@@ -42,9 +48,13 @@ def processes(environ: Environ, options: Options) -> Processes:
 
 
 def _may_be_an_orphan(pid: int) -> bool:
-    """For a process whose environment is closed to us: it looks like a rank, and process 1 is its parent."""
-    words = proc.command(pid)
-    if words[1:2] != ["-u"] or "python" not in words[0] or not (status := proc.stat(pid)) or status.parent != 1:
+    """Whether a process whose environment is closed to us looks like a rank that process 1 has adopted."""
+    argv = proc.command(pid)
+    looks_like_a_rank = "python" in argv[0] and argv[1:2] == ["-u"]
+    if not looks_like_a_rank:
+        return False
+    status = proc.stat(pid)
+    if not status or status.parent != 1:
         return False
     init = proc.stat(1)
     return not (init and proc.is_launcher(init))

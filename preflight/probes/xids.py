@@ -8,6 +8,8 @@ from preflight.core.text import MiB
 from preflight.facts.gpus import Gpus, Xids
 
 READ_ALL = 3  # syslog(2): the newest bytes, in one call, and the log is left as it is
+_XID = re.compile(r"NVRM: Xid \((?:PCI:)?(?P<bus>\w{4}:\w\w:\w\w)[^)]*\): (?P<xid>\d{1,4})\b")
+_TIMESTAMP = re.compile(r"\[ *(\d+\.\d+)\]")
 
 
 @probe
@@ -23,10 +25,17 @@ def xids(gpus: Gpus) -> Xids:
 
 
 def parse_log(text: str, uptime: float) -> Xids:
+    """Pick out the last Xid of each kind on each GPU, since the driver was loaded."""
     since_loading = text.rpartition("NVRM: loading NVIDIA")[2]
-    events = {}  # the last of each kind
+    ages: dict[tuple[str, int], float | None] = {}
     for line in since_loading.splitlines():
-        if "NVRM: Xid" in line and (found := re.search(r"Xid \((?:PCI:)?(\w{4}:\w\w:\w\w)[^)]*\): (\d{1,4})\b", line)):
-            stamp = re.search(r"\[ *(\d+\.\d+)\]", line)
-            events[found[1].lower(), int(found[2])] = max(uptime - float(stamp[1]), 0) if stamp else None
-    return Xids(tuple((bus, xid, age) for (bus, xid), age in events.items()))
+        if found := _XID.search(line):
+            ages[found["bus"].lower(), int(found["xid"])] = _age(line, uptime)
+    return Xids(tuple((bus, xid, age) for (bus, xid), age in ages.items()))
+
+
+def _age(line: str, uptime: float) -> float | None:
+    stamp = _TIMESTAMP.search(line)
+    if not stamp:
+        return None
+    return max(uptime - float(stamp[1]), 0)

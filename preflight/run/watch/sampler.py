@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from preflight.facts.host import Cgroups
-from preflight.probes.host import cgroups, counters, host_memory
+from preflight.probes.cgroups import cgroups
+from preflight.probes.host_memory import counters, host_memory
 from preflight.run.watch.process_tree import ProcessTree
 
 FIRST_PAUSE = 0.2  # seconds

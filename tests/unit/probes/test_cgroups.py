@@ -3,7 +3,8 @@
 import pytest
 
 from preflight.core.text import GiB
-from preflight.probes.host import host_memory, read_cgroups
+from preflight.probes.cgroups import read_cgroups
+from preflight.probes.host_memory import host_memory
 
 
 def write(folder, **files):
