@@ -39,6 +39,10 @@ class Launcher:
     modules: Mapping[str, str] = field(default_factory=dict)
     reader: str = ""  # "module:function", imported only for a job that is this launcher's
     package: str = ""  # what pip installs it with
+    # Among running processes: its other names, the packages of its other parts, and what only it sets for a rank.
+    process_names: tuple[str, ...] = ()
+    process_modules: tuple[str, ...] = ()
+    rank_variables: tuple[str, ...] = ()
     # By setting: nproc_per_node, nnodes, master_port, master_addr, local_addr, is_host, devices, omit_local_rank.
     options: Mapping[str, LauncherOption] = field(default_factory=dict)
 

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from preflight.facts.processes import Leftover, Spared
 from preflight.probes import _ranks
+from preflight.probes._describe import describe, is_launcher
 from preflight.system import proc
 from preflight.system.proc import Stat
 
@@ -57,7 +58,7 @@ class LeftoverSearch:
         for orphan in orphans:
             self._judge_orphan(orphan, live)
         for parent in proc.stats(sorted({each.status.parent for each in live})):
-            if parent.state == "T" and proc.is_launcher(parent):
+            if parent.state == "T" and is_launcher(parent):
                 self._judge_suspended(parent)
         for status in self._unreadable:
             if _is_orphan(status) and _computes(status.pid) and not self._is_protected([status]):
@@ -96,7 +97,7 @@ class LeftoverSearch:
         children = self._children[status.pid]
         own_identity = _ranks.identity(member.variables)
         starts_ranks = any(_ranks.identity(each.variables) != own_identity for each in children)
-        if starts_ranks or proc.is_launcher(status):
+        if starts_ranks or is_launcher(status):
             self._spare(status, LAUNCHES)
             return
         is_loader = _ranks.is_loader(status)
@@ -150,12 +151,12 @@ class LeftoverSearch:
         return tuple(sorted({self._ports[target] for target in proc.descriptors(pid) if target in self._ports}))
 
     def _add(self, status: Stat, kind: Literal["rank", "worker", "launcher"], suspended: bool) -> None:
-        if process := proc.describe(status.pid, self._ours):
+        if process := describe(status.pid, self._ours):
             ports = self._listening(status.pid)
             self.leftovers.append(Leftover(process=process, kind=kind, suspended=suspended, ports=ports))
 
     def _spare(self, status: Stat, reason: str) -> None:
-        if process := proc.describe(status.pid, self._ours):
+        if process := describe(status.pid, self._ours):
             self.spared.append(Spared(process=process, reason=reason, unreadable=reason == UNREADABLE))
 
 

@@ -4,14 +4,13 @@ import os
 import re
 from collections.abc import Mapping
 
+from preflight.job.launchers.descriptors import LAUNCHERS
+from preflight.probes._describe import is_launcher
 from preflight.system import proc
 from preflight.system.proc import Stat
 
 # Only a launcher sets all of one row. RANK alone may come from Kubeflow, srun or a person.
-MARKS = (
-    ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "LOCAL_RANK"),
-    ("CROSS_RANK", "CROSS_SIZE", "LOCAL_SIZE", "LOCAL_RANK"),
-)
+MARKS = {frozenset(launcher.rank_variables) for launcher in LAUNCHERS.values() if launcher.rank_variables}
 IDENTITY = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE", "MASTER_ADDR", "MASTER_PORT", "RANK")
 REAPERS = re.compile(r"systemd|init|tini(-static)?|dumb-init|docker-init|catatonit|conmon|containerd-shim.*|slurmstepd")
 PROCESS_GROUP_THREADS = (b"pt_nccl_", b"pt_gloo_runloop", b"gloo_tcp_loop")
@@ -21,7 +20,7 @@ SCHEDULER_JOB_IDS = ("SLURM_JOB_ID", "LSB_JOBID", "PBS_JOBID", "SGE_JOB_SPOOL_DI
 
 def has_marks(variables: Mapping[str, str]) -> bool:
     """Whether a launcher set these. All that a rank starts inherits them."""
-    return any(all(name in variables for name in row) for row in MARKS)
+    return any(row <= variables.keys() for row in MARKS)
 
 
 def identity(variables: Mapping[str, str]) -> tuple[str | None, ...]:
@@ -57,7 +56,7 @@ def only_adopted(child: Stat, parent: Stat) -> bool:
     """Whether the parent is known to collect orphans. Any other may be a launcher, whatever it is called."""
     if _is_watcher(parent):
         return child.session != parent.session
-    if proc.is_launcher(parent):
+    if is_launcher(parent):
         return False
     if is_python(parent.pid):
         return _is_first_process(parent.pid) and _is_plain_python(parent.pid)

@@ -10,6 +10,7 @@ from preflight.facts.job import Job
 from preflight.facts.network import Port
 from preflight.facts.processes import Process
 from preflight.facts.request import Environ
+from preflight.probes._describe import describe
 from preflight.system import proc
 
 USUAL_PORT = 29500
@@ -57,5 +58,5 @@ def _sockets(number: int, connected: bool) -> list[proc.Socket]:
 def _holder(inodes: set[str], ours: Mapping[str, str]) -> Process | None:
     """Forked workers share their parent's socket, so the oldest holder is the one to name."""
     holding = (pid for pid in proc.pids() if not inodes.isdisjoint(proc.descriptors(pid)))
-    described = filter(None, (proc.describe(pid, ours) for pid in holding))
+    described = filter(None, (describe(pid, ours) for pid in holding))
     return min(described, key=lambda process: (process.started, process.pid), default=None)

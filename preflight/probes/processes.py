@@ -7,6 +7,7 @@ from preflight.facts.gpus import Gpus
 from preflight.facts.processes import GpuHolders, Processes
 from preflight.facts.request import Environ, Options
 from preflight.probes import _ranks, _retitled
+from preflight.probes._describe import describe, is_launcher
 from preflight.probes._leftovers import LeftoverSearch, MarkedProcess
 from preflight.system import proc
 
@@ -57,11 +58,11 @@ def _may_be_an_orphan(pid: int) -> bool:
     if not status or status.parent != 1:
         return False
     init = proc.stat(1)
-    return not (init and proc.is_launcher(init))
+    return not (init and is_launcher(init))
 
 
 @probe
 def gpu_holders(gpus: Gpus, environ: Environ) -> GpuHolders:
     named = sorted({user.pid for gpu in gpus.devices for user in gpu.users})
-    described = (proc.describe(pid, environ.variables) for pid in named)
+    described = (describe(pid, environ.variables) for pid in named)
     return GpuHolders(tuple(process for process in described if process and process.gpu_open is not False))

@@ -8,27 +8,11 @@ import itertools
 import os
 import pwd
 import re
-import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
-
-from preflight.core.redaction import redact, secrets_in
-from preflight.core.text import printable
-from preflight.facts.processes import Process
 
 LISTEN = "0A"
 UNORDERED_ROWS = 1000  # are read in any case, since a sandbox's kernel may keep another order
-_LAUNCHER = re.compile(
-    r"(?:^|[ /])(?:torchrun|deepspeed|ds|accelerate launch|accelerate-launch|tune run|ft_launcher|pt_elastic)(?: |$)"
-    r"|torch[./]distributed[./](?:run|launch)|deepspeed[./]launcher|accelerate[./]commands"
-)
-# Together these name one step of srun, or one mpirun.
-_STEP_VARIABLES = (
-    ("SLURM_JOB_ID", "SLURM_STEP_ID"),
-    ("PMIX_NAMESPACE",),
-    ("OMPI_MCA_ess_base_jobid",),
-    ("PMI_KVSNAME",),
-)
 
 
 class Stat(NamedTuple):
@@ -152,42 +136,16 @@ def user_name(uid: int) -> str:
         return str(uid)
 
 
-def is_launcher(status: Stat) -> bool:
-    words = command(status.pid)
-    return bool(_LAUNCHER.search(" ".join([status.name, *words[:5]]))) and not words[0].endswith("sh")
+def owner(pid: int) -> int | None:
+    """Read the real uid of a process."""
+    found = re.search(rb"\nUid:\t(\d+)", read(pid, "status") or b"")
+    if not found:
+        return None
+    return int(found[1])
 
 
 def has_gpu_open(pid: int) -> bool | None:
+    """Whether it has a GPU's device file open. None without permission to look."""
     if not os.access(f"/proc/{pid}/fd", os.R_OK):
         return None
     return any(target.startswith(("/dev/nvidia", "/dev/dxg")) for target in descriptors(pid))
-
-
-def describe(pid: int, ours: Mapping[str, str]) -> Process | None:
-    """`ours` is the caller's environment."""
-    status, owner = stat(pid), re.search(rb"\nUid:\t(\d+)", read(pid, "status") or b"")
-    if not status or not owner or status.state == "Z":
-        return None
-    words, theirs, uid = command(pid), variables(pid), int(owner[1])
-    shown = " ".join([os.path.basename(words[0]) or status.name, *words[1:]])
-    return Process(
-        pid=pid,
-        started=status.started,
-        age=time.clock_gettime(time.CLOCK_BOOTTIME) - status.started / os.sysconf("SC_CLK_TCK"),
-        uid=uid,
-        user=user_name(uid),
-        mine=uid == os.getuid(),
-        command=printable(redact(shown, secrets_in(theirs, words))[:1000]),
-        resident=status.resident,
-        gpu_open=has_gpu_open(pid),
-        sibling=_same_step(ours, theirs),
-        launcher=is_launcher(status),
-    )
-
-
-def _same_step(ours: Mapping[str, str], theirs: Mapping[str, str]) -> bool:
-    """Every process of an interactive `srun --pty bash` shares its step, so the tasks must differ too."""
-    other_task = any(
-        ours.get(name) != theirs.get(name) for name in ("SLURM_PROCID", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
-    )
-    return other_task and any(all(n in ours and ours[n] == theirs.get(n) for n in names) for names in _STEP_VARIABLES)

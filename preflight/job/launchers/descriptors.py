@@ -25,6 +25,8 @@ TORCHRUN = Launcher(
     modules={"torch.distributed.run": ""},
     reader="torchrun:read_torchrun",
     package="torch",
+    process_names=("pt_elastic", "ft_launcher", "tune run"),  # its agent's own title, and two that run that agent
+    rank_variables=("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "LOCAL_RANK"),
     options={
         "nproc_per_node": LauncherOption("--nproc_per_node", joined=True),
         "nnodes": LauncherOption("--nnodes"),
@@ -53,6 +55,8 @@ DEEPSPEED = Launcher(
     modules={"deepspeed.launcher.runner": ""},
     reader="deepspeed:read_deepspeed",
     package="deepspeed",
+    process_modules=("deepspeed.launcher",),
+    rank_variables=("CROSS_RANK", "CROSS_SIZE", "LOCAL_SIZE", "LOCAL_RANK"),
     options={
         "nproc_per_node": LauncherOption("--num_gpus"),
         "master_port": LauncherOption("--master_port"),
@@ -69,6 +73,7 @@ ACCELERATE = Launcher(
     modules={"accelerate.commands.launch": "", "accelerate.commands.accelerate_cli": "launch"},
     reader="accelerate:read_accelerate",
     package="accelerate",
+    process_modules=("accelerate.commands",),
     options={
         "nproc_per_node": LauncherOption("--num_processes"),
         "nnodes": LauncherOption("--num_machines"),

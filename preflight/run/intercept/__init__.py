@@ -33,30 +33,39 @@ NONE_SEEN = (
 )
 
 
-def intercept(words: Sequence[str], env: Mapping[str, str], forward: Sequence[str]) -> int:
-    """Run `words` and end as they do. `forward` holds the options for each inner `preflight run`."""
+def intercept(argv: Sequence[str], env: Mapping[str, str], forward: Sequence[str]) -> int:
+    """Run `argv` and end as it does. `forward` holds the options for each inner `preflight run`."""
     queue = SignalQueue()
     with tempfile.TemporaryDirectory(prefix="preflight-", ignore_cleanup_errors=True) as folder:
         commands = _commands()
         _write_shims(Path(folder, "bin"), [name for name in commands if "." not in name])
-        code = _run(words, {**env, **_variables(env, folder, commands, forward), **_pythonpath(words, env)}, queue)
-        until = time.monotonic() + LINGER * (code == 0)
-        while not (seen := Path(folder, "seen").exists()) and time.monotonic() < until:
-            time.sleep(0.02)
+        hooked = {**env, **_variables(env, folder, commands, forward), **_pythonpath(argv, env)}
+        code = _run(argv, hooked, queue)
+        seen = _appears(Path(folder, "seen"), timeout=LINGER if code == 0 else 0)
     if not seen:
         with contextlib.suppress(OSError):
             os.write(2, NONE_SEEN.encode())
     return end_as(code)
 
 
+def _appears(path: Path, timeout: float) -> bool:
+    until = time.monotonic() + timeout
+    while not path.exists():
+        if time.monotonic() >= until:
+            return False
+        time.sleep(0.02)
+    return True
+
+
 def _commands() -> dict[str, list[str]]:
-    """The console scripts and modules to check, each with the first words that start a job; none stands for any."""
+    """List the console scripts and modules to check, each with the subcommands that launch; none stands for any."""
     return {**training_commands(), **launch_commands(), "preflight": []}
 
 
 def _variables(
     env: Mapping[str, str], folder: str, commands: Mapping[str, list[str]], forward: Sequence[str]
 ) -> dict[str, str]:
+    """Give the variables that the hook and `bash_env.sh` read."""
     state = {
         "python": sys.executable,
         "path": ":".join(map(os.path.abspath, sys.path)),
@@ -72,11 +81,10 @@ def _variables(
     }
 
 
-def _pythonpath(words: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
-    """The hook's entry, for a shell that doesn't read `bash_env.sh`, unless the script would see it there."""
-    texts = [*words, *(read_if_possible(Path(shutil.which(word) or word)) for word in words)]
-    lines = (line for text in texts for line in text.splitlines())
-    if any(READS_PYTHONPATH.search(line) and "PYTHONPATH=" not in line for line in lines):
+def _pythonpath(argv: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
+    """Put the hook on PYTHONPATH, for a shell that doesn't read `bash_env.sh`, unless the script would see it there."""
+    files = [read_if_possible(Path(shutil.which(argument) or argument)) for argument in argv]
+    if any(_reads_pythonpath(text) for text in [*argv, *files]):
         return {}
     if env.get("PYTHONPATH"):
         return {"PYTHONPATH": f"{HERE}/hook:{env['PYTHONPATH']}"}
@@ -85,18 +93,25 @@ def _pythonpath(words: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
     return {"PYTHONPATH": f"{HERE}/hook/."}
 
 
+def _reads_pythonpath(script: str) -> bool:
+    """Whether a shell script uses the variable for more than to extend it."""
+    return any(READS_PYTHONPATH.search(line) and "PYTHONPATH=" not in line for line in script.splitlines())
+
+
 def _write_shims(folder: Path, names: Sequence[str]) -> None:
     line = os.fsencode(f"#!/bin/sh {HERE / 'shim.sh'}\n")
     folder.mkdir()
-    for name in (*names, *PYTHONS) if len(line) <= LONGEST_SHEBANG else ():
+    if len(line) > LONGEST_SHEBANG:
+        return
+    for name in (*names, *PYTHONS):
         (folder / name).write_bytes(line)
         (folder / name).chmod(0o700)
 
 
-def _run(words: Sequence[str], env: Mapping[str, str], queue: SignalQueue) -> int:
-    detector = detector_for(words, env)
+def _run(argv: Sequence[str], env: Mapping[str, str], queue: SignalQueue) -> int:
+    detector = detector_for(argv, env)
     # env(1) gives a script with no #! line to sh, and has the usual codes for one that can't be run.
-    argv = ["/usr/bin/env", "--", *words]
-    script = subprocess.Popen(argv, env=env, close_fds=False, preexec_fn=queue.restore_for_job)
+    through_env = ["/usr/bin/env", "--", *argv]
+    script = subprocess.Popen(through_env, env=env, close_fds=False, preexec_fn=queue.restore_for_job)
     script.returncode = SignalForwarder(script.pid, queue, detector).wait()
     return script.returncode

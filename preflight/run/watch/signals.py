@@ -69,6 +69,7 @@ class GroupSignalDetector:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
+            preexec_fn=_hear_every_signal,
         )
         self.alive = True
         if select.select([self], [], [], 5)[0]:
@@ -94,6 +95,13 @@ class GroupSignalDetector:
     def close(self) -> None:
         self._shell.kill()
         self._shell.__exit__(None, None, None)
+
+
+def _hear_every_signal() -> None:
+    """Undo what our caller ignores or blocks. A shell can't trap a signal that it inherits as ignored."""
+    for number in PASSED_ON:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
 
 
 def end_as(code: int) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Set
 
 from preflight.clean.ending import is_alive
 from preflight.core.text import count
+from preflight.probes._describe import describe
 from preflight.report.layout import wrap
 from preflight.run.watch.process_tree import rank_of
 from preflight.system import proc
@@ -33,7 +34,7 @@ def survivor_lines(not_the_jobs: Set[int], env: Mapping[str, str]) -> Iterator[s
     left = descendants(not_the_jobs)
     while any(map(is_alive, left)) and time.monotonic() < until:
         time.sleep(0.05)
-    described = (proc.describe(status.pid, env) for status in descendants(not_the_jobs))
+    described = (describe(status.pid, env) for status in descendants(not_the_jobs))
     survivors = [process for process in described if process]
     if not survivors:
         return

@@ -124,14 +124,16 @@ def test_a_terminal_stays_a_terminal():
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
-def test_each_signal_arrives_once(send):
+@pytest.mark.parametrize("ignored", ["", "INT HUP"], ids=["plain", "as-under-nohup-in-the-background"])
+def test_each_signal_arrives_once(send, ignored):
+    caller = ["sh", "-c", f'trap "" {ignored}; exec "$@"', "sh"] if ignored else []
     numbers = [signal.SIGINT, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP, signal.SIGTERM]
     job = python(
         "import os, signal, sys\n"
         f"for number in {list(map(int, numbers))}: signal.signal(number, lambda n, _: os.write(1, b'%d\\n' % n))\n"
         "print('ready'); sys.stdin.read()"
     )
-    with started(watching(*job)) as watcher:
+    with started([*caller, *watching(*job)]) as watcher:
         assert watcher.stdout.readline() == b"ready\n"
         for number in numbers:
             send(watcher.pid, number)

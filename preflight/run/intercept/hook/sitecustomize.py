@@ -15,33 +15,61 @@ LOAD = "import sys; sys.path[:] = sys.argv.pop(1).split(':'); from preflight.cli
 
 
 def own_pythonpath() -> str:
-    """PYTHONPATH as the script would have had it."""
+    """Give PYTHONPATH as the script would have had it."""
     entries = os.environ.get("PYTHONPATH", "").split(":")
     return ":".join("" if entry == FOR_NOTHING else entry for entry in entries if entry != HERE)
 
 
 def typed_command() -> "tuple[str, list[str], list[str]]":
-    """The console script or module that this Python runs, its arguments, and a line that starts it again."""
+    """Give the console script or module that this Python runs, its arguments, and a line that starts it again."""
     with open("/proc/self/cmdline", "rb") as file:
-        python, *words = [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
+        python, *argv = [os.fsdecode(argument) for argument in file.read().split(b"\0")[:-1]]
+    again = [sys.executable, *argv]
+    target, *arguments = without_options(argv)
+    if target.startswith("-c"):
+        return "", arguments, again
+    if target.startswith("-") and target.endswith("m"):  # -m NAME, or -um NAME
+        return arguments[0], arguments[1:], again
+    if target.startswith("-m"):
+        return target[2:], arguments, again
+    if started_by_shebang(target, python):
+        again = [target, *arguments]
+    return os.path.basename(target), arguments, again
+
+
+def without_options(argv: "list[str]") -> "list[str]":
+    """Drop Python's own options, up to the script, -m or -c."""
     at = 0
-    while words[at].startswith("-") and not words[at].startswith(("-m", "-c")) and words[at][-1] != "m":
-        at += 2 if words[at] in ("-W", "-X") else 1
-    whole = [sys.executable, *words]
-    if words[at].startswith("-") and words[at][-1] == "m" and words[at][1] != "c":
-        return words[at + 1], words[at + 2 :], whole
-    if words[at].startswith("-"):
-        return words[at][2:] if words[at].startswith("-m") else "", words[at + 1 :], whole
-    by_shebang = False
-    if "/" in words[at] and os.path.isfile(words[at]) and os.access(words[at], os.X_OK):
-        with open(words[at], "rb") as file:
-            by_shebang = os.fsencode(python) in file.read(1024).replace(b"#!", b" ").replace(b'"', b" ").split()
-    return os.path.basename(words[at]), words[at + 1 :], words[at:] if by_shebang else whole
+    while argv[at].startswith("-"):
+        option = argv[at]
+        if option.startswith(("-m", "-c")) or option.endswith("m"):
+            break
+        at += 2 if option in ("-W", "-X") else 1
+    return argv[at:]
+
+
+def started_by_shebang(script: str, python: str) -> bool:
+    """Whether the script can be run by itself, and then names this Python."""
+    if "/" not in script or not os.path.isfile(script) or not os.access(script, os.X_OK):
+        return False
+    with open(script, "rb") as file:
+        head = file.read(1024)
+    return os.fsencode(python) in head.replace(b"#!", b" ").replace(b'"', b" ").split()
+
+
+def starts_a_job(commands: "dict[str, list[str]]", name: str, arguments: "list[str]") -> bool:
+    if name not in commands or not arguments:
+        return False
+    if "-h" in arguments or "--help" in arguments:
+        return False
+    subcommands = commands[name]
+    return not subcommands or arguments[0] in subcommands
 
 
 def unhook() -> str:
     """Give the environment back as the script would have had it. Returns the folder of this run."""
-    folder, bash_env = (os.environ.pop(name, "") for name in ("_PREFLIGHT_FOLDER", "_PREFLIGHT_BASH_ENV"))
+    folder = os.environ.pop("_PREFLIGHT_FOLDER", "")
+    bash_env = os.environ.pop("_PREFLIGHT_BASH_ENV", "")
     if os.environ.get("BASH_ENV") != os.path.join(os.path.dirname(HERE), "bash_env.sh"):
         bash_env = os.environ.get("BASH_ENV", "")
     put("PYTHONPATH", own_pythonpath())
@@ -72,8 +100,7 @@ def hand_over() -> None:
 
     state = json.loads(os.environ[STATE])
     name, arguments, line = typed_command()
-    verbs = state["commands"].get(name)
-    if verbs is None or not arguments or (verbs and arguments[0] not in verbs) or {"-h", "--help"} & set(arguments):
+    if not starts_a_job(state["commands"], name, arguments):
         return
     folder = unhook()
     if name != "preflight" or arguments[0] == "run":
@@ -92,8 +119,11 @@ def hand_over() -> None:
 def step_aside(pythonpath: str) -> None:
     """Leave sys.path as it would have been, and run the sitecustomize that this one hides."""
     here = sys.path.index(HERE)
-    empty_entry = pythonpath and "" in pythonpath.split(":")
-    sys.path[here : here + 1] = [os.getcwd()] if empty_entry and os.getcwd() not in sys.path else []
+    has_empty_entry = pythonpath and "" in pythonpath.split(":")
+    if has_empty_entry and os.getcwd() not in sys.path:
+        sys.path[here] = os.getcwd()
+    else:
+        del sys.path[here]
     ours = sys.modules.pop(__name__)
     try:
         __import__(__name__)
