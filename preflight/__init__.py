@@ -29,16 +29,30 @@ __all__ = [
     "NotApplicable", "Options", "Port", "Processes", "PythonEnv", "Report", "Status", "Torch", "Training",
     "Unavailable", "__version__", "check", "failed", "inspect", "passed", "probe", "skipped", "unknown", "warned",
 ]  # fmt: skip
+# The modules that hold the API, the quickest to load first.
 _HOMES = (
-    "core.findings", "core.plugins", "facts.command", "facts.gpus", "facts.host", "facts.job", "facts.model",
+    "core.findings",
+    "core.plugins",
+    "facts.command",
+    "facts.gpus",
+    "facts.host",
+    "facts.job",
+    "facts.model",
     "facts.network",
-    "facts.processes", "facts.python", "facts.request", "facts.training", "report", "inspection",
-)  # fmt: skip
+    "facts.processes",
+    "facts.python",
+    "facts.request",
+    "facts.training",
+    "report",
+    "inspection",
+)
 
 
 def __getattr__(name: str) -> Any:
-    """The API loads on first use, so that the command line can start without it."""
-    if name not in __all__:
-        raise AttributeError(f"module 'preflight' has no attribute {name!r}")
-    modules = (importlib.import_module(f"preflight.{home}") for home in _HOMES)
-    return next(getattr(module, name) for module in modules if hasattr(module, name))
+    """Load a name of the API on its first use, so that the command line can start without it."""
+    if name in __all__:
+        for home in _HOMES:
+            module = importlib.import_module(f"preflight.{home}")
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'preflight' has no attribute {name!r}")

@@ -40,16 +40,19 @@ class Engine:
 
     def begin(self, fact: type) -> None:
         """Start a slow probe now, if all that it needs is at hand."""
-        if (probe := self._probe_for(fact)) and all(need.fact in self._results for need in probe.needs):
+        probe = self._probe_for(fact)
+        if probe and self._is_ready(probe):
             self._start(probe)
 
     def allow(self, timeout: float) -> None:
         """Set the deadline, counted from now."""
         self.announce(timeout)
         self._end = time.monotonic() + timeout
-        self._results[Deadline] = self._deadline = Deadline(self._end - min(GRACE, timeout / 5))
+        self._deadline = Deadline(self._end - min(GRACE, timeout / 5))
+        self._results[Deadline] = self._deadline
 
     def give(self, fact: type, value: object) -> None:
+        """Set a fact, or its `Unavailable`, so that it is not probed."""
         self._results[fact] = value
 
     def forget(self, fact: type) -> None:
@@ -59,26 +62,34 @@ class Engine:
     def judge(self, checks: Iterable[Check[...]], also: Iterable[type] = ()) -> list[Finding]:
         """Run the checks, and read the facts in `also` meanwhile."""
         checks = list(checks)
-        self._run([*checks, *filter(None, map(self._probe_for, also))])
-        by_id: dict[str, list[Finding]] = {check.id: [] for check in checks}
+        self._run([*checks, *self._probes_for(also)])
+
+        by_id: dict[str, list[Finding]] = {}
         for check in checks:
-            for finding in (replace(finding, check=check.id) for finding in self._findings(check)):
-                by_id[check.id] += [] if finding in by_id[check.id] else [finding]
-        return [finding for findings in by_id.values() for finding in _without_needless_skips(findings)]
+            own = by_id.setdefault(check.id, [])
+            for finding in self._findings(check):
+                finding = replace(finding, check=check.id)
+                if finding not in own:
+                    own.append(finding)
+        findings = []
+        for own in by_id.values():
+            findings += _without_needless_skips(own)
+        return findings
 
     def gather(self, *facts: type) -> None:
         """Read these facts side by side."""
-        self.judge((), facts)
+        self._run(self._probes_for(facts))
 
     def get(self, fact: type[Fact]) -> Fact:
-        """One fact, read now if need be. Raises `Unavailable`."""
+        """Return one fact, read now if need be. Raises `Unavailable`."""
         self.gather(fact)
-        if isinstance(result := self._results[fact], Unavailable):
+        result = self._results[fact]
+        if isinstance(result, Unavailable):
             raise result
         return cast(Fact, result)
 
     def known(self, fact: type[Fact]) -> Fact | None:
-        """A fact, if it has been read."""
+        """Return a fact, if it has been read."""
         result = self._results.get(fact)
         return result if isinstance(result, fact) else None
 
@@ -88,37 +99,55 @@ class Engine:
             return [skipped(str(result.reason))]
         if isinstance(result, Unavailable):
             return [unknown(str(result.reason), fix=str(result.fix))]
-        if flaw := next(filter(None, map(flaw_of, cast(list[object], result))), None):
-            return [unknown(f"{_name(check)} gave {flaw}")]
-        return cast(list[Finding], result) or [skipped(NOTHING)]
+        findings = cast(list[Finding], result)
+        for finding in findings:
+            if flaw := flaw_of(finding):
+                return [unknown(f"{_name(check)} gave {flaw}")]
+        return findings or [skipped(NOTHING)]
+
+    def _probes_for(self, facts: Iterable[type]) -> list[Task]:
+        probes = [self._probe_for(fact) for fact in facts]
+        return [probe for probe in probes if probe]
 
     def _probe_for(self, fact: type) -> Task | None:
-        """The probe that still has to run for a fact, if any."""
-        if fact not in self._results:
-            probe = self._catalog.probes.get(fact)
-            if probe is None:
-                self._results[fact] = Unavailable(f"no probe gives {getattr(fact, '__name__', fact)}")
-            elif self._elsewhere and not probe.portable:
-                self._results[fact] = self._elsewhere
-            else:
-                return probe
-        return None
+        """Return the probe that still has to run for a fact. Where none can, the fact becomes unavailable."""
+        if fact in self._results:
+            return None
+        probe = self._catalog.probe_of(fact)
+        if probe is None:
+            self._results[fact] = Unavailable(f"no probe gives {getattr(fact, '__name__', fact)}")
+            return None
+        if self._elsewhere and not probe.portable:
+            self._results[fact] = self._elsewhere
+            return None
+        return probe
+
+    def _with_their_probes(self, wanted: list[Task]) -> list[Task]:
+        """List the tasks, and after them every probe that has to run for them."""
+        tasks: dict[Task, None] = {}  # an ordered set
+        pending = list(wanted)
+        while pending:
+            task = pending.pop(0)
+            if task not in tasks:
+                tasks[task] = None
+                pending += self._probes_for(need.fact for need in task.needs)
+        return list(tasks)
+
+    def _is_ready(self, task: Task) -> bool:
+        return all(need.fact in self._results for need in task.needs)
 
     def _run(self, wanted: list[Task]) -> None:
-        needed: dict[Task, None] = {}
-        while wanted:
-            if (task := wanted.pop(0)) not in needed:
-                needed[task] = None
-                wanted += filter(None, (self._probe_for(need.fact) for need in task.needs))
+        """Start each task as soon as its facts are there, until all have a result."""
+        needed = self._with_their_probes(wanted)
         waiting = [task for task in needed if task not in self._running]
         while waiting or not self._running.isdisjoint(needed):
-            ready = [task for task in waiting if all(need.fact in self._results for need in task.needs)]
+            ready = [task for task in waiting if self._is_ready(task)]
             for task in ready:
                 waiting.remove(task)
                 self._start(task)
             if not self._running:
                 for task in waiting:
-                    self._settle(task, Unavailable(f"{_name(task)} waits on facts that need each other"))
+                    self._record(task, Unavailable(f"{_name(task)} waits on facts that need each other"))
                 return
             self._collect()
 
@@ -130,15 +159,18 @@ class Engine:
             task, result = self._done.get(timeout=max(until - now, 0))
         except queue.Empty:
             for task in self._running:
-                self._settle(task, Unavailable(f"{_name(task)} did not finish in time", "raise --timeout"))
+                self._record(task, Unavailable(f"{_name(task)} did not finish in time", "raise --timeout"))
             self._running.clear()
             return
         if task in self._running:
             self._running.remove(task)
-            self._settle(task, result)
+            self._record(task, result)
 
-    def _settle(self, task: Task, result: object) -> None:
-        self._results[task.fact if isinstance(task, Probe) else task] = result
+    def _record(self, task: Task, result: object) -> None:
+        if isinstance(task, Probe):
+            self._results[task.fact] = result
+        else:
+            self._results[task] = result
 
     def _start(self, task: Task) -> None:
         self._running.add(task)
@@ -150,18 +182,27 @@ class Engine:
             self._done.put((task, Unavailable(f"{_name(task)} could not run: {error}")))
 
     def _arguments(self, task: Task) -> dict[str, object]:
+        """Collect a task's facts. Raises the reason for one that it can't do without, a `NotApplicable` first."""
         arguments: dict[str, object] = {}
         missing = []
         for need in task.needs:
-            arguments[need.name] = result = self._results[need.fact]
-            if isinstance(result, Unavailable):
-                probe = self._catalog.probes.get(need.fact)
-                excused = isinstance(result, NotApplicable) or not (probe and probe.essential)
+            result = self._results[need.fact]
+            if not isinstance(result, Unavailable):
+                arguments[need.name] = result
+            elif need.optional and self._may_be_missed(need.fact, result):
                 arguments[need.name] = None
-                missing += [] if need.optional and excused else [result]
+            elif isinstance(result, NotApplicable):
+                raise result
+            else:
+                missing.append(result)
         if missing:
-            raise next((reason for reason in missing if isinstance(reason, NotApplicable)), missing[0])
+            raise missing[0]
         return arguments
+
+    def _may_be_missed(self, fact: type, reason: Unavailable) -> bool:
+        probe = self._catalog.probes.get(fact)
+        is_essential = probe is not None and probe.essential
+        return isinstance(reason, NotApplicable) or not is_essential
 
     def _work(self, task: Task, arguments: dict[str, object]) -> None:
         try:
@@ -169,11 +210,11 @@ class Engine:
         except Unavailable as reason:
             result = reason
         except BaseException as error:
-            result = Unavailable(_mishap(task, error))
+            result = Unavailable(_crash_message(task, error))
         self._done.put((task, result))
 
 
-def _mishap(task: Task, error: BaseException) -> str:
+def _crash_message(task: Task, error: BaseException) -> str:
     if isinstance(error, FileNotFoundError | PermissionError) and str(error.filename).startswith(("/proc", "/sys")):
         return f"{error.filename} can't be read: {error.strerror}"  # as in a sandbox
     place = traceback.extract_tb(error.__traceback__)[-1]
@@ -181,10 +222,15 @@ def _mishap(task: Task, error: BaseException) -> str:
 
 
 def _without_needless_skips(findings: list[Finding]) -> list[Finding]:
-    """An id may have several checks, and is skipped only if they all are."""
+    """Keep one skip of an id, and only if all its checks are skipped. A skip with a reason comes first."""
     judged = [finding for finding in findings if finding.status is not Status.SKIP]
-    return judged or [min(findings, key=lambda finding: finding.summary == NOTHING)]
+    if judged:
+        return judged
+    with_reason = [finding for finding in findings if finding.summary != NOTHING]
+    return with_reason[:1] or findings[:1]
 
 
 def _name(task: Task) -> str:
-    return f"reading {task.fact.__name__}" if isinstance(task, Probe) else "the check"
+    if isinstance(task, Probe):
+        return f"reading {task.fact.__name__}"
+    return "the check"

@@ -6,10 +6,13 @@ rehearsal showed later, whether this machine is where the job will run, and what
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from preflight.core.findings import Finding, Status
-from preflight.facts.rehearsal import Rehearsal
 from preflight.facts.request import Options
+
+if TYPE_CHECKING:
+    from preflight.facts.rehearsal import Rehearsal
 
 SHARES_OUR_FILES = ("srun", "sbatch", "salloc", "qsub", "bsub", "sudo")
 ABOUT_FILES = ("launch", "deepspeed-config")
@@ -20,7 +23,7 @@ class Circumstances:
     """All that the rules know, beside the finding."""
 
     options: Options = field(default_factory=Options)
-    rehearsal: Rehearsal | None = None
+    rehearsal: "Rehearsal | None" = None
     elsewhere: str | None = None  # the command behind which the job runs, such as ssh
     job_doubt: str = ""  # why the job's ranks may not run here as we read them
     from_snapshot: bool = False

@@ -1,4 +1,4 @@
-"""Where our words go."""
+"""Writes our messages and reports to the terminal or to --output."""
 
 import contextlib
 import os
@@ -13,38 +13,55 @@ from preflight.settings import Misuse
 STANDARD_OUTPUT = ("/dev/stdout", "/dev/fd/1", "/proc/self/fd/1")  # in the worker, these lead elsewhere
 
 
-def _write(descriptor: int, text: str) -> None:
-    write(descriptor, text.encode(errors="backslashreplace"))
-
-
 def complain(message: str) -> None:
-    """One message of our own, on standard error."""
-    _write(2, "\n".join(wrap(redact(message, secrets_in(os.environ, sys.argv)), "preflight: ", "  ")) + "\n")
+    """Write one message of our own to standard error."""
+    message = redact(message, secrets_in(os.environ, sys.argv))
+    lines = wrap(message, "preflight: ", "  ")
+    write(2, _encode("\n".join(lines) + "\n"))
 
 
 def emit(text: str, output: str | None = None, *, error: bool = False, colour: bool = False) -> None:
+    """Write to the file `output`, or else to standard output or error."""
     if output in STANDARD_OUTPUT:
-        return _write(1, text)
-    if output and output != "-":
+        write(1, _encode(text))
+    elif output and output != "-":
         try:
-            _replace(output, text)
-        except OSError as trouble:
-            raise Misuse(f"--output: {output} can't be written: {trouble.strerror}") from None
-        return None
-    descriptor = 2 if error else 1
-    colour = colour and descriptor in TERMINALS and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    return _write(descriptor, coloured(text) if colour else text)
+            _write_file(output, _encode(text))
+        except OSError as problem:
+            raise Misuse(f"--output: {output} can't be written: {problem.strerror}") from None
+    else:
+        descriptor = 2 if error else 1
+        if colour and _shows_colour(descriptor):
+            text = coloured(text)
+        write(descriptor, _encode(text))
 
 
-def _replace(name: str, text: str) -> None:
-    """Readers see the old file or the new one. A device, or the mounted /dev/termination-log, is written in place."""
-    data, path = text.encode(errors="backslashreplace"), os.path.realpath(name)
-    if (name.startswith(("/dev/", "/proc/")) and not name.startswith("/dev/shm/")) or (
-        os.path.exists(path) and not os.path.isfile(path)
-    ):
-        with open(name, "ab" if name.startswith(("/dev/std", "/dev/fd", "/proc/")) else "wb") as file:
+def _encode(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
+
+
+def _shows_colour(descriptor: int) -> bool:
+    return descriptor in TERMINALS and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def _write_file(name: str, data: bytes) -> None:
+    """Replace a regular file. A stream, a device or the mounted /dev/termination-log is written in place."""
+    path = os.path.realpath(name)
+    is_stream = name.startswith(("/dev/std", "/dev/fd", "/proc/"))
+    is_device = name.startswith("/dev/") and not name.startswith("/dev/shm/")
+    is_irregular = os.path.exists(path) and not os.path.isfile(path)
+    if is_stream:
+        with open(name, "ab") as file:
             file.write(data)
-        return
+    elif is_device or is_irregular:
+        with open(name, "wb") as file:
+            file.write(data)
+    else:
+        _replace(path, data)
+
+
+def _replace(path: str, data: bytes) -> None:
+    """Write so that readers see the old file or the new one."""
     temporary = f"{path}.{os.urandom(4).hex()}.tmp"
     try:
         with open(temporary, "xb") as file:

@@ -1,10 +1,9 @@
 """Exit codes."""
 
 from enum import IntEnum
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from preflight.report import Report
+from preflight.core.findings import Status
+from preflight.report import Report
 
 
 class Exit(IntEnum):
@@ -20,10 +19,17 @@ class Exit(IntEnum):
     INTERRUPTED = 130
 
 
-def exit_code(report: "Report", format: str) -> Exit:
+NAGIOS_CODES = {
+    Status.FAIL: Exit.NAGIOS_CRITICAL,
+    Status.WARN: Exit.NAGIOS_WARNING,
+    Status.UNKNOWN: Exit.NAGIOS_UNKNOWN,
+}
+
+
+def exit_code(report: Report, format: str) -> Exit:
+    """Return the exit code of a report in this format."""
     if format != "nagios":
         return Exit.OK if report.ready else Exit.NOT_READY
     if report.options.fault:
         return Exit.OK if report.ready else Exit.NAGIOS_CRITICAL
-    codes = {"fail": Exit.NAGIOS_CRITICAL, "warn": Exit.NAGIOS_WARNING, "unknown": Exit.NAGIOS_UNKNOWN}
-    return codes.get(report.verdict.value, Exit.OK)
+    return NAGIOS_CODES.get(report.verdict, Exit.OK)

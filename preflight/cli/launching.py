@@ -4,7 +4,7 @@ import errno
 import os
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from preflight.cli.console import complain
@@ -16,41 +16,53 @@ from preflight.system.inheritance import callers_dispositions
 
 
 def inherited_environment() -> dict[str, str]:
-    """As our caller gave it: in the C locale Python adds LC_CTYPE, and a plugin may have changed more."""
+    """Return the variables as our caller gave them: in the C locale Python adds LC_CTYPE, and plugins may add more."""
     try:
         with open("/proc/self/environ", "rb") as file:
             entries = os.fsdecode(file.read()).split("\0")
     except OSError:
         return dict(os.environ)
-    return dict(entry.split("=", 1) for entry in entries if "=" in entry[1:] and entry[0] != "=")
+    variables = {}
+    for entry in entries:
+        name, equals, value = entry.partition("=")
+        if name and equals:
+            variables[name] = value
+    return variables
 
 
-def program_and_environment(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    assigned, rest = split_assignments(words)
+def program_and_environment(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Split leading NAME=value words off a command, and add them to the inherited variables."""
+    assigned, rest = split_assignments(argv)
     return rest, inherited_environment() | assigned
 
 
 def disabled() -> bool:
+    """Tell whether PREFLIGHT_DISABLE asks for a launch without a check."""
     return os.environ.get("PREFLIGHT_DISABLE", "").lower() not in ("", "0", "false", "no", "off")
 
 
-def refuse_unless_runnable(words: Sequence[str], env: Mapping[str, str]) -> None:
-    """Exit as env(1) would."""
-    name = words[0]
-    paths = [name] if "/" in name else [os.path.join(folder, name) for folder in os.get_exec_path(dict(env))]
+def refuse_unless_runnable(argv: Sequence[str], env: Mapping[str, str]) -> None:
+    """Exit as env(1) would if the program is missing or not executable."""
+    name = argv[0]
+    if "/" in name:
+        paths = [name]
+    else:
+        paths = [os.path.join(folder, name) for folder in os.get_exec_path(dict(env))]
     if any(os.access(path, os.X_OK, effective_ids=True) and not os.path.isdir(path) for path in paths):
         return
     if name and any(map(os.path.exists, paths)):
         complain(f"{name}: permission denied. Name its interpreter first, or make it executable.")
         sys.exit(Exit.CANNOT_RUN)
-    complain(
-        f"{name}: command not found." + (" Give the command as separate words, without quotes." if " " in name else "")
-    )
+    message = f"{name}: command not found."
+    if " " in name:
+        message += " Give the command as separate words, without quotes."
+    complain(message)
     sys.exit(Exit.NOT_FOUND)
 
 
-def become(words: Sequence[str], env: Mapping[str, str]) -> NoReturn:
-    hand_back("become", list(words), dict(env))
+def become(argv: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    """Replace our first process with the job."""
+    hand_back("become", list(argv), dict(env))
     end_children()
     flush()
     if callable(signal.getsignal(signal.SIGINT)):  # a Ctrl-C that Python only noted would be lost in the exec
@@ -58,27 +70,39 @@ def become(words: Sequence[str], env: Mapping[str, str]) -> NoReturn:
     for number, disposition in callers_dispositions().items():
         signal.signal(number, disposition)
     try:
-        try:
-            os.execvpe(words[0], list(words), env)
-        except OSError as error:
-            if error.errno != errno.ENOEXEC:  # a script with no #! line, which shells give to sh
-                raise
-            os.execve("/bin/sh", ["sh", "-c", '"$0" "$@"', *words], env)
+        _exec(argv, env)
     except OSError as error:
-        complain(f"{words[0]}: {error.strerror}")
-        sys.exit(Exit.NOT_FOUND if isinstance(error, FileNotFoundError) else Exit.CANNOT_RUN)
+        complain(f"{argv[0]}: {error.strerror}")
+        if isinstance(error, FileNotFoundError):
+            sys.exit(Exit.NOT_FOUND)
+        sys.exit(Exit.CANNOT_RUN)
 
 
-def watch(words: Sequence[str], env: Mapping[str, str], predicted: tuple[Any, ...]) -> NoReturn:
-    hand_back("watch", list(words), dict(env), tuple(predicted))
+def _exec(argv: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    try:
+        os.execvpe(argv[0], list(argv), env)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    os.execve("/bin/sh", ["sh", "-c", '"$0" "$@"', *argv], env)  # a script with no #! line, which shells give to sh
+
+
+def watch(argv: Sequence[str], env: Mapping[str, str], predicted: tuple[Any, ...]) -> NoReturn:
+    """Start the job from our first process, and stay beside it."""
+    hand_back("watch", list(argv), dict(env), tuple(predicted))
     from preflight.run.watch import watch
     from preflight.run.watch.prediction import Predicted
 
-    sys.exit(watch(words, env, Predicted(*predicted)))
+    sys.exit(watch(argv, env, Predicted(*predicted)))
 
 
-def intercept(words: Sequence[str], env: Mapping[str, str], flags: list[str]) -> NoReturn:
-    hand_back("intercept", list(words), dict(env), flags)
+def intercept(argv: Sequence[str], env: Mapping[str, str], flags: list[str]) -> NoReturn:
+    """Run a shell script from our first process, and check each launcher that it calls."""
+    hand_back("intercept", list(argv), dict(env), flags)
     from preflight.run.intercept import intercept
 
-    sys.exit(intercept(words, env, flags))
+    sys.exit(intercept(argv, env, flags))
+
+
+# By the name under which the worker hands each back.
+WAYS_TO_LAUNCH: dict[str, Callable[..., NoReturn]] = {"become": become, "watch": watch, "intercept": intercept}

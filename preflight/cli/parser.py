@@ -9,12 +9,13 @@ import typer
 from preflight.cli.exits import Exit
 from preflight.cli.options import Subcommand
 from preflight.settings import Misuse
-from preflight.settings.table import Setting, names, switch
+from preflight.settings.table import Setting
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
 
 def run(app: typer.Typer, arguments: Sequence[str], name: str) -> int:
+    """Let typer read the arguments and call the command. Returns the exit code."""
     try:
         code = typer.main.get_command(app).main(list(arguments), prog_name=name, standalone_mode=False)
     except typer.Abort:
@@ -29,16 +30,17 @@ def run(app: typer.Typer, arguments: Sequence[str], name: str) -> int:
 
 
 def build(command: Subcommand) -> typer.Typer:
-    def entry(words: list[str] | None = None, **own: Any) -> int:
-        given = {setting.name: own.pop(setting.name) for setting in command.settings}
-        return command.call({name: v for name, v in given.items() if v not in (None, [], ())}, words or (), **own)
+    """Make a typer app of one command. Typer reads options from a signature, so one is put together for it."""
 
-    own = list(inspect.signature(command.function).parameters.values())[1:]
-    parameters = [*(parameter.replace(kind=_KEYWORD) for parameter in own), *map(_parameter, command.settings)]
-    if command.takes_words:
-        words = typer.Argument(metavar="-- COMMAND", help="The launch command, as you type it.", show_default=False)
-        annotation = Annotated[list[str] | None, words]
-        parameters.append(inspect.Parameter("words", _KEYWORD, default=None, annotation=annotation))
+    def entry(argv: list[str] | None = None, **own: Any) -> int:
+        flags = {}
+        for setting in command.settings:
+            value = own.pop(setting.name)
+            if value not in (None, [], ()):
+                flags[setting.name] = value
+        return command.call(flags, argv or (), **own)
+
+    parameters = _parameters(command)
     entry.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     entry.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     entry.__doc__ = command.function.__doc__
@@ -48,18 +50,38 @@ def build(command: Subcommand) -> typer.Typer:
     return app
 
 
-def _parameter(setting: Setting) -> inspect.Parameter:
-    kind: Any = list[str] | None if setting.read is names else str | None
-    spellings, details = [setting.flag], dict[str, Any](metavar=setting.metavar)
-    if setting.read is switch:
-        kind, details = bool | None, {}
-        spellings = [f"{setting.flag}/--no-{setting.flag[2:]}", *(["-v"] if setting.name == "verbose" else [])]
-    elif isinstance(choices := setting.read, tuple):
-        details = {"metavar": "|".join(choices), "autocompletion": lambda: list(choices)}
+def _parameters(command: Subcommand) -> list[inspect.Parameter]:
+    """List the command's own options, then the shared ones, then the launch command."""
+    _call, *own = inspect.signature(command.function).parameters.values()
+    parameters = [parameter.replace(kind=_KEYWORD) for parameter in own]
+    for setting in command.settings:
+        parameters.append(inspect.Parameter(setting.name, _KEYWORD, default=None, annotation=_annotation(setting)))
+    if command.takes_words:
+        argument = typer.Argument(metavar="-- COMMAND", help="The launch command, as you type it.", show_default=False)
+        annotation = Annotated[list[str] | None, argument]
+        parameters.append(inspect.Parameter("argv", _KEYWORD, default=None, annotation=annotation))
+    return parameters
+
+
+def _annotation(setting: Setting) -> Any:
+    details: dict[str, Any] = {"help": setting.help, "show_default": False}
+    if setting.is_switch:
+        spellings = [f"{setting.flag}/{setting.spell(False)}"]
+        if setting.name == "verbose":
+            spellings.append("-v")
+        return Annotated[bool | None, typer.Option(*spellings, **details)]
+
+    details["metavar"] = setting.metavar
+    choices = setting.read
+    if isinstance(choices, tuple):
+        details["metavar"] = "|".join(choices)
+        details["autocompletion"] = lambda: list(choices)
     elif setting.metavar == "IDS":
         details["autocompletion"] = _check_ids
-    option = typer.Option(*spellings, help=setting.help, show_default=False, **details)
-    return inspect.Parameter(setting.name, _KEYWORD, default=None, annotation=Annotated[kind, option])
+    option = typer.Option(setting.flag, **details)
+    if setting.is_list:
+        return Annotated[list[str] | None, option]
+    return Annotated[str | None, option]
 
 
 def _check_ids() -> list[str]:

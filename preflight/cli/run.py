@@ -31,26 +31,26 @@ def app(call: Call) -> int:
       preflight run --watch -- accelerate launch train.py
       preflight run --intercept -- bash finetune.sh
     """
-    words, env = program_and_environment(call.words)
-    if not words:
+    argv, env = program_and_environment(call.words)
+    if not argv:
         raise Misuse("run needs a command, as in: preflight run -- torchrun train.py")
-    refuse_unless_runnable(words, env)
+    refuse_unless_runnable(argv, env)
     if disabled():
-        become(words, env)
+        become(argv, env)
     if call.values.get("intercept") and not _is_launcher(call):
-        intercept(words, env, call.flags("intercept"))
+        intercept(argv, env, call.flags("intercept"))
     inspection, report = _inspect(call)
-    note(words=inspection.command.words)
+    note(argv=inspection.command.words)
     code = call.decide(Exit.STOPPED if report.blockers else Exit.OK)
     _show(call, report)
     if code:
         return code
-    words, env = program_and_environment(inspection.command.words)
+    argv, env = program_and_environment(inspection.command.words)
     if call.values.get("watch"):
         from preflight.run.watch.prediction import predict
 
-        watch(words, env, predict(inspection))
-    return become(words, env)
+        watch(argv, env, predict(inspection))
+    return become(argv, env)
 
 
 def _is_launcher(call: Call) -> bool:
@@ -62,23 +62,22 @@ def _inspect(call: Call) -> tuple[Inspection, Report]:
     if call.values.get("fix"):
         from preflight.run.fixes import fixed
 
-        words, changes = fixed(call.words, call.options)
+        argv, changes = fixed(call.words, call.options)
         for change in changes:
             complain(f"--fix: {change}")
-        call = replace(call, words=words)
+        call = replace(call, words=argv)
     return inspect_patiently(call.prepare, call.values.get("wait"))
 
 
 def _show(call: Call, report: Report) -> None:
-    table = report.render("table", call.verbose)
-    if report.blockers:
+    """Show the table on standard error, unless another format goes there. Write --output if we can."""
+    to_file = bool(call.values.get("output"))
+    if call.format == "table" or to_file:
         ids = ",".join(dict.fromkeys(finding.check for finding in report.blockers))
-        *body, verdict = table.rsplit("\n\n", 1)
-        table = "\n\n".join([*body, f"To launch anyway: preflight run --skip {ids} -- ...\n{verdict}"])
-    if call.format == "table" or call.values.get("output"):
-        emit(table, error=True, colour=True)
-    try:
-        if call.format != "table" or call.values.get("output"):
+        with_bypass = replace(report, bypass=f"preflight run --skip {ids} -- ...")
+        emit(with_bypass.render("table", call.verbose), error=True, colour=True)
+    if call.format != "table" or to_file:
+        try:
             call.emit(report.render(call.format, call.verbose), error=True)
-    except Misuse as trouble:  # a full disk or a missing folder
-        complain(str(trouble))
+        except Misuse as problem:  # a full disk or a missing folder
+            complain(str(problem))

@@ -73,18 +73,31 @@ def _fix_fields(fix: Fix) -> dict[str, Any]:
 
 
 def flaw_of(finding: object) -> str | None:
-    """What makes a plugin's finding unfit for a report, if anything."""
+    """Say what makes a plugin's finding unfit for a report, if anything."""
     if not isinstance(finding, Finding):
         return "something that is not a Finding"
+    if name := _malformed_field(finding):
+        return f"a finding with a malformed {name} field"
+    return None
+
+
+def _malformed_field(finding: Finding) -> str | None:
     kinds: dict[str, Any] = {"status": Status, "summary": str, "cause": str, "fix": str, "notes": tuple | list}
-    wrong = [name for name, kind in kinds.items() if not isinstance(getattr(finding, name), kind)]
-    wrong += ["fault"] * (finding.fault not in (None, *get_args(Fault)))
-    wrong += ["notes"] * (not wrong and not all(isinstance(note, str) for note in finding.notes))
+    for name, kind in kinds.items():
+        if not isinstance(getattr(finding, name), kind):
+            return name
+    if finding.fault not in (None, *get_args(Fault)):
+        return "fault"
+    if not all(isinstance(note, str) for note in finding.notes):
+        return "notes"
+    if not isinstance(finding.trial, Trial | None):
+        return "trial"
     try:
-        json.dumps([{**finding.data}, [*finding.data.get("hosts", ())]], default=str)
+        json.dumps({**finding.data}, default=str)
+        list(finding.data.get("hosts", ()))
     except (TypeError, ValueError, RecursionError):
-        wrong.append("data")
-    return f"a finding with a malformed {wrong[0]} field" if wrong else None
+        return "data"
+    return None
 
 
 def passed(summary: str, **details: Any) -> Finding:
@@ -92,22 +105,24 @@ def passed(summary: str, **details: Any) -> Finding:
 
 
 def warned(summary: str, *, fix: Fix, fault: Fault = "job", **details: Any) -> Finding:
-    """A named, plausible risk."""
+    """Report a named, plausible risk."""
     return Finding(status=Status.WARN, summary=summary, fault=fault, **_fix_fields(fix), **details)
 
 
 def failed(summary: str, *, fix: Fix, fault: Fault = "job", **details: Any) -> Finding:
-    """The job cannot work, on the most favourable reading."""
+    """Report that the job cannot work, on the most favourable reading."""
     return Finding(status=Status.FAIL, summary=summary, fault=fault, **_fix_fields(fix), **details)
 
 
 def flagged(summary: str, *, certain: bool, fix: Fix, **details: Any) -> Finding:
-    """A failure if `certain`, else a warning."""
-    return (failed if certain else warned)(summary, fix=fix, **details)
+    """Report a failure if `certain`, else a warning."""
+    if certain:
+        return failed(summary, fix=fix, **details)
+    return warned(summary, fix=fix, **details)
 
 
 def unknown(summary: str, *, fix: Fix = "", **details: Any) -> Finding:
-    """Not seen. `fix` names the flag that would settle it, as in "pass --model"."""
+    """Report that something was not seen. `fix` names the flag that would settle it, as in "pass --model"."""
     return Finding(status=Status.UNKNOWN, summary=summary, **_fix_fields(fix), **details)
 
 

@@ -4,8 +4,7 @@ import itertools
 import types
 import typing
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 from preflight.core.findings import Finding
 
@@ -27,8 +26,7 @@ class NotApplicable(Unavailable):
     """The fact has no meaning here, so the checks that need it are skipped."""
 
 
-@dataclass(frozen=True)
-class Need:
+class Need(NamedTuple):
     """One parameter of a probe or a check."""
 
     name: str
@@ -37,15 +35,23 @@ class Need:
 
 
 def needs_of(function: Callable[..., Any]) -> tuple[Need, ...]:
+    """Read which facts a function needs from the types of its parameters."""
     hints = typing.get_type_hints(function)
+    code = function.__code__
     needs = []
-    for name in function.__code__.co_varnames[: function.__code__.co_argcount + function.__code__.co_kwonlyargcount]:
+    for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
         if name not in hints:
             raise TypeError(f"parameter {name} of {function.__name__} needs a fact as its type")
-        union = typing.get_origin(hints[name]) in (types.UnionType, typing.Union)
-        members = typing.get_args(hints[name]) if union else (hints[name],)
-        needs.append(Need(name, next(fact for fact in members if fact is not type(None)), type(None) in members))
+        needs.append(_need(name, hints[name]))
     return tuple(needs)
+
+
+def _need(name: str, hint: Any) -> Need:
+    if typing.get_origin(hint) not in (types.UnionType, typing.Union):
+        return Need(name, hint, optional=False)
+    members = typing.get_args(hint)
+    facts = [member for member in members if member is not types.NoneType]
+    return Need(name, facts[0], optional=types.NoneType in members)
 
 
 class Probe(Generic[P, Fact]):

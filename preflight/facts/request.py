@@ -8,7 +8,11 @@ from typing import Any, Literal
 
 from preflight.core.findings import Finding, Status
 
+TIMEOUT = 10.0  # the default --timeout
+LIVE_TIMEOUT = 60.0  # the same under --live
 USUAL_SECONDS = 9.0  # what the probes have under the default --timeout
+# These checks run after the others, and only on request. With each: the option that asks for it.
+LATE_CHECKS = {"peers": "peers", "collective": "live"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,12 +35,19 @@ class Options:
     job: Mapping[str, Any] = field(default_factory=dict)  # overrides, by field name of `Job` or `Training`
     job_defaults: Mapping[str, Any] = field(default_factory=dict)  # the same, used only where nothing was read
 
+    @property
+    def late_checks(self) -> list[str]:
+        """The ids of the late checks that are to run."""
+        return [id for id, option in LATE_CHECKS.items() if getattr(self, option) and self.wants(id)]
+
     def wants(self, id: str) -> bool:
-        """Whether this check is to run."""
-        return id not in self.skip and (id in self.only or not self.only)
+        """Tell whether --only and --skip leave this check in."""
+        if id in self.skip:
+            return False
+        return not self.only or id in self.only
 
     def stops(self, finding: Finding) -> bool:
-        """Whether this finding gives a non-zero exit."""
+        """Tell whether this finding, once it is settled, gives a non-zero exit."""
         if finding.check in self.warn_only:
             return False
         if self.fault:
@@ -61,7 +72,7 @@ class Deadline:
         return max(self.at - time.monotonic(), 0.0)
 
     def allowance(self, usual: float, share: float = 0.5) -> float:
-        """How long a probe may wait for one thing: `usual` seconds by default, and more as --timeout is raised.
+        """Return how long a probe may wait for one thing: `usual` seconds, and more as --timeout is raised.
 
         It is never more than `share` of the time that is left, so that the rest is still judged.
         """
@@ -78,11 +89,13 @@ class Environ:
     home: Path = Path("/")
 
     def path(self, name: str) -> Path:
-        """A path as the job would open it."""
+        """Resolve a path as the job would open it."""
         return self.cwd / name
 
     def expand_user(self, text: str) -> str:
-        return f"{self.home}{text[1:]}" if text == "~" or text.startswith("~/") else text
+        if text == "~" or text.startswith("~/"):
+            return f"{self.home}{text[1:]}"
+        return text
 
     @property
     def cache_home(self) -> Path:
@@ -90,5 +103,6 @@ class Environ:
 
     @property
     def hugging_face_home(self) -> str:
-        """Before it is expanded, which each library does in its own way."""
-        return self.variables.get("HF_HOME", self.variables.get("XDG_CACHE_HOME", "~/.cache") + "/huggingface")
+        """Hugging Face's folder before it is expanded, which each library does in its own way."""
+        cache = self.variables.get("XDG_CACHE_HOME", "~/.cache")
+        return self.variables.get("HF_HOME", f"{cache}/huggingface")

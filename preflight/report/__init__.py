@@ -22,6 +22,7 @@ class Report:
     sources: Mapping[str, str] = field(default_factory=dict)  # where each value of `job` came from
     untried: str = ""  # a sentence on how deep the inspection went
     job_hidden: bool = False  # the command shows next to nothing of its job
+    bypass: str = ""  # the command that launches the job in spite of its blockers
     seconds: float = 0.0
     options: Options = field(default_factory=Options, repr=False)
 

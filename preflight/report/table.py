@@ -101,7 +101,11 @@ def _joined(fixes: list[str]) -> str:
 
 def _verdict(report: Report) -> list[str]:
     """The closing lines: what was not tried, and then the verdict, which keeps to one line."""
-    lines = [] if report.blockers else _untried(report)
+    lines = []
+    if not report.blockers:
+        lines = _untried(report)
+    elif report.bypass:
+        lines = [f"To launch anyway: {report.bypass}"]
     verdict = f"{_outcome(report)}: {_counts(report)}"
     seconds = f"({report.seconds:.1f} s)"
     fixes = [finding.fix for finding in _having(report, Status.UNKNOWN) if finding.fix and _short(finding.fix)]

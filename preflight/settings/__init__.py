@@ -8,19 +8,26 @@ from preflight.core.text import closest
 from preflight.facts.request import Options
 from preflight.settings.table import JOB, SETTINGS
 
-PREFIX = "PREFLIGHT_"
-
 
 class Misuse(ValueError):
     """Our own options or settings are wrong."""
 
 
+def variable_of(name: str) -> str:
+    """Name the environment variable of a setting."""
+    return f"PREFLIGHT_{name.upper()}"
+
+
 def no_such(kind: str, name: str, known: Iterable[str]) -> str:
-    close = closest(name, known)
-    return f"there is no {kind} {name!r}." + (f" Did you mean {close}?" if close else "")
+    """Say that a name is unknown, and which one may be meant."""
+    message = f"there is no {kind} {name!r}."
+    if close := closest(name, known):
+        message += f" Did you mean {close}?"
+    return message
 
 
 def parse(name: str, value: object, where: str) -> Any:
+    """Parse one setting's value. `where` is the flag, variable or key to blame."""
     try:
         return SETTINGS[name].parse(value)
     except ValueError as wanted:
@@ -28,24 +35,35 @@ def parse(name: str, value: object, where: str) -> Any:
 
 
 def parse_all(values: Mapping[str, object], origin: str) -> dict[str, Any]:
-    """Keys may have hyphens or underscores."""
+    """Parse settings whose keys may have hyphens or underscores."""
     parsed = {}
     for key, value in values.items():
-        if (name := key.replace("-", "_")) not in SETTINGS:
-            known = (each if "_" in key else each.replace("_", "-") for each in SETTINGS)
-            raise Misuse(f"{origin}: {no_such('setting', key, known)}")
+        name = key.replace("-", "_")
+        if name not in SETTINGS:
+            raise Misuse(f"{origin}: {no_such('setting', key, _keys_spelt_like(key))}")
         if value is not None:
             parsed[name] = parse(name, value, f"{origin}: {key}")
     return parsed
 
 
+def _keys_spelt_like(key: str) -> list[str]:
+    if "_" in key:
+        return list(SETTINGS)
+    return [setting.key for setting in SETTINGS.values()]
+
+
 def from_variables(env: Mapping[str, str]) -> dict[str, Any]:
-    """Other PREFLIGHT_* names are left alone: Kubernetes, for one, makes them for a service of that name."""
-    given = {name: PREFIX + name.upper() for name in SETTINGS if env.get(PREFIX + name.upper())}
-    return {name: parse(name, env[variable], variable) for name, variable in given.items()}
+    """Parse our variables. Other PREFLIGHT_* names are left alone: Kubernetes makes them for a service of that name."""
+    values = {}
+    for name in SETTINGS:
+        variable = variable_of(name)
+        if env.get(variable):
+            values[name] = parse(name, env[variable], variable)
+    return values
 
 
 def options_from(values: Mapping[str, Any], job_defaults: Mapping[str, Any] | None = None) -> Options:
+    """Make the fact that probes and checks see of parsed settings."""
     own = {field.name: values[field.name] for field in fields(Options) if field.name in values}
     job = {name: value for name, value in values.items() if SETTINGS[name].group == JOB}
     return Options(**own, job=job, job_defaults=job_defaults or {})

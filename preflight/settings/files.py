@@ -5,117 +5,118 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from preflight.core.plugins import Unavailable
-from preflight.settings import PREFIX, Misuse, parse_all
-from preflight.settings.table import SETTINGS, names
-from preflight.system.files import CONFIG_LIMIT, BadFile, read_if_possible, read_kernel, read_text, working_folder
+from preflight.settings import Misuse, parse_all, variable_of
+from preflight.settings.table import SETTINGS
+from preflight.system.files import BadFile, read_if_possible, read_text
 
 SYSTEM_FILE = Path("/etc/preflight.toml")
+SHARED_FILE = "pyproject.toml"  # other tools' settings are in it too
+# What is taken even from a file that is not TOML, so that a typo there drains no node.
+VITAL_LINE = r"""(?m)^[^\w#\n]*(fault|format)\s*=\s*["']?(\w+)"""
 
 
-def from_files(
-    cwd: Path, notify: Callable[[str], None], system: Path = SYSTEM_FILE, wanted: Container[str] = SETTINGS
-) -> Iterator[dict[str, Any]]:
-    """The system's settings, then those nearest to `cwd`. A risky one that is `wanted` gets a notice."""
-    if _is_usable(system, notify, is_system=True) and (table := _read(system)) is not None:
-        yield _parse(table, system)
-    for path in _project_files(cwd):
-        if _is_usable(path, notify) and (table := _read(path)) is not None:
-            yield _without_risks(_parse(table, path), path, notify, wanted)
-            break
+@dataclass
+class StoredSettings:
+    """What the settings files say."""
+
+    layers: list[dict[str, Any]] = field(default_factory=list)  # the system's values, then the nearest project's
+    never_stale: list[str] = field(default_factory=list)  # from every file, since a pattern can only spare a process
+    mistakes: list[str] = field(default_factory=list)  # in the files that count
+    notices: list[str] = field(default_factory=list)  # of files that are passed over
+    passed_over: dict[str, str] = field(default_factory=dict)  # a notice for each risky setting, by its name
+
+    @property
+    def values(self) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        for layer in self.layers:
+            merged |= layer
+        return merged
 
 
-def never_stale_patterns(cwd: Path, system: Path = SYSTEM_FILE) -> list[str]:
-    """The `never-stale` of every file from `cwd` upwards, whoever owns it: a pattern can only spare a process."""
-    patterns: list[str] = []
-    for path in filter(os.path.exists, [system, *_project_files(cwd)]):
-        with contextlib.suppress(ValueError):  # `from_files` reports the mistakes of the files that count
-            table = _read(path) or {}
-            for key in ("never-stale", "never_stale"):
-                patterns += names(table.get(key, ()))
-    return patterns
-
-
-def mentions(name: str, value: str) -> bool:
-    """Whether a settings file has this line, even a file that can't be read as a whole."""
-    for path in filter(os.path.isfile, [SYSTEM_FILE, *_project_files(working_folder())]):
-        if _why_distrusted(path, is_system=path == SYSTEM_FILE):
+def read_stored(cwd: Path, system: Path = SYSTEM_FILE) -> StoredSettings:
+    """Read the system's file and each from `cwd` upwards. A mistake is noted, and what stands beside it is kept."""
+    stored = StoredSettings()
+    project_found = False
+    for path in [system, *_project_files(cwd)]:
+        content = _read(path)
+        if content is None:
             continue
-        if re.search(rf"""(?m)^\s*{name}\s*=\s*["']?{value}\b""", read_kernel(path, CONFIG_LIMIT) or ""):
-            return True
-    return False
-
-
-def _parse(table: dict[str, Any], path: Path) -> dict[str, Any]:
-    job = table.pop("job") if isinstance(table.get("job"), dict) else {}
-    return parse_all(table | job, str(path))
-
-
-def _without_risks(
-    values: dict[str, Any], path: Path, notify: Callable[[str], None], wanted: Container[str]
-) -> dict[str, Any]:
-    """The values that a project's file may set."""
-    kept = {}
-    for name, value in values.items():
-        setting = SETTINGS[name]
-        risk = setting.risk(value, path.parent) if setting.risk else None
-        if not risk:
-            kept[name] = value
-        elif name in wanted:
-            notify(
-                f"{path}: {setting.flag[2:]} is passed over, since it {risk}. "
-                f"If you mean it, pass the flag or set {PREFIX}{name.upper()}."
-            )
-    return kept
-
-
-def _is_usable(path: Path, notify: Callable[[str], None], is_system: bool = False) -> bool:
-    """Whether the file is there and may be obeyed. Settings that may not be get a notice."""
-    if not os.path.exists(path):
-        return False
-    reason = _why_distrusted(path, is_system)
-    if reason and (path.name != "pyproject.toml" or "tool.preflight" in read_if_possible(path)):
-        notify(f"{path} is passed over: {reason}")
-    return not reason
-
-
-def _why_distrusted(path: Path, is_system: bool) -> str | None:
-    if os.geteuid() == 0:
-        return "we run as root, and others can write there" if _others_can_write(path) else None
-    trusted = {0, os.geteuid()}
-    if is_system:  # in a user namespace, root's files show another owner
-        trusted.add(path.parent.stat().st_uid)
-    if not {path.lstat().st_uid, path.stat().st_uid} <= trusted:
-        return "it belongs to neither you nor root"
-    return None
+        values, mistakes = content
+        stored.never_stale += values.get("never_stale", ())
+        if project_found:
+            continue
+        is_system = path is system
+        if reason := _why_distrusted(path, is_system):
+            stored.notices.append(f"{path} is passed over: {reason}")
+            continue
+        if not is_system:
+            project_found = True
+            stored.passed_over = _risky(values, path)
+        stored.layers.append({name: value for name, value in values.items() if name not in stored.passed_over})
+        stored.mistakes += mistakes
+    return stored
 
 
 def _project_files(cwd: Path) -> list[Path]:
-    return [folder / name for folder in (cwd, *cwd.parents) for name in ("preflight.toml", "pyproject.toml")]
+    paths = []
+    for folder in (cwd, *cwd.parents):
+        paths += [folder / "preflight.toml", folder / SHARED_FILE]
+    return paths
 
 
-def _others_can_write(path: Path) -> bool:
-    real = Path(os.path.realpath(path))
-    statuses = map(os.stat, (real, real.parent, path.parent))
-    return any(
-        s.st_uid != 0 or s.st_mode & stat.S_IWOTH or (s.st_mode & stat.S_IWGRP and s.st_gid != 0) for s in statuses
-    )
-
-
-def _read(path: Path) -> dict[str, Any] | None:
-    shared = path.name == "pyproject.toml"
-    try:
-        text = read_text(path).removeprefix("\ufeff")
-    except (BadFile, Unavailable) as error:
-        if shared:
-            return None
-        raise Misuse(f"{path} {error}" if isinstance(error, BadFile) else str(error)) from None
-    if shared and "tool.preflight" not in text:
+def _read(path: Path) -> tuple[dict[str, Any], list[str]] | None:
+    """Return a file's good values and its mistakes; None if it holds no settings of ours."""
+    if not os.path.exists(path):
         return None
+    mistakes = []
+    try:
+        table = _read_table(path)
+    except Misuse as mistake:
+        mistakes.append(str(mistake))
+        table = dict(re.findall(VITAL_LINE, read_if_possible(path)))
+    if table is None:
+        return None
+    if isinstance(table.get("job"), dict):
+        table.update(table.pop("job"))
+
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        try:
+            values |= parse_all({key: value}, str(path))
+        except Misuse as mistake:
+            mistakes.append(str(mistake))
+    return values, mistakes
+
+
+def _read_table(path: Path) -> dict[str, Any] | None:
+    if path.name != SHARED_FILE:
+        document = _parse_toml(_read_text(path), path)
+        table = _tool_table(document)
+        return document if table is None else table
+
+    text = ""
+    with contextlib.suppress(Misuse):  # we can't tell that it is meant for us
+        text = _read_text(path)
+    if "tool.preflight" not in text:
+        return None
+    return _tool_table(_parse_toml(text, path))
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return read_text(path, encoding="utf-8-sig")
+    except BadFile as error:
+        raise Misuse(f"{path} {error}") from None
+    except Unavailable as error:
+        raise Misuse(str(error)) from None
+
+
+def _parse_toml(text: str, path: Path) -> dict[str, Any]:
     if sys.version_info >= (3, 11):
         import tomllib
     else:
@@ -124,6 +125,51 @@ def _read(path: Path) -> dict[str, Any] | None:
         document: dict[str, Any] = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise Misuse(f"{path} is not valid TOML: {error}") from None
+    return document
+
+
+def _tool_table(document: dict[str, Any]) -> dict[str, Any] | None:
+    """Return [tool.preflight], if it is there."""
     tools = document.get("tool")
-    table = tools.get("preflight") if isinstance(tools, dict) else None
-    return table if isinstance(table, dict) else None if shared else document
+    if isinstance(tools, dict) and isinstance(tools.get("preflight"), dict):
+        return dict(tools["preflight"])
+    return None
+
+
+def _risky(values: dict[str, Any], path: Path) -> dict[str, str]:
+    """Return a notice for each value that a project's file may not set."""
+    notices = {}
+    for name, value in values.items():
+        setting = SETTINGS[name]
+        if setting.risk is None:
+            continue
+        if risk := setting.risk(value, path.parent):
+            notices[name] = (
+                f"{path}: {setting.key} is passed over, since it {risk}. "
+                f"If you mean it, pass the flag or set {variable_of(name)}."
+            )
+    return notices
+
+
+def _why_distrusted(path: Path, is_system: bool) -> str | None:
+    if os.geteuid() == 0:
+        if _others_can_write(path):
+            return "we run as root, and others can write there"
+        return None
+    trusted = {0, os.geteuid()}
+    if is_system:  # in a user namespace, root's files show another owner
+        trusted.add(path.parent.stat().st_uid)
+    owners = {path.lstat().st_uid, path.stat().st_uid}
+    if not owners <= trusted:
+        return "it belongs to neither you nor root"
+    return None
+
+
+def _others_can_write(path: Path) -> bool:
+    real = Path(os.path.realpath(path))
+    for place in (real, real.parent, path.parent):
+        status = os.stat(place)
+        another_group_writes = status.st_mode & stat.S_IWGRP and status.st_gid != 0
+        if status.st_uid != 0 or status.st_mode & stat.S_IWOTH or another_group_writes:
+            return True
+    return False

@@ -36,23 +36,26 @@ def when_off(risk: str) -> Risk:
 
 
 def replaces_a_file(name: str, project: Path) -> str | None:
-    """A project may have a report written inside itself, to a new file or over an earlier report."""
+    """Name the risk of an output file. A project may write a new one inside itself, or replace an earlier report."""
     if name in STREAMS:
         return None
     if "\0" in name:
         return "is no file's name"
     path = Path(os.path.realpath(name))
-    if name.startswith(("/dev/fd/", "/proc/")) or not path.is_relative_to(os.path.realpath(project)):
+    is_descriptor = name.startswith(("/dev/fd/", "/proc/"))
+    if is_descriptor or not path.is_relative_to(os.path.realpath(project)):
         return "leads out of the project's folder"
     if os.path.lexists(path):
-        return None if is_report(read_if_possible(path)) else "would replace a file that is not a report of ours"
+        if is_report(read_if_possible(path)):
+            return None
+        return "would replace a file that is not a report of ours"
     if path.suffix not in REPORT_SUFFIXES:
         return f"would make a file that ends in none of {', '.join(REPORT_SUFFIXES)}"
     return None
 
 
 def is_report(text: str) -> bool:
-    """Whether we wrote this text, in any format."""
+    """Tell whether we wrote this text, in any format."""
     try:
         record = json.loads(text)
     except (ValueError, RecursionError):

@@ -1,6 +1,5 @@
 """Every option, once: the same entry reads a flag, a PREFLIGHT_* variable, a settings file and `inspect()`."""
 
-import math
 import os
 import re
 from collections.abc import Callable
@@ -9,6 +8,13 @@ from typing import Any, NamedTuple
 from preflight.core.findings import Status
 from preflight.report import FORMATS
 from preflight.settings.risks import Risk, always, replaces_a_file, when_off, when_on
+
+YES = ("1", "true", "yes", "on")
+NO = ("0", "false", "no", "off")
+SECONDS_IN = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+LONGEST_DURATION = 30 * 86400
+
+# Each of these readers raises `ValueError` with what it wants instead.
 
 
 def text(value: object) -> str:
@@ -19,39 +25,46 @@ def text(value: object) -> str:
 
 def switch(value: object) -> bool:
     word = str(value).strip().lower()
-    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+    if word not in YES + NO:
         raise ValueError("true or false")
-    return word in ("1", "true", "yes", "on")
+    return word in YES
 
 
 def number(value: object, least: int = 1, most: int = 10**9) -> int:
-    if not re.fullmatch(r"[0-9]{1,10}", word := str(value).strip()) or not least <= int(word) <= most:
-        raise ValueError(f"a whole number from {least} to {most:,}")
-    return int(word)
+    word = str(value).strip()
+    if re.fullmatch(r"[0-9]{1,10}", word) and least <= int(word) <= most:
+        return int(word)
+    raise ValueError(f"a whole number from {least} to {most:,}")
 
 
 def duration(value: object) -> float:
-    found = re.fullmatch(r"([0-9]*\.?[0-9]+) *(s|sec|m|min|h|)", str(value).strip().lower())
-    seconds = float(found[1]) * {"m": 60, "h": 3600}.get(found[2][:1], 1) if found else math.inf
-    if not 0 < seconds <= 30 * 86400:
-        raise ValueError("a time such as 30, 90s, 10m or 2h")
-    return seconds
+    found = re.fullmatch(r"([0-9]*\.?[0-9]+) *([a-z]*)", str(value).strip().lower())
+    if found and found[2] in SECONDS_IN:
+        seconds = float(found[1]) * SECONDS_IN[found[2]]
+        if 0 < seconds <= LONGEST_DURATION:
+            return seconds
+    raise ValueError("a time such as 30, 90s, 10m or 2h")
 
 
 def names(value: object) -> tuple[str, ...]:
-    items = value.split(",") if isinstance(value, str) else value
-    if not isinstance(items, list | tuple | set) or not all(isinstance(item, str) for item in items):
+    if isinstance(value, str):
+        value = value.split(",")
+    if not isinstance(value, list | tuple | set) or not all(isinstance(item, str) for item in value):
         raise ValueError("a list of names")
-    return tuple(item.strip() for item in items if item.strip())
+    return tuple(item.strip() for item in value if item.strip())
 
 
 def version(value: object) -> str:
-    if not re.fullmatch(r"[0-9]+(\.[0-9]+)*", word := str(value).strip()) or isinstance(value, float):
+    word = str(value).strip()
+    has_lost_its_zeros = isinstance(value, float)  # 550.90 without quotes
+    if has_lost_its_zeros or not re.fullmatch(r"[0-9]+(\.[0-9]+)*", word):
         raise ValueError('a version such as "550.90"')
     return word
 
 
 class Setting(NamedTuple):
+    """One option of ours."""
+
     name: str
     group: str
     read: Callable[[Any], Any] | tuple[str, ...]  # a reader, or the choices
@@ -62,21 +75,55 @@ class Setting(NamedTuple):
     risk: Risk | None = None
 
     @property
+    def key(self) -> str:
+        return self.name.replace("_", "-")
+
+    @property
     def flag(self) -> str:
-        return f"--{self.name.replace('_', '-')}"
+        return f"--{self.key}"
+
+    @property
+    def is_switch(self) -> bool:
+        return self.read is switch
+
+    @property
+    def is_list(self) -> bool:
+        return self.read is names
 
     def parse(self, value: object) -> Any:
-        """Raises `ValueError` with what is wanted."""
+        """Read a value of any source. Raises `ValueError` with what is wanted."""
         if not isinstance(self.read, tuple):
             return self.read(value)
-        if (word := str(value).strip().lower()) not in self.read:
+        word = str(value).strip().lower()
+        if word not in self.read:
             raise ValueError(f"one of {', '.join(self.read)}")
-        return Status(word) if self.name == "fail_on" else word
+        if self.name == "fail_on":
+            return Status(word)
+        return word
+
+    def spell(self, value: Any) -> str:
+        """Write a parsed value as a flag."""
+        if value is True:
+            return self.flag
+        if value is False:
+            return f"--no-{self.key}"
+        if self.is_list:
+            value = ",".join(value)
+        return f"{self.flag}={value}"
 
 
-REPORT, VERDICT, CHECKS, READING, LIVE, WAIT, MACHINE, HARDWARE, RUN, JOB = (
-    "report", "verdict", "checks", "reading", "live", "wait", "machine", "hardware", "run", "job",
-)  # fmt: skip
+# The groups, of which each command takes some.
+REPORT = "report"
+VERDICT = "verdict"
+CHECKS = "checks"
+READING = "reading"
+LIVE = "live"
+WAIT = "wait"
+MACHINE = "machine"
+HARDWARE = "hardware"
+RUN = "run"
+JOB = "job"
+
 _DTYPES = ("fp32", "fp16", "bf16")
 SETTINGS = {
     setting.name: setting

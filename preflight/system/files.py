@@ -1,5 +1,6 @@
 """Reads users' files within limits, telling a file that the real tool would refuse from one that we can't read."""
 
+import io
 import json
 import os
 import stat
@@ -45,9 +46,12 @@ def read_bytes(path: Path, limit: int = CONFIG_LIMIT) -> bytes:
 
 
 def read_text(path: Path, limit: int = CONFIG_LIMIT, encoding: str = "utf-8") -> str:
-    """UTF-8 text as `open(path).read()` gives it: a byte-order mark stays, since it breaks some of the real tools."""
+    """Read text as `open(path).read()` does.
+
+    A byte-order mark stays, since it breaks some of the real tools. Read files of our own as "utf-8-sig".
+    """
     try:
-        return read_bytes(path, limit).decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return io.TextIOWrapper(io.BytesIO(read_bytes(path, limit)), encoding).read()
     except UnicodeDecodeError as error:
         raise BadFile(f"is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
 

@@ -13,7 +13,7 @@ from preflight.catalog import discover
 from preflight.cli import COMMANDS, parser
 from preflight.cli.options import Subcommand
 from preflight.settings import parse
-from preflight.settings.files import from_files
+from preflight.settings.files import read_stored
 from preflight.settings.table import SETTINGS
 from tests.support import rig
 from tests.support.manual import PAGES, assert_as_shown, blocks, samples
@@ -59,7 +59,9 @@ def test_every_check_and_option_is_described():
 
 def test_the_sample_settings(tmp_path):
     (tmp_path / "preflight.toml").write_text(blocks(ROOT / "docs/commands.md", "toml")[0])
-    (settings,) = from_files(tmp_path, print, tmp_path / "absent")
+    stored = read_stored(tmp_path, tmp_path / "absent")
+    assert stored.mistakes == []
+    (settings,) = stored.layers
     assert (settings["expect_gpus"], settings["seq_len"]) == (8, 4096)
 
 

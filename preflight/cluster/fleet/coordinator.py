@@ -17,10 +17,10 @@ from preflight.core.text import count
 from preflight.facts.command import Command
 from preflight.facts.job import Job
 from preflight.facts.model import HubAnswer, Model
-from preflight.facts.request import Options
+from preflight.facts.request import LIVE_TIMEOUT, TIMEOUT, Options
 from preflight.facts.services import HubTraffic
 from preflight.facts.training import Training
-from preflight.inspection import LIVE_TIMEOUT, TIMEOUT, Inspection, prepare
+from preflight.inspection import Inspection, prepare
 from preflight.job.command import ASSIGNMENT
 from preflight.report import Report
 from preflight.verdict import settle

@@ -12,7 +12,6 @@ from pathlib import PurePath
 from types import ModuleType
 
 from preflight.core.plugins import Unavailable
-from preflight.entry_points import entry_points
 from preflight.facts.job import Job, Launch, Program
 from preflight.facts.recipe import Recipe
 from preflight.job.command import FRAMEWORKS
@@ -20,6 +19,7 @@ from preflight.job.context import Context, Refused
 from preflight.job.launchers import MAIN_COMMANDS
 from preflight.job.launchers.python import PYTHON, python_program
 from preflight.system.files import BadFile, read_bytes
+from preflight.system.installed import entry_points
 
 GROUP = "preflight.frameworks"  # an entry point's name is a command, or a module that the ranks run
 LAUNCHERS = ("torch", *MAIN_COMMANDS)  # never a plugin's, so no plugin is looked for

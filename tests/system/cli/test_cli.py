@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import preflight as api
 from preflight.cli import check, parser
+from preflight.cli.line import read_line
 from preflight.cli.options import Subcommand
 from tests.support.running import BIN, PREFLIGHT, environment, findings, preflight
 
@@ -38,6 +39,9 @@ def busy(tmp_path, monkeypatch):
         ("check --strategy zero4", 2, "--strategy must be one of ddp"),
         ("check --fault node --formt json", 0, "--formt"),
         ("check --format nagios --micro-batch 0", 3, "--micro-batch"),
+        ("check --expect-gpus --fault node", 0, "--expect-gpus"),
+        ("compare a.json --formt json --fault node", 0, "--formt"),
+        ("check --timeout soon python a.py --fault node", 2, "--timeout"),
         ("chek", 2, "chek"),
         ("run", 125, "needs a command"),
         ("run --skip shmm -- true", 125, "shmm"),
@@ -57,11 +61,15 @@ FLAGS = ["--skip", "--skip=a", "--verbose", "--verbose=1", "--timeout", "--model
 
 @given(st.lists(st.sampled_from(FLAGS), max_size=6))
 def test_a_plain_line_is_read_as_typer_would(words):
-    if plain := check.app.read_plainly(words):
+    line = read_line("check", words)
+    if check.app.needs_no_typer(line):
         with mock.patch.object(Subcommand, "call", return_value=0) as call:
             parser.run(parser.build(check.app), words, "check")
         flags, command = call.call_args.args
-        assert ({name: list(v) if name == "skip" else v for name, v in flags.items()}, list(command)) == plain
+        assert ({name: list(v) if name == "skip" else v for name, v in flags.items()}, list(command)) == (
+            line.flags,
+            list(line.argv),
+        )
 
 
 def test_version_help_and_list():

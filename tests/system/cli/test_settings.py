@@ -10,19 +10,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from preflight.cli.options import _call
+from preflight.cli.options import gather_options
 from preflight.core.plugins import Unavailable
 from preflight.facts.request import Deadline, Environ
 from preflight.probes.op_build import _nvcc
 from preflight.report import FORMATS
 from preflight.settings import Misuse
-from preflight.settings.files import from_files, never_stale_patterns
+from preflight.settings.files import read_stored
 from preflight.settings.table import SETTINGS
 from tests.support.running import environment, preflight
 
 
 def layers(folder, notices=None):
-    return list(from_files(folder, (notices if notices is not None else []).append, folder / "system.toml"))
+    stored = read_stored(folder, folder / "system.toml")
+    if notices is not None:
+        notices += [*stored.notices, *stored.passed_over.values()]
+    if stored.mistakes:
+        raise Misuse(stored.mistakes[0])
+    return stored.layers
 
 
 def test_the_later_source_wins(tmp_path):
@@ -72,10 +77,20 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, content, says):
     assert "preflight.toml" in str(error.value)
 
 
-def test_a_typo_cannot_drain_a_node(tmp_path):
-    (tmp_path / "preflight.toml").write_text('fault = "node"\nskp = [\n')
-    done = preflight("check", cwd=tmp_path)
-    assert (done.returncode, "TOML" in done.stderr) == (0, True)
+@pytest.mark.parametrize(
+    ("content", "flags", "says"),
+    [
+        (b'fault = "node"\nskp = [\n', [], "TOML"),
+        (b"\xef\xbb\xbffault = node\n", [], "TOML"),
+        (b'# f\xfcr alle\nfault = "node"\n', [], "UTF-8"),
+        (b'skp = []\nfault = "node"\n', [], "skp"),
+        (b'fault = "node"\n', ["--formt=json"], "--formt"),
+    ],
+)
+def test_a_typo_cannot_drain_a_node(tmp_path, content, flags, says):
+    (tmp_path / "preflight.toml").write_bytes(content)
+    done = preflight("check", *flags, cwd=tmp_path)
+    assert (done.returncode, says in done.stderr) == (0, True)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
@@ -98,7 +113,7 @@ def test_another_users_file_counts_only_for_never_stale(tmp_path, monkeypatch):
     notices = []
     assert layers(tmp_path / "mine", notices) == []
     assert notices == [f"{theirs} is passed over: it belongs to neither you nor root"]
-    assert never_stale_patterns(tmp_path / "mine") == ["serve.py"]
+    assert read_stored(tmp_path / "mine").never_stale == ["serve.py"]
     os.chown(theirs, 1000, 1000)
     assert layers(tmp_path / "mine")[0]["skip"] == ("cpu",)
 
@@ -109,7 +124,7 @@ def test_never_stale_adds_up_from_every_layer(tmp_path, monkeypatch):
     (tmp_path / "sub/pyproject.toml").write_text('[tool.preflight]\nnever_stale = ["near"]\n')
     monkeypatch.chdir(tmp_path / "sub")
     monkeypatch.setenv("PREFLIGHT_NEVER_STALE", "variable")
-    call = _call((), {"never_stale": ("flag",)}, {"never_stale"})
+    call = gather_options({"never_stale": ["flag"]}, (), {"never_stale"})
     assert set(call.options.never_stale) == {"far", "near", "variable", "flag"}
 
 
