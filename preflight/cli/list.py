@@ -5,7 +5,7 @@ import json
 from preflight.catalog import Catalog, discover
 from preflight.cli.exits import Exit
 from preflight.cli.options import Call, command
-from preflight.report.layout import wrap
+from preflight.report.layout import columns
 
 
 @command(words=False, only=("format",))
@@ -19,13 +19,12 @@ def app(call: Call) -> int:
         ]
         call.emit(json.dumps({"schema": 1, "checks": records}, indent=2) + "\n")
     else:
-        width = max(map(len, described), default=0) + 2
-        call.emit("".join(f"{line}\n" for id, text in described.items() for line in wrap(text, id.ljust(width))))
+        call.emit("\n".join(columns(list(described.items()))) + "\n")
     return Exit.OK
 
 
 def _description(id: str, catalog: Catalog) -> str:
-    """Of an id's several checks, the first speaks for all; one in the module of that name comes first."""
+    """Describe an id by the first of its checks; one in the module of that name comes first."""
     checks = [check for check in catalog.checks if check.id == id and check.description]
     checks.sort(key=lambda check: not check.function.__module__.endswith(id.replace("-", "_")))
     return checks[0].description if checks else ""

@@ -61,20 +61,23 @@ Span = tuple[int, int]
 
 
 def is_secret(name: str) -> bool:
-    """Whether a variable, flag or setting of this name holds a secret."""
+    """Tell whether a variable, flag or setting of this name holds a secret."""
     return bool(_SECRET_NAME.search(name)) and not _TOKEN_OF_TEXT.search(name)
 
 
-def secrets_in(variables: Mapping[str, str], words: Sequence[str] = ()) -> set[str]:
-    """The secret values of an environment and a command line."""
-    pairs = [*variables.items(), *(word.partition("=")[::2] for word in words)]
-    pairs += [(flag, value) for flag, value in itertools.pairwise(words) if _is_flag_and_value(flag, value)]
+def secrets_in(variables: Mapping[str, str], argv: Sequence[str] = ()) -> set[str]:
+    """Collect the secret values of an environment and a command line."""
+    pairs = list(variables.items())
+    for word in argv:
+        name, _, value = word.partition("=")
+        pairs.append((name, value))
+    pairs += [(flag, value) for flag, value in itertools.pairwise(argv) if _is_flag_and_value(flag, value)]
     found = set()
     for name, value in pairs:
         if _holds_secret(name, value):
             found.add(value)
         found.update(_passwords_in(name, value))
-    line = " ".join(words)
+    line = " ".join(argv)
     found.update(line[start:end] for start, end in _login_keys(line))
     return {value for value in found if len(value) >= SHORTEST}
 
@@ -104,10 +107,11 @@ def redact_all(value: Any, secrets: Iterable[str] = (), name: str = "") -> Any:
     if isinstance(value, Mapping):
         return {key: redact_all(item, secrets, str(key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [
-            redact_all(item, secrets, before if _is_flag_and_value(before, item) else "")
-            for before, item in itertools.pairwise(["", *value])
-        ]
+        items = []
+        for before, item in itertools.pairwise(["", *value]):
+            flag = before if _is_flag_and_value(before, item) else ""
+            items.append(redact_all(item, secrets, flag))
+        return items
     return value
 
 
@@ -118,29 +122,34 @@ def _is_flag_and_value(flag: object, value: object) -> bool:
 def _holds_secret(name: str, value: str) -> bool:
     if is_secret(name):
         return True
-    return name.lower().endswith(_VAGUE_NAMES) and bool(re.search(r"(?=[A-Za-z]{0,15}\d)[A-Za-z\d]{16}", value))
+    if not name.lower().endswith(_VAGUE_NAMES):
+        return False
+    return bool(re.search(r"(?=[A-Za-z]{0,15}\d)[A-Za-z\d]{16}", value))  # 16 letters and digits, one a digit
 
 
 def _looks_random(word: str) -> bool:
-    """Whether this is more like a key than like a word of a sentence or the name of a variable."""
+    """Tell whether this is more like a key than like a word of a sentence or the name of a variable."""
     if re.fullmatch(r"[A-Z]+(_[A-Z]+)+", word):
         return False
-    return len(word) >= 20 or (len(word) >= 7 and bool(re.search(r"\d|[a-z][A-Z]", word)))
+    has_digit_or_mixed_case = bool(re.search(r"\d|[a-z][A-Z]", word))
+    return len(word) >= 20 or (len(word) >= 7 and has_digit_or_mixed_case)
 
 
 def _passwords_in(name: str, value: str) -> list[str]:
-    """The password of a URL, and its start: a parser that stops at # / or ? quotes that as a bad port."""
+    """Find the password of a URL, and its start: a parser that stops at # / or ? quotes that as a bad port."""
     if "@" not in value:
         return []
     if name.lower().endswith("proxy"):  # it has no path, and needs no scheme
-        passwords = [value.split("://", 1)[-1].rpartition("@")[0].partition(":")[2]]
+        without_scheme = value.split("://", 1)[-1]
+        login = without_scheme.rpartition("@")[0]
+        passwords = [login.partition(":")[2]]
     else:
         passwords = re.findall(_URL_PASSWORD, value)
     return passwords + [re.split(r"[#/?]", password)[0] for password in passwords]
 
 
 def _assigned_secrets(text: str) -> Iterator[Span]:
-    """Where a secret follows its name, as a shell, an argument list, YAML, JSON, INI or Python would write it."""
+    """Find where a secret follows its name, as a shell, an argument list, YAML, JSON, INI or Python would write it."""
     if not re.search(r"token|secret|pass|pwd|_pat\b|credential|key|auth|wandb", text.lower()):
         return
     done = 0
@@ -157,13 +166,15 @@ def _assigned_secrets(text: str) -> Iterator[Span]:
 
 
 def _assigns_secret(assignment: re.Match[str], value: str, *, quoted: bool) -> bool:
+    """Tell whether the value after a name is a secret, and not prose or code."""
     name = assignment["name"]
     if not _holds_secret(name, value) or re.fullmatch(_NO_SECRET, value):
         return False
     if assignment["comma"] or assignment["space"]:
         if name.startswith("--"):
             return not value.startswith("-")
-        return (name.isupper() or name == "password") and _looks_random(value)
+        is_no_prose = name.isupper() or name == "password"
+        return is_no_prose and _looks_random(value)
     if quoted:
         return True
     if assignment["equals"]:
@@ -175,7 +186,7 @@ def _assigns_secret(assignment: re.Match[str], value: str, *, quoted: bool) -> b
 
 
 def _login_keys(text: str) -> Iterator[Span]:
-    """Where a key follows `wandb login` or its kin, in a command, an argument list or a call."""
+    """Find where a key follows `wandb login` or its kin, in a command, an argument list or a call."""
     if "login" not in text:
         return
     for login in re.finditer(_LOGIN, text):

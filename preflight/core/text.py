@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 KiB, MiB, GiB, TiB = 2**10, 2**20, 2**30, 2**40
+NUMBER_LIMIT = 60  # characters of a number in a user's file, so that a product of a few still fits a float
 
 
 def size(amount: float) -> str:

@@ -48,13 +48,14 @@ class Report:
         return self.job_hidden or not judged or len(unseen) > len(judged)
 
     def by_check(self) -> dict[str, Status]:
-        """The worst status of each check."""
+        """Return the worst status of each check."""
         statuses: dict[str, Status] = {}
         for finding in self.findings:
             statuses[finding.check] = worst((finding.status, statuses.get(finding.check, Status.SKIP)))
         return statuses
 
     def render(self, format: str = "table", verbose: bool = False) -> str:
+        """Write the report in one of `FORMATS`."""
         if format not in FORMATS:
             raise ValueError(f"format {format!r} is not one of {', '.join(FORMATS)}")
         return str(importlib.import_module(f"{__name__}.{format}").render(self, verbose))

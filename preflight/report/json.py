@@ -20,8 +20,13 @@ def finding_record(finding: Finding) -> dict[str, Any]:
         "fix": finding.fix or None,
         "transient": finding.transient,
         "notes": list(finding.notes),
-        "data": json.loads(json.dumps(dict(finding.data), default=str), parse_constant=lambda nan: None),
+        "data": _strict_json(dict(finding.data)),
     }
+
+
+def _strict_json(data: dict[str, Any]) -> Any:
+    """Turn what JSON can't hold into text, and NaN and infinity into null."""
+    return json.loads(json.dumps(data, default=str), parse_constant=lambda constant: None)
 
 
 def record(report: Report) -> dict[str, Any]:
@@ -32,7 +37,7 @@ def record(report: Report) -> dict[str, Any]:
         "ready": report.ready,
         "host": report.host,
         "seconds": round(report.seconds, 3),
-        "job": report.job and dict(report.job),
+        "job": None if report.job is None else dict(report.job),
         "sources": dict(report.sources),
         "findings": [finding_record(finding) for finding in report.findings],
     }

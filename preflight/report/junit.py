@@ -20,17 +20,22 @@ def render(report: Report, verbose: bool = False) -> str:
     }
     skipped = sum(case.find("skipped") is not None for case in cases)
     root = Element("testsuites", totals)
-    SubElement(root, "testsuite", totals, skipped=str(skipped), hostname=printable(report.host or "")).extend(cases)
+    suite = SubElement(root, "testsuite", totals, skipped=str(skipped), hostname=printable(report.host or ""))
+    suite.extend(cases)
     indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root).decode()}\n'
 
 
 def _case(check: str, findings: list[Finding], options: Options, verbose: bool) -> Element:
-    """JUnit has no warning, so what doesn't stop the job passes, with its text as output. What wasn't seen doesn't."""
+    """Make a check's test case. JUnit has no warning, so one passes with its text as output; an unknown is skipped."""
     case = Element("testcase", classname="preflight", name=printable(check))
-    text = "\n".join(line for finding in findings for line in lines(finding, verbose))
-    if blocker := next(filter(options.stops, findings), None):
-        SubElement(case, "failure", message=printable(blocker.summary), type=blocker.fault or "unknown").text = text
+    text = "\n".join(lines(findings, verbose))
+    blockers = [finding for finding in findings if options.stops(finding)]
+    if blockers:
+        failure = SubElement(
+            case, "failure", message=printable(blockers[0].summary), type=blockers[0].fault or "unknown"
+        )
+        failure.text = text
         return case
     if findings[0].status in (Status.UNKNOWN, Status.SKIP):
         SubElement(case, "skipped", message=printable(f"{findings[0].status}: {findings[0].summary}"))

@@ -2,10 +2,12 @@
 
 import re
 import textwrap
+from collections.abc import Sequence
 
 from preflight.core.text import printable
 
 WIDTH = 80
+GAP = 2  # between columns
 _COLOURS = {
     "pass": 32,
     "unknown": 36,
@@ -18,21 +20,42 @@ _COLOURS = {
 _LABEL = re.compile(rf"(?m)^({'|'.join(_COLOURS)})(?=[ :;])")
 
 
-def wrap(text: str, first: str = "", rest: str | None = None) -> list[str]:
-    """Prose, after the prefix `first`, and continued after `rest` or under its own start."""
-    rest = " " * len(first) if rest is None else rest
+def wrap(text: str, first: str = "", rest: str | None = None, *, width: int = WIDTH) -> list[str]:
+    """Wrap prose after the prefix `first`, and continue it after `rest` or under its own start."""
+    if rest is None:
+        rest = " " * len(first)
     lines = textwrap.wrap(
-        printable(text), WIDTH, initial_indent=first, subsequent_indent=rest,
-        break_long_words=False, break_on_hyphens=False,
-    )  # fmt: skip
+        printable(text),
+        width,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
     return lines or [first.rstrip()]
 
 
+def columns(rows: Sequence[tuple[str, str | list[str]]]) -> list[str]:
+    """Draw names beside their texts. A string is wrapped here; a list holds lines that are wrapped already."""
+    from tabulate import tabulate  # a run in another format has no use for it
+
+    name_width = max((len(printable(name)) for name, _ in rows), default=0)
+    cells = []
+    for name, text in rows:
+        if isinstance(text, str):
+            text = wrap(text, width=WIDTH - name_width - GAP)
+        cells.append((printable(name), "\n".join(text)))
+    return tabulate(cells, tablefmt="plain", disable_numparse=True).splitlines()
+
+
 def advice(text: str, indent: str = "  ") -> list[str]:
-    """A fix: its prose is wrapped, and its indented lines stay whole for pasting."""
+    """Lay a fix out: its prose is wrapped, and its indented lines stay whole for pasting."""
     lines = []
-    for line in filter(None, text.split("\n")):
-        lines += [indent + printable(line)] if line.startswith("  ") else wrap(line, indent)
+    for line in text.split("\n"):
+        if line.startswith("  "):
+            lines.append(indent + printable(line))
+        elif line:
+            lines += wrap(line, indent)
     return lines
 
 

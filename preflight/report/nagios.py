@@ -15,28 +15,36 @@ def render(report: Report, verbose: bool = False) -> str:
     findings = worst_first(report.findings)
     problems = [finding for finding in findings if finding.status in STATES]
     totals = Counter(finding.status for finding in findings)
-    state, words = _state(report, problems)
-    headline = _text(printable(words)).encode()[:HEADLINE].decode(errors="ignore")
+    state, headline = _state(report, problems)
+    headline = _without_bars(printable(headline)).encode()[:HEADLINE].decode(errors="ignore")
     data = " ".join(f"{status}={totals[status]};;;0" for status in (*STATES, Status.PASS))
     first = f"PREFLIGHT {state} - {headline} | {data} time={report.seconds:.3f}s;;;0"
-    details = (_text(line) for finding in (findings if verbose else problems) for line in lines(finding, verbose))
+    shown = findings if verbose else problems
+    details = [_without_bars(line) for line in lines(shown, verbose)]
     return "\n".join([first, *details]) + "\n"
 
 
 def _state(report: Report, problems: list[Finding]) -> tuple[str, str]:
-    """As the exit code has it: under --fault node, nothing but a certain fault of the node counts."""
+    """Return the state that the exit code has, and its reasons. Under --fault node, only blockers count."""
     if report.options.fault:
-        reasons, otherwise = list(report.blockers), "no certain fault of the node"
-        if unseen := {finding.check for finding in problems if finding.status is Status.UNKNOWN}:
-            otherwise += f"; {len(unseen)} not checked"
+        reasons = list(report.blockers)
     else:
         reasons = [finding for finding in problems if finding.status is report.verdict]
-        otherwise = f"{count(sum(status is Status.PASS for status in report.by_check().values()), 'check')} passed"
     if not reasons:
-        return "OK", otherwise
+        return "OK", _why_ok(report, problems)
     return STATES[reasons[0].status], "; ".join(f"{finding.check}: {finding.summary}" for finding in reasons)
 
 
-def _text(line: str) -> str:
-    """On any line, a bar would begin performance data."""
+def _why_ok(report: Report, problems: list[Finding]) -> str:
+    if not report.options.fault:
+        passes = list(report.by_check().values()).count(Status.PASS)
+        return f"{count(passes, 'check')} passed"
+    text = "no certain fault of the node"
+    if unseen := {finding.check for finding in problems if finding.status is Status.UNKNOWN}:
+        text += f"; {len(unseen)} not checked"
+    return text
+
+
+def _without_bars(line: str) -> str:
+    """Escape each bar, which on any line would begin performance data."""
     return line.replace("|", r"\x7c")

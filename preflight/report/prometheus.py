@@ -20,7 +20,9 @@ def render(report: Report, verbose: bool = False) -> str:
     for finding in report.findings:
         for node in finding.data.get("hosts", ()):
             nodes[node] = worst([finding.status, nodes.get(node, Status.SKIP)])
-    values = [({"check": check, "name": name}, n) for check, own in checks.items() for name, n in figures(own).items()]
+    values: list[Sample] = []
+    for check, findings in checks.items():
+        values += [({"check": check, "name": name}, number) for name, number in figures(findings).items()]
     statuses = {check: own[0].status for check, own in checks.items()}
     gauges = [
         _gauge("verdict", "1 for the worst status of the run.", _states(report.verdict)),
@@ -44,9 +46,16 @@ def _each(label: str, statuses: Mapping[str, Status]) -> Iterator[Sample]:
 
 def _gauge(name: str, meaning: str, samples: Iterable[Sample]) -> str:
     lines = "".join(f"preflight_{name}{_labels(labels)} {value}\n" for labels, value in samples)
-    return lines and f"# HELP preflight_{name} {meaning}\n# TYPE preflight_{name} gauge\n{lines}"
+    if not lines:
+        return ""
+    return f"# HELP preflight_{name} {meaning}\n# TYPE preflight_{name} gauge\n{lines}"
 
 
 def _labels(labels: Mapping[str, str]) -> str:
-    escaped = {name: printable(value).replace("\\", "\\\\").replace('"', '\\"') for name, value in labels.items()}
-    return "{" + ",".join(f'{name}="{value}"' for name, value in escaped.items()) + "}" if labels else ""
+    if not labels:
+        return ""
+    pairs = []
+    for name, value in labels.items():
+        escaped = printable(value).replace("\\", "\\\\").replace('"', '\\"')
+        pairs.append(f'{name}="{escaped}"')
+    return "{" + ",".join(pairs) + "}"

@@ -7,100 +7,136 @@ from collections.abc import Iterator
 from preflight.core.findings import Finding, Status
 from preflight.core.text import count, listing, printable
 from preflight.report import Report
-from preflight.report.layout import WIDTH, advice, wrap
+from preflight.report.layout import GAP, WIDTH, advice, columns, wrap
 
+# In the order of the rows.
 LABELS = {Status.SKIP: "skip", Status.PASS: "pass", Status.UNKNOWN: "unknown", Status.FAIL: "FAIL", Status.WARN: "warn"}
 SHORT_FIX = 40  # a longer way to settle an unknown goes above the verdict, not into it
 
 
 def render(report: Report, verbose: bool = False) -> str:
-    title = wrap(report.title) if report.title else []
-    sources = list(_sources(report)) if verbose else []
-    parts = (title, sources, list(_rows(report, verbose)), list(_details(report)), _verdict(report))
-    return "\n\n".join("\n".join(lines) for lines in parts if lines) + "\n"
+    paragraphs = []
+    if report.title:
+        paragraphs.append(wrap(report.title))
+    if verbose:
+        paragraphs.append(_sources(report))
+    paragraphs += [_rows(report, verbose), list(_details(report)), _closing(report)]
+    return "\n\n".join("\n".join(lines) for lines in paragraphs if lines) + "\n"
 
 
 def _having(report: Report, *statuses: Status) -> list[Finding]:
-    return [finding for status in statuses for finding in report.findings if finding.status is status]
+    findings = []
+    for status in statuses:
+        findings += [finding for finding in report.findings if finding.status is status]
+    return findings
 
 
-def _sources(report: Report) -> Iterator[str]:
+def _sources(report: Report) -> list[str]:
+    """Show each value of the job, with where it came from."""
+    rows = []
     for name, value in (report.job or {}).items():
-        if value is not None:
-            source = report.sources.get(name)
-            yield from wrap(f"{value} ({source})" if source else str(value), f"{name:<23} ")
+        if value is None:
+            continue
+        text = str(value)
+        if source := report.sources.get(name):
+            text += f" ({source})"
+        rows.append((name, text))
+    return columns(rows)
 
 
-def _rows(report: Report, verbose: bool) -> Iterator[str]:
+def _rows(report: Report, verbose: bool) -> list[str]:
+    """Show the findings by status. Passes with nothing to say share one row."""
     statuses = report.by_check()
-    shown = [
-        finding
-        for finding in _having(report, *LABELS)
-        if verbose or finding.status.severity > Status.PASS.severity
-        or (finding.notable and statuses[finding.check] is Status.PASS)
-    ]  # fmt: skip
-    quiet = [id for id, status in statuses.items() if status is Status.PASS and all(f.check != id for f in shown)]
-    label_width = max((len(LABELS[finding.status]) for finding in shown), default=4) + 2
-    id_width = max((len(finding.check) for finding in shown), default=0) + 2
+    shown = [finding for finding in report.findings if verbose or _earns_a_row(finding, statuses[finding.check])]
+    shown_ids = {finding.check for finding in shown}
+    quiet_ids = [id for id, status in statuses.items() if status is Status.PASS and id not in shown_ids]
+    label_width = max((len(LABELS[finding.status]) for finding in shown), default=len("pass"))
+    id_width = max((len(printable(id)) for id in shown_ids), default=0)
+    room = WIDTH - label_width - GAP
+
+    rows: list[tuple[str, str | list[str]]] = []
     for status, label in LABELS.items():
-        label = label.ljust(label_width)
-        for first, *others in _sharing_rows([finding for finding in shown if finding.status is status], verbose):
-            ids = list(dict.fromkeys(finding.check for finding in (first, *others)))
-            if ids[1:]:
-                ways = [wrap(f"{listing(ids, most)}: {first.summary}", label) for most in (3, 2, 1)]
-                yield from min(ways, key=len)
-            else:
-                yield from wrap(first.summary, label + printable(first.check).ljust(id_width))
-            for note in first.notes if verbose else ():
-                yield from wrap(note, " " * label_width + "- ")
-        if status is Status.PASS and quiet:
-            lines = (label + printable(listing(quiet, most)) for most in range(len(quiet), 0, -1))
-            yield next((line for line in lines if len(line) <= WIDTH), label + count(len(quiet), "check"))
+        findings = [finding for finding in shown if finding.status is status]
+        for group in _sharing_rows(findings, verbose):
+            lines = _summary_lines(group, id_width, room)
+            if verbose:
+                for note in group[0].notes:
+                    lines += wrap(note, "- ", width=room)
+            rows.append((label, lines))
+        if status is Status.PASS and quiet_ids:
+            rows.append((label, [_on_one_line(quiet_ids, room)]))
+    return columns(rows)
+
+
+def _earns_a_row(finding: Finding, status_of_check: Status) -> bool:
+    if finding.status.severity > Status.PASS.severity:
+        return True
+    return finding.notable and status_of_check is Status.PASS
 
 
 def _sharing_rows(findings: list[Finding], verbose: bool) -> list[list[Finding]]:
-    """Unknowns with one reason share a row, but for --verbose."""
+    """Group the findings by row. Unknowns with one reason share a row, but for --verbose."""
     rows: dict[object, list[Finding]] = {}
     for number, finding in enumerate(findings):
-        shares = finding.status is Status.UNKNOWN and not verbose
-        rows.setdefault(finding.summary if shares else number, []).append(finding)
+        if finding.status is Status.UNKNOWN and not verbose:
+            rows.setdefault(finding.summary, []).append(finding)
+        else:
+            rows[number] = [finding]
     return list(rows.values())
 
 
+def _summary_lines(group: list[Finding], id_width: int, room: int) -> list[str]:
+    """Write a row's ids and summary. Of several ids, as many are named as take no further line."""
+    summary = group[0].summary
+    ids = list(dict.fromkeys(finding.check for finding in group))
+    if len(ids) == 1:
+        return wrap(summary, printable(ids[0]).ljust(id_width + GAP), width=room)
+    ways = [wrap(f"{listing(ids, most)}: {summary}", width=room) for most in (3, 2, 1)]
+    return min(ways, key=len)
+
+
+def _on_one_line(ids: list[str], room: int) -> str:
+    for most in range(len(ids), 0, -1):
+        line = printable(listing(ids, most))
+        if len(line) <= room:
+            return line
+    return count(len(ids), "check")
+
+
 def _details(report: Report) -> Iterator[str]:
-    unsettled = [finding for finding in _having(report, Status.UNKNOWN) if not _short(finding.fix)]
-    said = set()
+    """Give each cause and fix once."""
+    unsettled = [finding for finding in _having(report, Status.UNKNOWN) if not _is_short(finding.fix)]
+    said = {("", "")}
     pasted: set[str] = set()
-    for finding in (*_having(report, Status.FAIL, Status.WARN), *unsettled):
-        if (key := (finding.cause, finding.fix)) in said or not any(key):
+    for finding in [*_having(report, Status.FAIL, Status.WARN), *unsettled]:
+        if (finding.cause, finding.fix) in said:
             continue
-        said.add(key)
-        lead = finding.cause or ("" if finding.fix.startswith("  ") else finding.fix.partition("\n")[0])
+        said.add((finding.cause, finding.fix))
+        if finding.cause:
+            lead, fix = finding.cause, _without_repeats(finding.fix, pasted)
+        elif finding.fix.startswith("  "):
+            lead, fix = "", finding.fix
+        else:
+            lead, _, fix = finding.fix.partition("\n")
         yield from wrap(f"{finding.check}: {lead}", rest="  ")
-        yield from advice(_once(finding.fix, pasted) if finding.cause else finding.fix.removeprefix(lead))
+        yield from advice(fix)
 
 
-def _once(fix: str, pasted: set[str]) -> str:
-    """Several lines to paste are not shown a second time."""
+def _without_repeats(fix: str, pasted: set[str]) -> str:
+    """Refer back to several lines for pasting that were shown already, and add new ones to `pasted`."""
     for block in re.findall(r":(?:\n  .*){2,}", fix):
-        fix = fix.replace(block, " (as above).") if block in pasted else fix
+        if block in pasted:
+            fix = fix.replace(block, " (as above).")
         pasted.add(block)
     return fix
 
 
-def _short(fix: str) -> bool:
+def _is_short(fix: str) -> bool:
     return len(fix) <= SHORT_FIX and "\n" not in fix and not fix.startswith("  ")
 
 
-def _joined(fixes: list[str]) -> str:
-    flags = [fix.removeprefix("pass ") for fix in fixes if fix.startswith("pass --")]
-    return ", ".join(
-        [*([f"pass {listing(flags)}"] if flags else []), *(f for f in fixes if not f.startswith("pass --"))]
-    )
-
-
-def _verdict(report: Report) -> list[str]:
-    """The closing lines: what was not tried, and then the verdict, which keeps to one line."""
+def _closing(report: Report) -> list[str]:
+    """Write what was not tried, and then the verdict, which keeps to one line."""
     lines = []
     if not report.blockers:
         lines = _untried(report)
@@ -108,14 +144,28 @@ def _verdict(report: Report) -> list[str]:
         lines = [f"To launch anyway: {report.bypass}"]
     verdict = f"{_outcome(report)}: {_counts(report)}"
     seconds = f"({report.seconds:.1f} s)"
-    fixes = [finding.fix for finding in _having(report, Status.UNKNOWN) if finding.fix and _short(finding.fix)]
-    if not fixes:
+    more = _how_to_check_more(report)
+    if not more:
         return [*lines, f"{verdict} {seconds}"]
-    settle = printable(_joined(list(dict.fromkeys(fixes))))
-    whole = f"{verdict}: {settle} {seconds}"
+    whole = f"{verdict}: {more} {seconds}"
     if len(whole) <= WIDTH:
         return [*lines, whole]
-    return [*lines, *wrap(f"To check more: {settle}", rest="  "), f"{verdict} {seconds}"]
+    return [*lines, *wrap(f"To check more: {more}", rest="  "), f"{verdict} {seconds}"]
+
+
+def _how_to_check_more(report: Report) -> str:
+    """Join the short fixes of the unknowns. Those in the form that `unknown` asks for become one list of flags."""
+    flags, others = [], []
+    for fix in dict.fromkeys(finding.fix for finding in _having(report, Status.UNKNOWN)):
+        if not fix or not _is_short(fix):
+            continue
+        if fix.startswith("pass --"):
+            flags.append(fix.removeprefix("pass "))
+        else:
+            others.append(fix)
+    if flags:
+        others.insert(0, f"pass {listing(flags)}")
+    return printable(", ".join(others))
 
 
 def _untried(report: Report) -> list[str]:
@@ -124,11 +174,13 @@ def _untried(report: Report) -> list[str]:
         text += " --only left out the other checks."
     elif report.options.skip:
         text += f" Skipped: {listing(report.options.skip, 3)}."
-    return wrap(text.strip()) if text else []
+    if not text:
+        return []
+    return wrap(text.strip())
 
 
 def _outcome(report: Report) -> str:
-    """Reading can't show that a job is ready, so the best outcome is that nothing blocks it."""
+    """Name the outcome. Reading can't show that a job is ready, so the best is that nothing blocks it."""
     if report.blockers:
         return "Not ready"
     if report.saw_little:

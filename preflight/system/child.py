@@ -24,30 +24,36 @@ class Hung(Unavailable):
 
 
 def run_child(
-    words: Sequence[str | Path], *, timeout: float, env: Mapping[str, str] | None = None, cwd: Path | None = None
+    argv: Sequence[str | Path], *, timeout: float, env: Mapping[str, str] | None = None, cwd: Path | None = None
 ) -> "subprocess.CompletedProcess[str]":
-    """As `subprocess.run`, but it never touches our standard input and never waits for a child that can't die."""
-    pipe = subprocess.PIPE
+    """Run a program as `subprocess.run` does, but without our standard input, or a wait for one that can't die."""
     with contextlib.ExitStack() as afterwards:
         try:
-            alive, holding = lifeline.pipe()
-            for end in (alive, holding):
+            read_lifeline, write_lifeline = lifeline.pipe()
+            for end in (read_lifeline, write_lifeline):
                 afterwards.callback(os.close, end)
             child = subprocess.Popen(
-                words, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=env, cwd=cwd, pass_fds=[alive],
-                errors="replace", start_new_session=True,
-            )  # fmt: skip
+                argv,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env=env,
+                cwd=cwd,
+                pass_fds=[read_lifeline],
+                errors="replace",
+                start_new_session=True,
+            )
             _children.add(child)
             afterwards.callback(_end, child)
-            lifeline.tie(alive, child.pid, signal.SIGKILL)
+            lifeline.tie(read_lifeline, child.pid, signal.SIGKILL)
         except OSError as error:
-            raise Unavailable(f"{words[0]} can't be run: {error.strerror}") from None
+            raise Unavailable(f"{argv[0]} can't be run: {error.strerror}") from None
         try:
             output, errors = child.communicate(timeout=timeout)
         except subprocess.TimeoutExpired as late:
             written = (late.output or b"").decode(errors="replace")
-            raise Hung(f"{Path(words[0]).name} did not answer in {timeout:.1f} s", written) from None
-    return subprocess.CompletedProcess(words, child.returncode, output, errors)
+            raise Hung(f"{Path(argv[0]).name} did not answer in {timeout:.1f} s", written) from None
+    return subprocess.CompletedProcess(argv, child.returncode, output, errors)
 
 
 def _end(child: "subprocess.Popen[str]") -> None:

@@ -4,18 +4,14 @@ import io
 import json
 import os
 import stat
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from preflight.core.plugins import Unavailable
-from preflight.core.text import MiB, size
+from preflight.core.text import NUMBER_LIMIT, MiB, size
 
 CONFIG_LIMIT = 4 * MiB
 YAML_LIMIT = MiB
-DEPTH_LIMIT = 100
-VALUE_LIMIT = 100_000  # in one YAML file, with its aliases expanded
-NUMBER_LIMIT = 60  # characters, so that a product of a few still fits a float
 
 
 class BadFile(Exception):
@@ -23,7 +19,7 @@ class BadFile(Exception):
 
 
 def read_bytes(path: Path, limit: int = CONFIG_LIMIT) -> bytes:
-    """A regular file's content. A pipe is never opened, since that would take what is meant for the job."""
+    """Read a regular file. A pipe is never opened, since that would take what is meant for the job."""
     try:
         status = os.stat(path)
         if stat.S_ISDIR(status.st_mode):
@@ -31,7 +27,7 @@ def read_bytes(path: Path, limit: int = CONFIG_LIMIT) -> bytes:
         if not stat.S_ISREG(status.st_mode):
             raise Unavailable(f"{path} is not a regular file, so it is left unread")
         with open(path, "rb") as file:
-            data = file.read(limit + 1) if status.st_size <= limit else None
+            data = file.read(limit + 1) if status.st_size <= limit else None  # it may grow, or lie about its size
     except (FileNotFoundError, NotADirectoryError):
         raise BadFile("does not exist") from None
     except PermissionError:
@@ -57,7 +53,7 @@ def read_text(path: Path, limit: int = CONFIG_LIMIT, encoding: str = "utf-8") ->
 
 
 def read_if_possible(path: Path) -> str:
-    """Text with its line ends as they are; empty for a file that can't be read, which its real reader passes over."""
+    """Read text with its line ends as they are; empty for a file that can't be read, which real readers pass over."""
     try:
         return read_bytes(path).decode(errors="replace")
     except (BadFile, Unavailable):
@@ -65,7 +61,7 @@ def read_if_possible(path: Path) -> str:
 
 
 def read_json(path: Path, limit: int = CONFIG_LIMIT) -> Any:
-    """Strict JSON, as `json.load` reads it."""
+    """Read strict JSON, as `json.load` reads it."""
     text = read_text(path, limit)
     if text.startswith("\ufeff"):
         raise BadFile("begins with a byte-order mark, which Python's json refuses; save it as UTF-8 without BOM")
@@ -84,16 +80,16 @@ def _whole(digits: str) -> int:
 
 
 def read_yaml(path: Path) -> Any:
-    """YAML as `yaml.safe_load` reads it."""
+    """Read YAML as `yaml.safe_load` does."""
     import yaml
+
+    from preflight.system.bounded_yaml import BoundedLoader, OverLimit
 
     text = read_text(path, YAML_LIMIT)
     try:
-        try:
-            _refuse_oversized(path, yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
-        except yaml.YAMLError:  # the fast parser refuses a little that safe_load takes
-            _refuse_oversized(path, yaml.parse(text, yaml.SafeLoader))
-        return yaml.safe_load(text)
+        return yaml.load(text, BoundedLoader)
+    except OverLimit as excess:
+        raise Unavailable(f"{path} {excess}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise BadFile(f"is not valid YAML: {error.problem}{line}") from None
@@ -103,31 +99,8 @@ def read_yaml(path: Path) -> Any:
         raise BadFile("is not valid YAML: a number, a date or a value with a !!tag is malformed") from None
 
 
-def _refuse_oversized(path: Path, events: Iterable[Any]) -> None:
-    """Count the values that aliases stand for, without building them."""
-    import yaml
-
-    total = 0
-    opened: list[tuple[str | None, int]] = []
-    sizes: dict[str | None, int] = {}
-    for event in events:
-        total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if isinstance(event, yaml.ScalarEvent):
-            sizes[event.anchor] = 1 + len(event.value) // 100
-            if not event.style and len(event.value) > NUMBER_LIMIT and not event.value.strip("0123456789:._+-"):
-                raise Unavailable(f"{path} holds too long a number, so it is left unread")
-        elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, total))
-            sizes[event.anchor] = VALUE_LIMIT  # an alias inside its own anchor is endless
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = opened.pop()
-            sizes[anchor] = total - start
-        if total > VALUE_LIMIT or len(opened) > DEPTH_LIMIT:
-            raise Unavailable(f"{path} is over the limit of {VALUE_LIMIT:,} values or {DEPTH_LIMIT} levels")
-
-
 def read_kernel(path: Path | str, limit: int = -1) -> str | None:
-    """A small file of /proc or /sys, stripped; None where it is absent or forbidden."""
+    """Read a small file of /proc or /sys, stripped; None where it is absent or forbidden."""
     try:
         with open(path, errors="replace") as file:
             return file.read(limit).strip()
@@ -136,7 +109,7 @@ def read_kernel(path: Path | str, limit: int = -1) -> str | None:
 
 
 def read_number(path: Path) -> int | None:
-    """A file of /sys that holds a count; None for any other word, such as a cgroup's "max"."""
+    """Read a file of /sys that holds a count; None for any other word, such as a cgroup's "max"."""
     text = read_kernel(path) or ""
     return int(text) if text.isdecimal() else None
 

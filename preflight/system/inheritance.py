@@ -11,7 +11,7 @@ TRANSPARENT_PARENTS = ("sh", "bash", "dash", "zsh", "busybox", "timeout", "time"
 
 
 def callers_dispositions() -> dict[int, signal.Handlers]:
-    """What SIGPIPE and SIGXFSZ were set to before Python ignored them, as far as our parent shows it."""
+    """Tell what SIGPIPE and SIGXFSZ were set to before Python ignored them, as far as our parent shows it."""
     ignored = _ignored_by_parent()
     dispositions: dict[int, signal.Handlers] = {}
     for number in IGNORED_BY_PYTHON:
@@ -21,7 +21,7 @@ def callers_dispositions() -> dict[int, signal.Handlers]:
 
 
 def _ignored_by_parent() -> int:
-    """The parent's mask of ignored signals, or 0 if it says nothing about ours."""
+    """Read the parent's mask of ignored signals, or 0 if it says nothing about ours."""
     parent = Path(f"/proc/{os.getppid()}")
     try:
         program = os.path.basename(os.readlink(parent / "exe"))

@@ -5,7 +5,7 @@ import os
 
 
 def pipe() -> list[int]:
-    """Clear of 0, 1 and 2, which our caller may have closed."""
+    """Make a pipe whose ends are clear of 0, 1 and 2, which our caller may have closed."""
     ends = os.pipe()
     try:
         return [fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 3) for end in ends]
@@ -15,7 +15,7 @@ def pipe() -> list[int]:
 
 
 def tie(read_end: int, group: int, signal: int) -> None:
-    """The group, which must hold `read_end`, gets the signal when the pipe's other end closes."""
+    """Have the signal sent to the group, which must hold `read_end`, when the pipe's other end closes."""
     if not hasattr(fcntl, "F_SETSIG"):  # only Linux has it; elsewhere, our exit handlers end the group
         return
     fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)

@@ -9,7 +9,7 @@ Result = TypeVar("Result")
 
 
 def side_by_side(tasks: Sequence[Callable[[], Result]], seconds: float, late: Result) -> list[Result]:
-    """Their results, each `late` if it isn't there in time."""
+    """Run the tasks at once, and return their results; `late` for each that isn't there in time."""
     results = [late] * len(tasks)
 
     def work(index: int) -> None:
