@@ -99,10 +99,13 @@ class Line:
     value: Any = None
     where: str = ""  # the file or "train.py:31", as it is shown; of a launcher's flag, perhaps the command
     path: str = ""  # the file to change, where `where` is not its path from the job's folder
+    shown: str = ""  # the text, where the launcher's descriptor has written it
 
     @property
     def text(self) -> str:
         """The line as a report shows it."""
+        if self.shown:
+            return self.shown
         if self.form == "code":
             return self.name
         if self.form == "prose":

@@ -8,7 +8,7 @@ once: the last of one name counts, and some are said together, as nodes and rank
 
 The names that an `Edit` takes:
 
-- of the launcher: nproc_per_node, nnodes, master_port, master_addr, node_rank, and devices (as in "0,1");
+- of the launcher: nproc_per_node, nnodes, master_port, devices and the rest of `launchers.edits.SETTINGS`;
 - strategy ("fsdp" for full sharding with a unit per layer, "zero1" to "zero3"), offload ("none", "optimizer", "all"),
   and cpu_ram_efficient_loading (True);
 - tuning ("lora", "qlora"), precision and weights_dtype ("bf16"...), device_map ("device", or None to remove it);
@@ -34,12 +34,20 @@ from preflight.core.edits import (
     texts,
 )
 from preflight.core.findings import Finding
+from preflight.core.text import printable
 from preflight.facts.job import Job
 from preflight.facts.training import Training
+from preflight.job.launchers import edits as launcher_edits
+from preflight.job.launchers.descriptors import DESCRIBED
 from preflight.job.training import deepspeed_edits, field_edits, fsdp_edits
 from preflight.job.training.writer import Writer
 
-LAUNCHER_SETTINGS = ("nnodes", "nproc_per_node", "node_rank", "master_addr", "master_port", "devices")
+LAUNCHER_DESCRIPTIONS = {
+    "nproc_per_node": "the number of ranks on each node",
+    "nnodes": "the number of nodes",
+    "master_port": "the master's port",
+    "master_addr": "the master's address",
+}
 PLACEMENT_SETTINGS = ("strategy", "offload", "cpu_ram_efficient_loading")
 # What our own options can describe.
 OPTIONS = (
@@ -84,9 +92,11 @@ def lines_for(
     settings = {edit.name: edit.value for edit in latest if isinstance(edit, Edit)}
     writer = Writer(job, training or Training())
     lines: list[Line] = []
+    by_options = described and any(name in OPTIONS for name in settings)
     for edit in latest:
-        if described and isinstance(edit, Edit):
-            lines += _as_option(edit)
+        if by_options and isinstance(edit, Edit):
+            if edit.name in OPTIONS:  # the rest of the change has no bearing on a job that is only described
+                lines.append(_as_option(edit))
         else:
             lines += [line for line in _write(edit, settings, writer) if line not in lines]
     return tuple(lines)
@@ -107,8 +117,8 @@ def _write(edit: AnyEdit, settings: dict[str, Any], writer: Writer) -> list[Line
         return [writer.accelerate(edit.name, edit.value) or writer.in_prose(edit.name, edit.value)]
     if isinstance(edit, DeepSpeedKey):
         return [deepspeed_edits.write_key(writer, edit.name, edit.value)]
-    if edit.name in LAUNCHER_SETTINGS:
-        return _write_launch(writer.job, {name: settings[name] for name in settings if name in LAUNCHER_SETTINGS})
+    if edit.name in launcher_edits.SETTINGS:
+        return _write_launch(writer.job, settings)
     if edit.name in PLACEMENT_SETTINGS:
         return _write_placement(writer, settings)
     if edit.name in ("tuning", "quantization_bits"):
@@ -116,24 +126,26 @@ def _write(edit: AnyEdit, settings: dict[str, Any], writer: Writer) -> list[Line
     return field_edits.write(writer, edit.name, edit.value)
 
 
-def _as_option(edit: Edit) -> list[Line]:
-    if edit.name not in OPTIONS:
-        return []
-    return [Line("option", "--" + edit.name.replace("_", "-"), edit.value)]
+def _as_option(edit: Edit) -> Line:
+    return Line("option", "--" + edit.name.replace("_", "-"), edit.value)
 
 
 def _write_launch(job: Job | None, settings: dict[str, Any]) -> list[Line]:
-    lines = []
-    for name, value in settings.items():
-        if job and name == "nproc_per_node":
-            lines.append(Line("code", job.launcher.with_ranks(value)))
-        elif job and name == "master_port":
-            lines.append(Line("code", job.launcher.with_port(value)))
-        elif job and name == "devices":
-            lines.append(Line("code", job.launcher.with_devices(value)))
-        else:
-            lines.append(prose(f"set the launcher's {name} to {value}"))
+    """The lines of those of the settings that are the launcher's."""
+    job = job or Job(launcher=DESCRIBED)
+    wanted = {name: value for name, value in settings.items() if name in launcher_edits.SETTINGS}
+    lines = [_launcher_line(argument) for argument in launcher_edits.spell(job, wanted)]
+    for name, value in wanted.items():
+        if name not in job.launcher.options:
+            lines.append(prose(printable(f"set {LAUNCHER_DESCRIPTIONS.get(name, name)} to {value}")))
     return lines
+
+
+def _launcher_line(argument: launcher_edits.LauncherArgument) -> Line:
+    if argument.is_variable:
+        return Line("variable", argument.name, argument.value, shown=argument.line)
+    value = True if argument.option.switch else argument.value
+    return Line("launcher flag", argument.name, value, shown=argument.line)
 
 
 def _write_placement(writer: Writer, settings: dict[str, Any]) -> list[Line]:
