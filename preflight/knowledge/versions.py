@@ -234,6 +234,22 @@ DEEPSPEED_CUDA_12_MINORS = {  # those that may differ from torch's; none before 
     Change("deepspeed", "0.17.2", "op_builder/builder.py, cuda_minor_mismatch_ok"): (0, 1, 2, 3, 4, 5, 6, 8, 9),
 }
 
+# The launchers' flags. A flag that we lack is surely wrong only up to the last release whose parser was read.
+
+TORCHRUN_FILTERS_RANKS = Change("torch", "2.3", "distributed/run.py")
+TORCHRUN_LOGS_EVENTS = Change("torch", "2.8", "distributed/run.py")
+TORCHRUN_BINDS_NUMA = Change("torch", "2.9", "distributed/run.py")
+TORCHRUN_CHOOSES_SIGNALS = Change("torch", "2.10", "distributed/run.py")
+TORCHRUN_TIMES_SHUTDOWN = Change("torch", "2.12", "distributed/run.py")
+TORCHRUN_PREFIXES_LINES = Change("torch", "2.14", "distributed/run.py")
+TORCHRUN_IS_NEWER_THAN_READ = Change("torch", "2.15", "the first whose distributed/run.py was not read")
+DEEPSPEED_BINDS_CORES = Change("deepspeed", "0.9", "launcher/runner.py")
+DEEPSPEED_TAKES_SSH_PORT = Change("deepspeed", "0.10.2", "launcher/runner.py")
+DEEPSPEED_TAKES_VENV_SCRIPT = Change("deepspeed", "0.17.1", "launcher/runner.py")
+DEEPSPEED_TAKES_LOG_LEVEL = Change("deepspeed", "0.17.6", "launcher/runner.py")
+DEEPSPEED_RUNNER_IS_NEWER_THAN_READ = Change("deepspeed", "0.21", "the first whose launcher/runner.py was not read")
+ACCELERATE_IS_NEWER_THAN_READ = Change("accelerate", "1.17", "the first whose commands/launch.py was not read")
+
 # TRL
 
 TRL_DEFAULTS_TO_BF16 = Change("trl", "0.19", "trainer/sft_config.py")
