@@ -91,6 +91,7 @@ class HubAnswer:
     name: str
     outcome: Outcome
     detail: str = ""  # the error, the variable that keeps the job offline, or why the Hub was not asked
+    obstacle: str = ""  # why it is unreachable, where the user can mend that: "certificate" or "password"
     endpoint: str = ""
     token: str = ""  # where the token that was sent came from; empty if none was
     model: Model | None = None

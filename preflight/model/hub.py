@@ -78,7 +78,14 @@ def answer_from(name: str, reply: Reply, settings: HubSettings) -> HubAnswer:
     elif outcome != "available" and (variable := settings.unseen_route()):
         outcome, detail = "unasked", f"the script computes {variable}; export it to have that way tried"
     source = "" if withheld else settings.token()[1]
-    return HubAnswer(name=name, outcome=outcome, detail=detail, endpoint=host_of(settings.endpoint), token=source)
+    return HubAnswer(
+        name=name,
+        outcome=outcome,
+        detail=detail,
+        obstacle=reply.obstacle,
+        endpoint=host_of(settings.endpoint),
+        token=source,
+    )
 
 
 def _sizes(tree: Any) -> dict[str, int]:

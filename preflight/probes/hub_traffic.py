@@ -14,6 +14,7 @@ from preflight.facts.training import Training
 from preflight.model.settings import HubSettings, is_hub_id, repository_folder
 
 MOST_DATASETS = 8
+WORD_BOUNDARY = re.compile(r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")  # in CamelCase
 
 
 @probe(portable=True)
@@ -25,38 +26,46 @@ def hub_traffic(
     script: Script | None,
     recipe: Recipe | None,
 ) -> HubTraffic:
+    """Ask the Hub about the job's datasets that are not here, and about its right to push."""
     if settings.other_hub:
         return HubTraffic()
-    fetches = recipe or (script and "datasets" in script.imports)
-    names = [name for name in _datasets(training) if not _is_here(name, training, settings)] if fetches else []
-    pushes = training.uses_trainer and training.arguments.get("push_to_hub") is True
-    return HubTraffic(
-        _ask_datasets(names[:MOST_DATASETS], settings, options, deadline) if names else (),
-        _ask_upload(training, script, settings, options, deadline) if pushes else None,
-    )
+    uses_datasets = recipe is not None or (script is not None and "datasets" in script.imports)
+    names = []
+    if uses_datasets:
+        names = [name for name in _dataset_names(training) if not _is_here(name, training, settings)]
+    datasets = _ask_datasets(names[:MOST_DATASETS], settings, options, deadline)
+    upload = None
+    if training.uses_trainer and training.arguments.get("push_to_hub") is True:
+        upload = _ask_upload(training, script, settings, options, deadline)
+    return HubTraffic(datasets, upload)
 
 
-def _datasets(training: Training) -> list[str]:
-    """Only a name with an owner is taken for the Hub's: a bare one is often the script's own."""
+def _dataset_names(training: Training) -> list[str]:
+    """Return the names that have an owner, and so are the Hub's. A bare one is often the script's own."""
+    candidates = [training.arguments.get("dataset_name")]
     listed = training.arguments.get("datasets")
-    paths = [each.get("path") for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
-    names = dict.fromkeys(name for name in (training.arguments.get("dataset_name"), *paths) if isinstance(name, str))
+    if isinstance(listed, list):
+        candidates += [entry.get("path") for entry in listed if isinstance(entry, dict)]
+    names = dict.fromkeys(name for name in candidates if isinstance(name, str))
     return [name for name in names if "/" in name and is_hub_id(name)]
 
 
 def _is_here(name: str, training: Training, settings: HubSettings) -> bool:
-    """A local path, or in a cache as datasets names it [datasets load.py CachedDatasetModuleFactory]."""
+    """Whether it is a local path, or in a cache as datasets names it [datasets load.py CachedDatasetModuleFactory]."""
     owner, _, title = name.partition("/")
-    snake = re.sub(r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", title).lower()
+    snake_case = WORD_BOUNDARY.sub("_", title).lower()
     roots = (training.model_cache_dir, settings.env.get("HF_DATASETS_CACHE", str(settings.home / "datasets")))
-    places = [settings.expand(root) / f"{owner}___{snake}" for root in roots if root]
+    places = [settings.environ.path(owner)]
+    places += [settings.expand(root) / f"{owner}___{snake_case}" for root in roots if root]
     places += [repository_folder(cache, name, "datasets") for cache in settings.caches()]
-    return any(map(os.path.exists, (settings.environ.path(owner), *places)))
+    return any(os.path.exists(place) for place in places)
 
 
 def _ask_datasets(
     names: list[str], settings: HubSettings, options: Options, deadline: Deadline
 ) -> tuple[HubAnswer, ...]:
+    if not names:
+        return ()
     if answer := settings.forbids("", options, dataset=True):
         return tuple(replace(answer, name=name) for name in names)
     from preflight.model.hub import answer_from, get
@@ -68,10 +77,12 @@ def _ask_datasets(
 def _ask_upload(
     training: Training, script: Script | None, settings: HubSettings, options: Options, deadline: Deadline
 ) -> HubAnswer:
+    """Ask whether the job's token may push."""
     name = str(training.arguments.get("hub_model_id") or os.path.basename(training.output_dir or ""))
     if answer := settings.forbids(name, options):
         return answer
-    if isinstance(token := training.arguments.get("hub_token"), str):
+    token = training.arguments.get("hub_token")
+    if isinstance(token, str):
         settings = replace(settings, own_token=token)
     elif script and "hub_token" in script.arguments and not script.arguments["hub_token"].certain:
         return HubAnswer(name=name, outcome="unasked", detail="the script computes its hub_token")

@@ -11,6 +11,7 @@ import threading
 import pytest
 
 from preflight.cluster.codec import decode, encode
+from preflight.core.edits import TrainerArgument, Variable
 from preflight.core.findings import Status
 from preflight.facts.job import Program
 from preflight.facts.model import HubAnswer, Model
@@ -109,7 +110,7 @@ def test_a_gated_model_still_has_a_size(tmp_path):
 
 
 def test_a_hub_that_trickles_is_given_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(web, "PATIENCE", 0.3)
+    monkeypatch.setattr(web, "TIMEOUT", 0.3)
     with server({"": "trickle"}) as hub:
         finding = judge(tmp_path, hub)
     assert finding.status is Status.WARN and finding.transient and "no answer in 0.3 s" in finding.cause
@@ -117,7 +118,7 @@ def test_a_hub_that_trickles_is_given_up(tmp_path, monkeypatch):
 
 def test_a_name_server_that_hangs_is_given_up(tmp_path, monkeypatch):
     over = threading.Event()
-    monkeypatch.setattr(web, "PATIENCE", 0.3)
+    monkeypatch.setattr(web, "TIMEOUT", 0.3)
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_: over.wait() and [])
     finding = judge(tmp_path)
     over.set()
@@ -271,7 +272,8 @@ class TestTrackers:
 
     def test_an_installed_tracker_is_on_until_transformers_5(self, tmp_path):
         finding = self.judge(tmp_path)
-        assert finding.summary == "wandb has no API key" and "--report_to none" in finding.fix
+        assert finding.summary == "wandb has no API key"
+        assert finding.edits == (Variable("WANDB_MODE", "offline"), TrainerArgument("report_to", "none"))
         assert self.judge(tmp_path, packages={"transformers": "5.0.0"}).status is Status.SKIP
         assert self.judge(tmp_path, packages={"transformers": "5.0.0"}, report_to=("wandb",)).status is Status.WARN
 

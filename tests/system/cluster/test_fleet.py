@@ -98,6 +98,21 @@ def test_only_the_master_needs_the_port_wherever_it_is_in_the_list(site, tmp_pat
     assert problems == [("port", ["node3"]), ("fleet", None)]
 
 
+def test_for_a_job_it_compares_what_peers_would(site, tmp_path):
+    (login, *_), env = site
+    (tmp_path / "train.py").write_text("import torch\n")
+    (tmp_path / "varied").write_text(f"""
+        export NCCL_DEBUG_SUBSYS=$(hostname)
+        [ $(hostname) = node3 ] && export NCCL_ALGO=Tree
+        exec {PREFLIGHT} "$@" """)
+    remote = ("--remote-command", f"sh {tmp_path}/varied")
+    job = ("--", "torchrun", "--nnodes=3", "--master-addr=node2", "train.py")
+    _, findings = fleet(login, env, "--nodes", "node[2-4]", *remote, *PATIENT, *job, cwd=tmp_path)
+    differences = [each["summary"] for each in findings if "differences" in each["data"]]
+    assert differences == ["node3: NCCL_ALGO Tree, not unset"]
+    assert not having(findings, "unknown", check="nccl")
+
+
 def test_only_the_login_node_asks_the_hub(site, tmp_path):
     (login, *_), env = site
     hub = login.start(sys.executable, "-c", HUB, ROOT / "tests/data/models/Qwen--Qwen2.5-0.5B.json")
