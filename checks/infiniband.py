@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from preflight.core.edits import AnyEdit, Variable
 from preflight.core.findings import Finding, flagged, passed, skipped, unless_rehearsed, warned
 from preflight.core.plugins import check
 from preflight.core.text import count, listing, quote
 from preflight.facts.job import Job
+from preflight.facts.namelist import NameList
 from preflight.facts.nccl import NcclSettings
 from preflight.facts.node import Rdma, RdmaPort
 from preflight.facts.script import Script
@@ -15,6 +17,7 @@ from ._gpus import may_set, not_read, surely_uses_nccl, uses_nccl
 from ._rdma import in_use, selected, turned_off, wanted
 
 SOCKETS = "NCCL would fall back to TCP without a word, which is far slower."
+OTHER_PORTS = "NCCL would use the other ports, and can hang where nodes differ."
 
 
 @check("infiniband")
@@ -30,7 +33,7 @@ def ports_are_up(rdma: Rdma, settings: NcclSettings, job: Job | None, script: Sc
             "NCCL_NET=IB, but NCCL has no active port",
             certain=surely_uses_nccl(job, script) and not may_set(script, "NCCL_"),
             cause='It would stop with "network IB not found", on one node too.',
-            fix="  unset NCCL_NET",
+            fix=[Variable("NCCL_NET", None)],
             fault="environment",
         )
         yield unless_rehearsed(finding)
@@ -42,7 +45,9 @@ def ports_are_up(rdma: Rdma, settings: NcclSettings, job: Job | None, script: Sc
     elif problem := _problem(rdma, settings):
         yield problem
     elif used:
-        notes = () if rdma.verbs else ("libibverbs.so.1 was not found, and NCCL uses TCP without it.",)
+        notes: tuple[str, ...] = ()
+        if not rdma.verbs:
+            notes = ("libibverbs.so.1 was not found, and NCCL uses TCP without it.",)
         names = [port.name for port in used]
         yield passed(f"{count(len(used), 'active port')}: {listing(names, 3)}", data={"ports": names}, notes=notes)
     else:
@@ -50,29 +55,21 @@ def ports_are_up(rdma: Rdma, settings: NcclSettings, job: Job | None, script: Sc
 
 
 def _problem(rdma: Rdma, settings: NcclSettings) -> Finding | None:
-    names, active = wanted(settings), [port for port in rdma.ports if port.active]
-    ports = selected(rdma, names)
-    # Spare ports are normal. One is missed if it is named, if it waits for a subnet manager, or if none is up.
-    missed = [port for port in ports if port.state in ("INIT", "ARMED")]
-    absent = []
-    for entry in () if names.exclude else names.entries:
-        matching = selected(rdma, replace(names, entries=(entry,)))
-        missed += [] if any(port.active for port in matching) else matching
-        absent += [] if matching else [entry[0]]
-    missed += [] if active else [port for port in ports if port.link_layer == "InfiniBand"]
-    choice = "  unset NCCL_IB_HCA"
-    if active:
-        choice = f"  export NCCL_IB_HCA={quote('=' + ','.join(port.name for port in active))}"
-    left = any(port.active for port in ports)
-    effect = "NCCL would use the other ports, and can hang where nodes differ." if left else SOCKETS
-    if missed:
-        return _down(list(dict.fromkeys(missed)), effect, f"Use the active ports:\n{choice}\n" if active else "")
-    if absent or (active and not left):
-        summary = (
-            f"NCCL_IB_HCA names {listing(absent, 3)}, not on this node" if absent else "NCCL_IB_HCA leaves no port"
-        )
-        return warned(summary, cause=effect, fix=choice, fault="environment")
-    if left and not rdma.openable:
+    """Find the first reason why NCCL would not use the ports that it is meant to."""
+    names = wanted(settings)
+    active = [port for port in rdma.ports if port.active]
+    some_left = any(port.active for port in selected(rdma, names))
+    effect = OTHER_PORTS if some_left else SOCKETS
+
+    if missed := _missed_ports(rdma, names):
+        return _down(missed, effect, active)
+    absent = [name for name, ports in _named_ports(rdma, names) if not ports]
+    if absent:
+        summary = f"NCCL_IB_HCA names {listing(absent, 3)}, not on this node"
+        return warned(summary, cause=effect, fix=[_use_only(active)], fault="environment")
+    if active and not some_left:
+        return warned("NCCL_IB_HCA leaves no port", cause=effect, fix=[_use_only(active)], fault="environment")
+    if some_left and not rdma.openable:
         return warned(
             f"{count(len(active), 'active port')}, but /dev/infiniband is not usable",
             cause=SOCKETS,
@@ -83,14 +80,50 @@ def _problem(rdma: Rdma, settings: NcclSettings) -> Finding | None:
     return None
 
 
-def _down(ports: list[RdmaPort], effect: str, detour: str) -> Finding:
+def _missed_ports(rdma: Rdma, names: NameList) -> list[RdmaPort]:
+    """List the ports that should be active and are not.
+
+    Spare ports are normal. One is missed if it waits for a subnet manager, if it is named, or if none is up.
+    """
+    chosen = selected(rdma, names)
+    missed = [port for port in chosen if port.state in ("INIT", "ARMED")]
+    for _, ports in _named_ports(rdma, names):
+        if not any(port.active for port in ports):
+            missed += ports
+    if not any(port.active for port in rdma.ports):
+        missed += [port for port in chosen if port.link_layer == "InfiniBand"]
+    return list(dict.fromkeys(missed))
+
+
+def _named_ports(rdma: Rdma, names: NameList) -> Iterator[tuple[str, list[RdmaPort]]]:
+    """Yield each name that NCCL_IB_HCA asks for, with the ports that it matches."""
+    if names.exclude:
+        return
+    for name, number in names.entries:
+        yield name, selected(rdma, replace(names, entries=((name, number),)))
+
+
+def _use_only(ports: list[RdmaPort]) -> Variable:
+    if not ports:
+        return Variable("NCCL_IB_HCA", None)
+    return Variable("NCCL_IB_HCA", "=" + ",".join(port.name for port in ports))
+
+
+def _down(ports: list[RdmaPort], effect: str, active: list[RdmaPort]) -> Finding:
     first = ports[0]
     names = [port.name for port in ports if port.state == first.state]
-    why = "The link is up, but no subnet manager has configured it. " if first.state != "DOWN" else ""
+    verb = "is" if len(names) == 1 else "are"
+    cause = effect
+    if first.state != "DOWN":
+        cause = f"The link is up, but no subnet manager has configured it. {effect}"
+    fix: list[str | AnyEdit] = []
+    if active:
+        fix += ["Use the active ports:", _use_only(active)]
+    fix.append(f"An admin checks the cable, the switch and the subnet manager:\n  ibstat {quote(first.device)}")
     return warned(
-        f"{listing(names, 3)} {'is' if len(names) == 1 else 'are'} {first.state} ({first.physical})",
-        cause=why + effect,
-        fix=f"{detour}An admin checks the cable, the switch and the subnet manager:\n  ibstat {quote(first.device)}",
+        f"{listing(names, 3)} {verb} {first.state} ({first.physical})",
+        cause=cause,
+        fix=fix,
         fault="node",
         data={"down": [port.name for port in ports]},
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from preflight.core.edits import Variable
 from preflight.core.findings import Finding, flagged, passed, unless_rehearsed, warned
 from preflight.core.plugins import check
 from preflight.core.text import GiB, size
@@ -17,8 +18,14 @@ from ._rdma import in_use
 
 MEMLOCK = GiB
 # Allowances, not measurements: they only decide where a warning begins.
-FILES_WITH_NCCL, FILES_WITHOUT, FILES_PER_PEER, FILES_PER_WORKER = 512, 128, 2, 16
-THREADS_WITH_GPU, THREADS_WITHOUT, THREADS_PER_WORKER = 32, 12, 4
+FILES_WITH_NCCL = 512
+FILES_WITHOUT_NCCL = 128
+FILES_PER_PEER = 2
+FILES_PER_WORKER = 16
+THREADS_WITH_GPU = 32
+THREADS_WITHOUT_GPU = 12
+THREADS_PER_WORKER = 4
+NO_THREAD = 'Ranks would stop with "Resource temporarily unavailable" or "can\'t start new thread".'
 
 
 @check("limits")
@@ -32,24 +39,37 @@ def roomy_limits(
     script: Script | None,
 ) -> Iterator[Finding]:
     """The limits on locked memory, open files and threads leave room for the job."""
-    workers = max(training.loader_workers, 0) if training else 0
-    ranks = (job and job.nproc_per_node) or 1
-    nccl, between_nodes = uses_nccl(job, script), job is None or job.nnodes > 1
-    files = (FILES_WITH_NCCL if nccl else FILES_WITHOUT) + FILES_PER_PEER * ((job and job.world_size) or 1)
-    threads = THREADS_WITH_GPU if uses_gpus(job, script) else THREADS_WITHOUT
-    to_start = 0 if job and job.per_task else ranks  # a task and its siblings are running already
     problems = []
-    if nccl and between_nodes and rdma and settings and in_use(rdma, settings):
+    may_span_nodes = job is None or job.nnodes > 1
+    has_rdma = rdma and settings and in_use(rdma, settings)
+    if uses_nccl(job, script) and may_span_nodes and has_rdma:
         problems += [unless_rehearsed(each, between_nodes=True) for each in _memlock(limits, host)]
+
+    workers = max(training.loader_workers, 0) if training else 0
     guesses = [
-        *_open_files(limits, host, files + FILES_PER_WORKER * workers),
-        *_threads(limits, host, to_start, ranks * (threads + THREADS_PER_WORKER * workers)),
+        *_open_files(limits, host, _files_of_a_rank(job, script, workers)),
+        *_threads(limits, host, job, _threads_of_a_rank(job, script, workers)),
     ]
     if not workers:  # a rehearsal starts no loader
-        guesses = [unless_rehearsed(each, between_nodes=job is not None and between_nodes) for each in guesses]
+        between_nodes = job is not None and job.nnodes > 1
+        guesses = [unless_rehearsed(each, between_nodes=between_nodes) for each in guesses]
     problems += guesses
-    memlock = "unlimited" if limits.memlock is None else size(limits.memlock)
-    yield from problems or [passed(f"{limits.open_files or 'unlimited'} open files, memlock {memlock}")]
+
+    yield from problems
+    if not problems:
+        memlock = "unlimited" if limits.memlock is None else size(limits.memlock)
+        yield passed(f"{limits.open_files or 'unlimited'} open files, memlock {memlock}")
+
+
+def _files_of_a_rank(job: Job | None, script: Script | None, workers: int) -> int:
+    own = FILES_WITH_NCCL if uses_nccl(job, script) else FILES_WITHOUT_NCCL
+    peers = job.world_size if job and job.world_size else 1
+    return own + FILES_PER_PEER * peers + FILES_PER_WORKER * workers
+
+
+def _threads_of_a_rank(job: Job | None, script: Script | None, workers: int) -> int:
+    own = THREADS_WITH_GPU if uses_gpus(job, script) else THREADS_WITHOUT_GPU
+    return own + THREADS_PER_WORKER * workers
 
 
 def _memlock(limits: Limits, host: Host) -> Iterator[Finding]:
@@ -73,40 +93,64 @@ def _memlock(limits: Limits, host: Host) -> Iterator[Finding]:
 def _open_files(limits: Limits, host: Host, needed: int) -> Iterator[Finding]:
     if limits.open_files is None or limits.open_files >= needed:
         return
-    ours = limits.open_files_hard is None or limits.open_files_hard >= needed
+    if limits.open_files_hard is None or limits.open_files_hard >= needed:
+        fix = "  ulimit -n hard"
+    else:
+        fix = _from_outside(host, "nofile", "65536")
     yield warned(
         f"{limits.open_files} open files allowed; a rank may need {needed}",
         cause='Sockets, GPUs and each batch in flight take one. Ranks would stop with "Too many open files".',
-        fix="  ulimit -n hard" if ours else _from_outside(host, "nofile", "65536"),
+        fix=fix,
         fault="environment",
         data={"open_files": limits.open_files, "needed": needed},
     )
 
 
 def _from_outside(host: Host, name: str, value: str) -> str:
+    """Say how a hard limit is raised, which the job can't do for itself."""
     if host.container in ("docker", "podman", "other"):
         number = value.replace("unlimited", "-1")
         return f"Start the container with this, or ask its provider to:\n  --ulimit {name}={number}"
-    slurm = "Slurm passes on the limits of the shell that submits, unless sbatch has --propagate=NONE. "
-    return f"{slurm if host.slurm_job else ''}An admin adds this to /etc/security/limits.conf:\n  * - {name} {value}"
+    fix = f"An admin adds this to /etc/security/limits.conf:\n  * - {name} {value}"
+    if host.slurm_job:
+        return f"Slurm passes on the limits of the shell that submits, unless sbatch has --propagate=NONE. {fix}"
+    return fix
 
 
-def _threads(limits: Limits, host: Host, ranks: int, needed: int) -> Iterator[Finding]:
-    cause = 'Ranks would stop with "Resource temporarily unavailable" or "can\'t start new thread".'
-    if limits.pids_max is not None and (room := max(limits.pids_max - limits.pids_used, 0)) < needed:
-        outside = {
-            None: "An admin raises TasksMax for this unit or slice.",
-            "kubernetes": "An admin raises the kubelet's podPidsLimit.",
-        }.get(host.container, "Or start the container with --pids-limit=-1.")
+def _threads(limits: Limits, host: Host, job: Job | None, per_rank: int) -> Iterator[Finding]:
+    ranks = job.nproc_per_node if job and job.nproc_per_node else 1
+    needed = ranks * per_rank
+    room = needed
+    if limits.pids_max is not None:
+        room = max(limits.pids_max - limits.pids_used, 0)
+
+    if room < needed:
+        already_running = job is not None and job.per_task  # a task and its siblings need no room to start
         yield flagged(
             f"pids.max leaves {room} threads; the job may need {needed}",
-            certain=room < ranks,
-            cause=f"The cgroup allows {limits.pids_max}, and {limits.pids_used} are in use. {cause}",
-            fix=f"Start fewer threads:\n  export OMP_NUM_THREADS=1 TOKENIZERS_PARALLELISM=false\n{outside}",
+            certain=room < ranks and not already_running,
+            cause=f"The cgroup allows {limits.pids_max}, and {limits.pids_used} are in use. {NO_THREAD}",
+            fix=[
+                "Start fewer threads:",
+                Variable("OMP_NUM_THREADS", 1),
+                Variable("TOKENIZERS_PARALLELISM", "false"),
+                _raise_pids_max(host),
+            ],
             fault="environment",
             data={"pids_max": limits.pids_max, "pids_used": limits.pids_used, "needed": needed},
         )
     elif limits.user_threads is not None and limits.user_threads < needed:
-        summary = f"ulimit -u allows {limits.user_threads} threads; the job may need {needed}"
-        fix = f"  ulimit -u hard\nIf that is no more: {_from_outside(host, 'nproc', '65536')}"
-        yield warned(summary, cause=cause, fix=fix, fault="environment")
+        yield warned(
+            f"ulimit -u allows {limits.user_threads} threads; the job may need {needed}",
+            cause=NO_THREAD,
+            fix=f"  ulimit -u hard\nIf that is no more: {_from_outside(host, 'nproc', '65536')}",
+            fault="environment",
+        )
+
+
+def _raise_pids_max(host: Host) -> str:
+    if host.container is None:
+        return "An admin raises TasksMax for this unit or slice."
+    if host.container == "kubernetes":
+        return "An admin raises the kubelet's podPidsLimit."
+    return "Or start the container with --pids-limit=-1."
