@@ -1,14 +1,13 @@
 """A sick driver or GPU."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 from preflight.core.edits import AnyEdit, Edit
-from preflight.core.findings import Finding, Status, failed, flagged, passed, skipped, unknown, warned
+from preflight.core.findings import Finding, Status, failed, flagged, passed, skipped, unknown
 from preflight.core.plugins import check
 from preflight.core.text import count
 from preflight.facts.cuda import CudaDriver
-from preflight.facts.gpus import MISMATCH, NOT_LOADED, NVML_UNKNOWN, Driver, Gpu, Gpus, Xids
+from preflight.facts.gpus import Driver, Gpu, Gpus, Xids
 from preflight.facts.host import Host
 from preflight.facts.job import Job
 from preflight.facts.python import Torch
