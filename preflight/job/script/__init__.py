@@ -1,13 +1,21 @@
 """Reads the training script without running it.
 
-The reader walks the syntax tree in the order of execution, with the job's flags as constants. It follows the user's
-own imports, functions and classes, takes one side of a condition that the flags decide and both sides of any other,
-and keeps a list of the calls made to libraries. It is built up in layers:
+An interpreter walks the syntax tree in the order of execution, with the job's flags as constants. It follows the
+user's own imports, functions and classes. It takes one side of a condition that the flags decide, and both sides of
+any other, so a name may stand for several values or for an unknown one (`values`). It never enters a library: it
+records each call of one as a `LibraryCall`, with how surely the line is reached and on which ranks.
 
-    flow > expressions > calls > statements > imports > reader (with parsers)
+    1. Python itself. Each class extends the one before:
+       flow > expressions > calls > statements > imports > interpreter > reader
+    2. `libraries/`: what a library's call gives back or changes, where the script's later lines depend on that.
+    3. Conclusions, drawn from the recorded calls afterwards, through `evidence`:
+       loading, tuning, training, saves, effects, configs, spawning, unfollowed, pitfalls
 
-The modules loading, training, saves, effects, configs, spawning, unfollowed and pitfalls then draw the evidence from
-that list.
+To teach it a call whose result matters, such as a parser of flags, write `handle_call(reader, call)` in a module of
+`libraries/` and list it in `reader.CALL_HANDLERS`. A decorator that fills in a function's parameters belongs in
+`libraries/commands.py`. Add the library to `modules.HARMLESS` if it changes nothing that it is given.
+
+To report something of a call, search `evidence.calls` in a module of step 3, and add a field to `Script`.
 """
 
 import os
@@ -20,8 +28,9 @@ from preflight.facts.request import Environ
 from preflight.facts.script import Keyword, Script
 from preflight.facts.training import Arguments
 from preflight.job.script import configs, effects, pitfalls, values
-from preflight.job.script.evidence import Evidence
-from preflight.job.script.flow import Exhausted
+from preflight.job.script.evidence import ScriptEvidence
+from preflight.job.script.flow import LimitReached
+from preflight.job.script.libraries import commands
 from preflight.job.script.loading import find_pretrained, read_loading
 from preflight.job.script.modules import Modules
 from preflight.job.script.reader import Reader
@@ -33,8 +42,12 @@ from preflight.job.script.training import read_training
 def read_script(
     job: Job, arguments: Arguments, environ: Environ, python: PythonEnv | None, until: float, gpus: int | None = None
 ) -> Script:
-    """`until` is on the clock of time.monotonic(), and `gpus` is how many the script sees. Raises `Unavailable`."""
-    return _describe(*_walk(job, arguments, environ, python, until, gpus))
+    """Say what the script does. Raises `Unavailable`.
+
+    `until` is on the clock of time.monotonic(), and `gpus` is how many the script sees.
+    """
+    path, reader = _walk(job, arguments, environ, python, until, gpus)
+    return _describe(path, reader)
 
 
 def read_spawn(
@@ -42,42 +55,49 @@ def read_spawn(
 ) -> Spawn | None:
     """The ranks that the script starts by itself, if any. Raises `Unavailable`."""
     _, reader = _walk(job, arguments, environ, python, until, gpus)
-    return find_spawn(Evidence(reader))
+    return find_spawn(ScriptEvidence(reader))
 
 
 def _walk(
     job: Job, arguments: Arguments, environ: Environ, python: PythonEnv | None, until: float, gpus: int | None
 ) -> tuple[Path, Reader]:
-    name, as_module = job.program.script or "", job.program.kind == "module"
-    path, package = environ.path(name), ""
-    path = path / "__main__.py" if os.path.isdir(path) else path
-    first = environ.cwd if as_module else Path(os.path.realpath(path)).parent
+    """Find the script and interpret it."""
+    name = job.program.script or ""
+    as_module = job.program.kind == "module"
+    path = environ.path(name)
+    if os.path.isdir(path):
+        path = path / "__main__.py"
+    first_folder = environ.cwd if as_module else Path(os.path.realpath(path)).parent
     pythonpath = [environ.path(folder) for folder in job.env.get("PYTHONPATH", "").split(":") if folder]
-    reader = Reader(job, arguments, Modules([first, *pythonpath], python), environ.cwd, until, gpus)
+    reader = Reader(job, arguments, Modules([first_folder, *pythonpath], python), environ.cwd, until, gpus)
+    package = ""
     if as_module:
-        if (found := reader.locate(name)) is None:
-            raise Unavailable(f"the module {name} is not among your own files, so it is left unread")
-        path, package = found, name if found.name == "__main__.py" else name.rpartition(".")[0]
+        path, package = _locate_module(reader, name)
     try:
-        _follow_commands(reader, reader.run_main(path, package))
-    except (Exhausted, RecursionError):
+        main = reader.run_main(path, package)
+        commands.follow_registered(reader, main)
+    except (LimitReached, RecursionError):
         reader.unread.append("the script is too long or too deeply nested to follow to its end")
     return path, reader
 
 
-def _follow_commands(reader: Reader, main: values.Scope) -> None:
-    """Those that a decorator registers, as typer's do."""
-    for function in list(main.names.values()):
-        marks = function.marks if isinstance(function, values.Function) and function.node not in reader.followed else ()
-        if any(mark.endswith(".command()") for mark in marks):
-            reader.call_back(function)
+def _locate_module(reader: Reader, name: str) -> tuple[Path, str]:
+    """The file that `python -m` runs, and its package."""
+    path = reader.locate(name)
+    if path is None:
+        raise Unavailable(f"the module {name} is not among your own files, so it is left unread")
+    if path.name == "__main__.py":
+        return path, name
+    return path, name.rpartition(".")[0]
 
 
 def _describe(path: Path, reader: Reader) -> Script:
-    evidence, parsers = Evidence(reader), reader.parsers
+    evidence = ScriptEvidence(reader)
+    parsers = reader.parsers
     read_training(evidence)
     read_loading(evidence)
-    trainer, moves = evidence.trainer, bool(evidence.named("chdir"))
+    trainer = evidence.trainer
+    changes_folder = bool(evidence.named("chdir"))
     changed = {name: value for name, value in reader.environ.items() if value is not reader.inherited.get(name)}
     return Script(
         path=path,
@@ -85,11 +105,11 @@ def _describe(path: Path, reader: Reader) -> Script:
         unread=tuple(dict.fromkeys(reader.unread)),
         imports=frozenset(reader.libraries),
         missing=tuple(reader.missing.values()),
-        declared=frozenset(name for name in parsers.declared if isinstance(name, str)),
+        declared=frozenset(name for name in reader.declared if isinstance(name, str)),
         changed=parsers.changed(),
         parser=parsers.strict[0] if parsers.strict and not reader.unread else None,
         unknown_keywords=_unknown_keywords(reader),
-        opens_config=parsers.opens_config and not moves,
+        opens_config=reader.opens_config and not changes_folder,
         trainer=f"{trainer.library}.{trainer.name}" if trainer else None,
         uses_accelerate=bool(trainer or evidence.named("Accelerator")),
         arguments=evidence.arguments,
@@ -109,30 +129,44 @@ def _describe(path: Path, reader: Reader) -> Script:
         early_load=pitfalls.early_load(evidence),
         tunes_ddp=pitfalls.tunes_ddp(evidence),
         cpu_only=effects.cpu_only(evidence),
-        environment={k: str(v) if isinstance(v, str) else None for k, v in changed.items() if isinstance(k, str)},
+        environment=_named_variables(changed),
         sets_any_variable=any(not isinstance(name, str) for name in changed),
-        changes_folder=moves,
+        changes_folder=changes_folder,
         pretrained=find_pretrained(evidence),
         saves=find_saves(evidence),
         trackers=effects.trackers(evidence),
     )
 
 
+def _named_variables(changed: dict[object, object]) -> dict[str, str | None]:
+    """The variables whose names were seen, with None for a computed value."""
+    variables = {}
+    for name, value in changed.items():
+        if isinstance(name, str):
+            variables[name] = str(value) if isinstance(value, str) else None
+    return variables
+
+
 def _unknown_keywords(reader: Reader) -> tuple[Keyword, ...]:
+    """The keywords that TrainingArguments surely gets, and that the installed transformers lacks."""
     if "unsloth" in reader.libraries or reader.may_install:  # either replaces the classes
         return ()
-    return tuple(
-        Keyword(name, call.where, fields)
-        for call in reader.calls
-        if call.reach.certain and call.library == "transformers" and call.name.endswith("TrainingArguments")
-        if call.result.cls is None and (fields := reader.modules.trainer_fields(call.name))
-        for name, value in call.keywords.items()
-        if isinstance(name, str) and name not in fields and _surely_given(value, call.keywords)
-    )
+    unknown = []
+    for call in reader.calls:
+        makes_arguments = call.library == "transformers" and call.name.endswith("TrainingArguments")
+        if not makes_arguments or not call.reach.certain or call.result.cls is not None:
+            continue
+        fields = reader.modules.trainer_fields(call.name)
+        if not fields:
+            continue
+        for name, value in call.keywords.items():
+            if isinstance(name, str) and name not in fields and _surely_given(value, call.keywords):
+                unknown.append(Keyword(name, call.where, fields))
+    return tuple(unknown)
 
 
 def _surely_given(value: object, keywords: dict[object, object]) -> bool:
-    """A dict that unread code got hold of may have lost any key."""
+    """Whether a keyword is passed on every path. A dict that unread code got hold of may have lost any key."""
     possible = values.options(value)
     may_be_removed = values.MORE in keywords and values.UNKNOWN in possible
     return values.ABSENT not in possible and not may_be_removed

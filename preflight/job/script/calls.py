@@ -1,16 +1,26 @@
 """Follows calls of the script's own functions and classes."""
 
 import ast
+from functools import partial
 from typing import Any
 
 from preflight.job.script.expressions import Expressions
 from preflight.job.script.flow import Exit, Guard
-from preflight.job.script.values import ABSENT, MORE, UNKNOWN, Class, Either, Function, Method, Scope, Thing, either
+from preflight.job.script.values import (
+    ABSENT,
+    MORE,
+    UNKNOWN,
+    Class,
+    Either,
+    Function,
+    LibraryObject,
+    Method,
+    Scope,
+    either,
+)
 
 DEPTH_LIMIT = 24
 RANK_ZERO_DECORATORS = ("on_main_process", "on_local_main_process", "rank_zero_only", "master_only")
-# These libraries' decorators fill in a function's parameters themselves.
-ENTRY_DECORATORS = ("click.", "hydra.", "typer.", "draccus.", "pyrallis.", "tyro.", "gin.")
 
 
 class Calls(Expressions):
@@ -20,15 +30,23 @@ class Calls(Expressions):
         self._stack: list[ast.AST] = []
 
     def block(self, body: list[ast.stmt], scope: Scope) -> Exit:
+        """Run statements, and say how they end."""
         raise NotImplementedError
 
-    def call_library(self, target: Thing, args: list[Any], keywords: dict[Any, Any], where: str) -> Any:
+    def call_library(self, target: LibraryObject, args: list[Any], keywords: dict[Any, Any], where: str) -> Any:
+        """The result of a call of something that is not the script's own."""
         raise NotImplementedError
 
-    def flags_for(self, command: Function) -> dict[str, Any]:
+    def flags_for(self, function: Function) -> dict[str, Any] | None:
+        """The keywords that a function's decorator passes. None where no decorator fills in its parameters."""
         raise NotImplementedError
+
+    def is_inside(self, function: Function) -> bool:
+        """Whether a call of this function is being followed now."""
+        return function.node in self._stack
 
     def call(self, target: Any, args: list[Any], keywords: dict[Any, Any], where: str) -> Any:
+        """The result of calling any value."""
         if isinstance(target, Either):
             return self._call_any(target, args, keywords, where)
         if isinstance(target, Method):
@@ -37,50 +55,68 @@ class Calls(Expressions):
             return self._follow(target, args, keywords, where)
         if isinstance(target, Class):
             return self.instance(target, args, keywords, where)
-        if isinstance(target, Thing) and target.cls and target.cls.member("__call__") is not ABSENT:
+        if isinstance(target, LibraryObject) and target.cls and target.cls.member("__call__") is not ABSENT:
             return self.call(self.attribute(target, "__call__"), args, keywords, where)
-        return self.call_library(target if isinstance(target, Thing) else UNKNOWN, args, keywords, where)
+        return self.call_library(target if isinstance(target, LibraryObject) else UNKNOWN, args, keywords, where)
 
     def call_back(self, function: Function | Method, known: dict[Any, Any] | None = None) -> None:
         """Follow a function that a library may call, with arguments of its own."""
         self.maybe(lambda: self.call(function, [], {**(known or {}), MORE: UNKNOWN}, ""))
 
-    def instance(self, cls: Class, args: list[Any], keywords: dict[Any, Any], where: str) -> Thing:
-        made = Thing(f"{cls.base.name if cls.base else 'object'}()")
-        made.cls, made.made = cls, cls.member("__len__") is ABSENT and cls.member("__bool__") is ABSENT
+    def instance(self, cls: Class, args: list[Any], keywords: dict[Any, Any], where: str) -> LibraryObject:
+        """Make an instance of one of the script's classes. One without a constructor is taken for a dataclass."""
+        base_name = cls.base.name if cls.base else "object"
+        instance = LibraryObject(f"{base_name}()")
+        instance.cls = cls
+        instance.is_instance = cls.member("__len__") is ABSENT and cls.member("__bool__") is ABSENT
         if isinstance(cls.member("__init__"), Function):
-            self.call(self.attribute(made, "__init__"), args, keywords, where)
-            return made
-        made.attrs |= {name: value for name in cls.fields if (value := cls.member(name)) is not ABSENT}
+            self.call(self.attribute(instance, "__init__"), args, keywords, where)
+            return instance
+        for name in cls.fields:
+            if cls.member(name) is not ABSENT:
+                instance.attrs[name] = cls.member(name)
         if cls.base:
-            self.call(Thing(f"{made.name}.__init__", {}, made), args, keywords, where)
+            self.call(LibraryObject(f"{instance.name}.__init__", owner=instance), args, keywords, where)
         else:
-            made.attrs |= dict(zip(cls.fields, args, strict=False)) | keywords
+            instance.attrs |= dict(zip(cls.fields, args, strict=False)) | keywords
         if MORE in keywords or MORE in args:
-            made.attrs |= {name: either(value, UNKNOWN) for name, value in made.attrs.items() if name not in keywords}
-        if isinstance(cls.member("__post_init__"), Function):
-            self.call(self.attribute(made, "__post_init__"), [], {}, where)
-        return made
+            for name, value in instance.attrs.items():
+                if name not in keywords:
+                    instance.attrs[name] = either(value, UNKNOWN)
+        self.call_post_init(instance, where)
+        return instance
+
+    def call_post_init(self, instance: LibraryObject, where: str) -> None:
+        if instance.cls and isinstance(instance.cls.member("__post_init__"), Function):
+            self.call(self.attribute(instance, "__post_init__"), [], {}, where)
 
     def _call_any(self, target: Either, args: list[Any], keywords: dict[Any, Any], where: str) -> Any:
+        """Call each function that the target may be."""
         if all(isinstance(option, int) for option in target.options):
             return UNKNOWN if args or keywords else target  # get_rank(); within a group it is another number
         results: list[Any] = []
+
+        def call_option(option: Any) -> None:
+            results.append(self.call(option, args, keywords, where))
+
         for option in target.options:
-            self.maybe(lambda chosen=option: results.append(self.call(chosen, args, keywords, where)))  # type: ignore[misc]
+            self.maybe(partial(call_option, option))
         return either(*results)
 
     def _follow(self, function: Function, args: list[Any], keywords: dict[Any, Any], where: str) -> Any:
+        """Run the body of one of the script's functions, and give what it returns."""
         node = function.node
-        if node in self._stack:
+        if self.is_inside(function):
             return UNKNOWN
         if len(self._stack) >= DEPTH_LIMIT:
             return self.call_library(UNKNOWN, args, keywords, where)
-        if any(mark.startswith(ENTRY_DECORATORS) for mark in function.marks):
-            keywords = {**self.flags_for(function), **keywords, MORE: UNKNOWN}
+        flags = self.flags_for(function)
+        if flags is not None:
+            keywords = {**flags, **keywords, MORE: UNKNOWN}
         scope = _bind(function, args, keywords)
-        guarded = any(mark.endswith(RANK_ZERO_DECORATORS) for mark in function.marks)
-        guard = self.reach.guard or (Guard(scope.where(node), first=True) if guarded else None)
+        guard = self.reach.guard
+        if guard is None and any(decorator.endswith(RANK_ZERO_DECORATORS) for decorator in function.decorators):
+            guard = Guard(scope.where(node), first=True)
         self.followed.add(node)
         self._stack.append(node)
         returns = self.early_returns
@@ -95,17 +131,23 @@ class Calls(Expressions):
 
 
 def _bind(function: Function, args: list[Any], keywords: dict[Any, Any]) -> Scope:
-    scope, declared = Scope(function.scope.file, function.scope.label, function.scope), function.node.args
+    """The scope of one call, with each parameter bound to its argument or its default."""
+    scope = Scope(function.scope.file, function.scope.label, function.scope)
+    declared = function.node.args
     positional = [arg.arg for arg in (*declared.posonlyargs, *declared.args)]
     names = [*positional, *(arg.arg for arg in declared.kwonlyargs)]
-    given = dict(zip(positional, args[: args.index(MORE)] if MORE in args else args, strict=False)) | keywords
+    has_more_args = MORE in args
+    known_args = args[: args.index(MORE)] if has_more_args else args
+    given = dict(zip(positional, known_args, strict=False)) | keywords
     for name in names:
         default = function.defaults.get(name, UNKNOWN)
-        scope.names[name] = given.get(name, either(default, UNKNOWN) if MORE in args or MORE in keywords else default)
+        if has_more_args or MORE in keywords:
+            default = either(default, UNKNOWN)
+        scope.names[name] = given.get(name, default)
     if declared.vararg:
-        scope.names[declared.vararg.arg] = (MORE,) if MORE in args else tuple(args[len(positional) :])
+        scope.names[declared.vararg.arg] = (MORE,) if has_more_args else tuple(args[len(positional) :])
     if declared.kwarg:
         scope.names[declared.kwarg.arg] = {name: value for name, value in keywords.items() if name not in names}
     if function.cls and args:
-        scope.names["super()"] = Thing("super()", {Class: function.cls}, args[0])
+        scope.names["super()"] = LibraryObject("super()", {Class: function.cls}, args[0])
     return scope

@@ -2,8 +2,8 @@
 
 import os
 
-from preflight.job.script.evidence import Evidence
-from preflight.job.script.flow import Call
+from preflight.job.script.evidence import ScriptEvidence
+from preflight.job.script.flow import LibraryCall
 from preflight.job.script.values import options
 
 # Where the Trainer and accelerate keep DeepSpeed's config once they have read it.
@@ -11,20 +11,20 @@ LOADED_CONFIGS = ("deepspeed_plugin", "hf_deepspeed_config", "hf_ds_config", "Hf
 COPIES = ("shutil.copy", "shutil.move", "os.rename", "os.replace", "os.symlink")
 
 
-def edits_deepspeed(evidence: Evidence) -> bool:
+def edits_deepspeed(evidence: ScriptEvidence) -> bool:
     """Whether it may change DeepSpeed's config after that was loaded."""
     changed = set(evidence.reader.assigned)
     changed |= {call.target.name for call in evidence.calls if call.name in ("update", "pop", "setdefault")}
     return any(holder in name for name in changed for holder in LOADED_CONFIGS)
 
 
-def written_files(evidence: Evidence) -> frozenset[str]:
+def written_files(evidence: ScriptEvidence) -> frozenset[str]:
     """The base names of the files that it is seen to write."""
     paths = [path for call in evidence.calls for path in options(_destination(call))]
     return frozenset(os.path.basename(path) for path in paths if isinstance(path, str))
 
 
-def _destination(call: Call) -> object:
+def _destination(call: LibraryCall) -> object:
     if call.target.name == "builtins.open" and call.get("mode", 1, "r") not in ("r", "rb", "rt"):
         return call.get("file", 0)
     if call.target.name.startswith(COPIES):

@@ -8,7 +8,7 @@ from typing import Any
 
 from preflight.job import vocabulary
 from preflight.job.script import values
-from preflight.job.script.flow import Flow, joined
+from preflight.job.script.flow import Flow, choose
 from preflight.job.script.values import (
     ABSENT,
     MORE,
@@ -16,12 +16,12 @@ from preflight.job.script.values import (
     Class,
     Either,
     Function,
+    LibraryObject,
     Method,
     Scope,
-    Thing,
-    each,
     either,
-    fold,
+    fold_constant,
+    map_options,
     truth,
 )
 
@@ -47,7 +47,7 @@ class Expressions(Flow):
     def call(self, target: Any, args: list[Any], keywords: dict[Any, Any], where: str) -> Any:
         raise NotImplementedError
 
-    def library_attribute(self, thing: Thing, name: str) -> Any:
+    def library_attribute(self, thing: LibraryObject, name: str) -> Any:
         raise NotImplementedError
 
     def assign(self, target: ast.expr, value: Any, scope: Scope) -> None:
@@ -59,25 +59,27 @@ class Expressions(Flow):
             case ast.Name(name):
                 return self._named(name, scope)
             case ast.Constant(constant):
-                return constant if values.scalar(constant) else UNKNOWN
+                return constant if values.is_scalar(constant) else UNKNOWN
             case ast.Attribute(owner, name):
                 return self.attribute(self.value(owner, scope), name)
             case ast.Call(target, args, keywords):
                 function = self.value(target, scope)
-                if isinstance(function, Thing) and function.name == "builtins.super":
+                if isinstance(function, LibraryObject) and function.name == "builtins.super":
                     return self._named("super()", scope)
                 named = self._mapping([(each.arg, each.value) for each in keywords], scope)
                 return self.call(function, self._items(args, scope), named, scope.where(node))
             case ast.Compare(left, [relation], [right]):
-                return each(lambda a, b: _compare(relation, a, b), self.value(left, scope), self.value(right, scope))
+                return map_options(
+                    lambda a, b: _compare(relation, a, b), self.value(left, scope), self.value(right, scope)
+                )
             case ast.Subscript(owner, key):
-                return each(_item, self.value(owner, scope), self.value(key, scope))
+                return map_options(_item, self.value(owner, scope), self.value(key, scope))
             case ast.BoolOp(op, parts):
                 return self._logic(isinstance(op, ast.And), parts, scope)
             case ast.UnaryOp(ast.Not(), operand):
-                return each(_negated, self.value(operand, scope))
+                return map_options(_negated, self.value(operand, scope))
             case ast.UnaryOp(ast.USub(), operand):
-                return fold(operator.neg, self.value(operand, scope))
+                return fold_constant(operator.neg, self.value(operand, scope))
             case ast.BinOp(left, op, right):
                 return _arithmetic(op, self.value(left, scope), self.value(right, scope))
             case ast.List(items) | ast.Set(items):
@@ -87,7 +89,7 @@ class Expressions(Flow):
             case ast.Dict(keys, items):
                 return self._mapping(list(zip(keys, items, strict=True)), scope)
             case ast.JoinedStr(parts):
-                return fold(lambda *texts: "".join(map(str, texts)), *self._items(parts, scope))
+                return fold_constant(lambda *texts: "".join(map(str, texts)), *self._items(parts, scope))
             case ast.FormattedValue(inner, -1, None) | ast.Await(inner):
                 return self.value(inner, scope)
             case ast.IfExp(test, then, otherwise):
@@ -98,10 +100,10 @@ class Expressions(Flow):
                 self.assign(target, result := self.value(inner, scope), scope)
                 return result
             case ast.Slice(start, stop, None):
-                return fold(slice, self.value(start, scope), self.value(stop, scope))
+                return fold_constant(slice, self.value(start, scope), self.value(stop, scope))
             case None:
                 return None
-        return self._opaque(node, scope)
+        return self._unknown_expression(node, scope)
 
     def function(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda, scope: Scope) -> Function:
         made, args = Function(node, scope), node.args
@@ -112,13 +114,15 @@ class Expressions(Flow):
 
     def attribute(self, owner: Any, name: str) -> Any:
         if isinstance(owner, Either):
-            return each(lambda option: self.attribute(option, name), owner)
+            return map_options(lambda option: self.attribute(option, name), owner)
         if isinstance(owner, Scope):
-            return owner.names.get(name, Thing(f"?.{name}"))
+            return owner.names.get(name, LibraryObject(f"?.{name}"))
         if isinstance(owner, Class):
             return self.member(owner, owner, name)
-        if not isinstance(owner, Thing):
-            return Thing(f"builtins.method.{name}" if isinstance(owner, str | list | dict) else f"?.{name}", {}, owner)
+        if not isinstance(owner, LibraryObject):
+            return LibraryObject(
+                f"builtins.method.{name}" if isinstance(owner, str | list | dict) else f"?.{name}", {}, owner
+            )
         if name in owner.attrs:
             return owner.attrs[name]
         if owner.name == "super()":
@@ -130,23 +134,25 @@ class Expressions(Flow):
         return self.library_attribute(owner, name)
 
     def member(self, receiver: Any, cls: Class, name: str, after: bool = False) -> Any:
-        whole = (receiver.cls if isinstance(receiver, Thing) else None) or cls
+        whole = (receiver.cls if isinstance(receiver, LibraryObject) else None) or cls
         found = whole.member(name, cls if after else None)
         if found is ABSENT:
-            return Thing(f"{(whole.base or UNKNOWN).name}{'()' * isinstance(receiver, Thing)}.{name}", {}, receiver)
-        if not isinstance(found, Function) or "staticmethod" in found.marks:
+            return LibraryObject(
+                f"{(whole.base or UNKNOWN).name}{'()' * isinstance(receiver, LibraryObject)}.{name}", {}, receiver
+            )
+        if not isinstance(found, Function) or "staticmethod" in found.decorators:
             return found
-        if "classmethod" in found.marks:
+        if "classmethod" in found.decorators:
             return Method(found, whole)
-        if found.marks & {"property", "functools.cached_property"}:
+        if found.decorators & {"property", "functools.cached_property"}:
             return self.call(found, [receiver], {}, "")
-        return Method(found, receiver) if isinstance(receiver, Thing) else found
+        return Method(found, receiver) if isinstance(receiver, LibraryObject) else found
 
     def _named(self, name: str, scope: Scope) -> Any:
         if holder := scope.holder(name):
             return holder.names[name]
         starred = scope.holder("*")
-        return Thing(f"{'builtins' if name in BUILTINS else starred.names['*'] if starred else '?'}.{name}")
+        return LibraryObject(f"{'builtins' if name in BUILTINS else starred.names['*'] if starred else '?'}.{name}")
 
     def _items(self, nodes: list[ast.expr], scope: Scope) -> list[Any]:
         items: list[Any] = []
@@ -164,9 +170,9 @@ class Expressions(Flow):
             key = self.value(name, scope) if isinstance(name, ast.expr) else name
             item = self.value(node, scope)
             if name is None:
-                mapping |= spread(item)
+                mapping |= unpacked_keywords(item)
             else:
-                mapping[key if values.scalar(key) else MORE] = item
+                mapping[key if values.is_scalar(key) else MORE] = item
         return mapping
 
     def _logic(self, conjunction: bool, parts: list[ast.expr], scope: Scope) -> Any:
@@ -183,7 +189,7 @@ class Expressions(Flow):
                 )
             return other if truth(one) is conjunction else one
 
-        return each(combine, left, right)
+        return map_options(combine, left, right)
 
     def _choice(self, test: Any, where: str, scope: Scope, *sides: ast.expr) -> Any:
         results = [UNKNOWN, UNKNOWN]
@@ -192,9 +198,9 @@ class Expressions(Flow):
             results[index] = self.value(sides[index], scope)
 
         self.branch(test, where, lambda: side(0), lambda: side(1))
-        return joined(test, *results)
+        return choose(test, *results)
 
-    def _opaque(self, node: ast.expr | None, scope: Scope) -> Any:
+    def _unknown_expression(self, node: ast.expr | None, scope: Scope) -> Any:
         """We don't know its value, but it may hold calls that matter."""
         if isinstance(node, ast.Yield | ast.YieldFrom):
             scope.returns.append(UNKNOWN)
@@ -210,17 +216,17 @@ class Expressions(Flow):
         return UNKNOWN
 
 
-def spread(value: Any) -> dict[Any, Any]:
+def unpacked_keywords(value: Any) -> dict[Any, Any]:
     """What `**value` passes."""
     choices = [option if isinstance(option, dict) else {MORE: UNKNOWN} for option in values.options(value)]
     return {key: either(*(other.get(key, ABSENT) for other in choices)) for choice in choices for key in choice}
 
 
 def lookup(table: dict[Any, Any], key: Any, default: Any) -> Any:
-    if not values.scalar(key):
+    if not values.is_scalar(key):
         return either(*table.values(), UNKNOWN)
     missing = either(default, UNKNOWN) if MORE in table else default
-    return each(lambda found: missing if found is ABSENT else found, table.get(key, ABSENT))
+    return map_options(lambda found: missing if found is ABSENT else found, table.get(key, ABSENT))
 
 
 def _item(owner: Any, key: Any) -> Any:
@@ -231,7 +237,7 @@ def _item(owner: Any, key: Any) -> Any:
             return owner[key]
         except (IndexError, TypeError):
             pass
-    return Thing(f"{owner.name}[]") if isinstance(owner, Thing) and "." in owner.name[:200] else UNKNOWN
+    return LibraryObject(f"{owner.name}[]") if isinstance(owner, LibraryObject) and "." in owner.name[:200] else UNKNOWN
 
 
 def _negated(value: Any) -> Any:
@@ -240,12 +246,12 @@ def _negated(value: Any) -> Any:
 
 def _arithmetic(op: ast.operator, left: Any, right: Any) -> Any:
     if isinstance(op, ast.Add):
-        return fold(operator.add, left, right)
+        return fold_constant(operator.add, left, right)
     if isinstance(op, ast.BitOr) and isinstance(left, dict):
-        return left | spread(right)
+        return left | unpacked_keywords(right)
     compute = ARITHMETIC.get(type(op))
     numbers = int | float
-    return fold(
+    return fold_constant(
         lambda a, b: compute(a, b) if compute and isinstance(a, numbers) and isinstance(b, numbers) else UNKNOWN,
         left,
         right,
@@ -254,12 +260,12 @@ def _arithmetic(op: ast.operator, left: Any, right: Any) -> Any:
 
 def _compare(test: ast.cmpop, left: Any, right: Any) -> Any:
     if isinstance(test, ast.IsNot | ast.NotIn):
-        return each(_negated, _compare(ast.Is() if isinstance(test, ast.IsNot) else ast.In(), left, right))
+        return map_options(_negated, _compare(ast.Is() if isinstance(test, ast.IsNot) else ast.In(), left, right))
     if isinstance(test, ast.In) and isinstance(right, dict):
-        return each(lambda found: UNKNOWN if found is UNKNOWN else found is not MORE, lookup(right, left, MORE))
+        return map_options(lambda found: UNKNOWN if found is UNKNOWN else found is not MORE, lookup(right, left, MORE))
     if isinstance(test, ast.In):
-        return fold(operator.contains, right, left)
+        return fold_constant(operator.contains, right, left)
     if isinstance(test, ast.Is):
-        settled = all(not isinstance(side, Thing) or side.made for side in (left, right))
+        settled = all(not isinstance(side, LibraryObject) or side.is_instance for side in (left, right))
         return left is right if settled and (right is None or isinstance(right, bool)) else UNKNOWN
-    return fold(COMPARISONS[type(test)], left, right)
+    return fold_constant(COMPARISONS[type(test)], left, right)

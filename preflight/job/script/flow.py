@@ -5,14 +5,25 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from preflight.job.script.values import ABSENT, MORE, UNKNOWN, Ranked, Thing, either, on_rank, options, ranked, truth
+from preflight.job.script.values import (
+    ABSENT,
+    MORE,
+    UNKNOWN,
+    LibraryObject,
+    Ranked,
+    either,
+    on_rank,
+    options,
+    ranked,
+    truth,
+)
 
 STEP_LIMIT = 100_000
 Exit = Literal["return", "raise"] | None  # how a block ends; `break` and `continue` count as "return"
 Writes = dict[tuple[int, Any], tuple[dict[Any, Any], Any]]
 
 
-class Exhausted(Exception):
+class LimitReached(Exception):
     """The limit of steps or time."""
 
 
@@ -29,18 +40,22 @@ class Reach(NamedTuple):
     contexts: tuple[Any, ...] = ()  # of the `with` statements around
 
 
-class Call:
+class LibraryCall:
     """A call of something that is not the script's own."""
 
-    def __init__(self, target: Thing, args: list[Any], keywords: dict[Any, Any], where: str, reach: Reach) -> None:
+    def __init__(
+        self, target: LibraryObject, args: list[Any], keywords: dict[Any, Any], where: str, reach: Reach
+    ) -> None:
         self.target, self.args, self.keywords, self.where, self.reach = target, args, keywords, where, reach
-        self.library, self.name = target.library, target.last
+        self.library, self.name = target.library, target.short_name
         self.result: Any = UNKNOWN
         self.exposed: list[Any] = []  # what it may change, where we don't know what it does
 
-    def get(self, names: str, position: int | None = None, default: Any = None) -> Any:
+    def get(self, names: str | tuple[str, ...], position: int | None = None, default: Any = None) -> Any:
         """The argument under one of these names, or at this position."""
-        for name in names.split():
+        if isinstance(names, str):
+            names = (names,)
+        for name in names:
             if name in self.keywords:
                 return self.keywords[name]
         if position is not None and MORE in self.args[: position + 1]:
@@ -49,7 +64,7 @@ class Call:
             return self.args[position]
         return either(default, UNKNOWN) if MORE in self.keywords else default
 
-    def handed(self) -> list[Any]:
+    def possible_arguments(self) -> list[Any]:
         """All that may be an argument, or an item of one."""
         given = [*self.args, *self.keywords.values()]
         items = [item for each in given if isinstance(each, list | tuple) for item in each]
@@ -60,7 +75,7 @@ class Call:
 class Flow:
     def __init__(self, until: float) -> None:
         self.reach = Reach()
-        self.calls: list[Call] = []
+        self.calls: list[LibraryCall] = []
         self.early_returns = 0  # counts `return`, `break` and `continue` in the function that is being read
         self._until = until
         self._steps = 0
@@ -70,7 +85,7 @@ class Flow:
     def step(self) -> None:
         self._steps += 1
         if self._steps > STEP_LIMIT or (self._steps % 256 == 0 and time.monotonic() > self._until):
-            raise Exhausted
+            raise LimitReached
 
     def write(self, table: dict[Any, Any], key: Any, value: Any, optional: bool = True) -> None:
         if self._undo is not None:
@@ -78,7 +93,7 @@ class Flow:
         (self._optional.add if optional else self._optional.discard)(id(table))
         table[key] = value
 
-    def blur(self, table: dict[Any, Any]) -> None:
+    def mark_unknown(self, table: dict[Any, Any]) -> None:
         """Something that we can't follow may have changed any entry."""
         for key, value in list(table.items()):
             self.write(table, key, either(value, UNKNOWN))
@@ -93,7 +108,7 @@ class Flow:
             self.reach = before
 
     @contextlib.contextmanager
-    def for_good(self) -> Iterator[None]:
+    def permanently(self) -> Iterator[None]:
         """What is written here stays, whichever branch it happens in: a module is read only once."""
         before, self._undo = self._undo, None
         with self.within():
@@ -121,14 +136,15 @@ class Flow:
         truths = truth(on_rank(test, 0)), truth(on_rank(test, 1))
         outer = self.reach
         sides = [
-            self._side(run, _narrowed(outer, truths, side, where)) for run, side in ((then, True), (otherwise, False))
+            self._side(run, _reach_of_side(outer, truths, side, where))
+            for run, side in ((then, True), (otherwise, False))
         ]
         self._join([writes for ending, writes, _ in sides if ending is None] or [sides[0][1]], test)
         endings = [ending for ending, _, _ in sides]
         if all(endings):
             return "return" if "return" in endings else "raise"
         if "return" in endings:
-            self.reach = _narrowed(outer, truths, endings[0] is None, where)
+            self.reach = _reach_of_side(outer, truths, endings[0] is None, where)
         if any(ending is None and left for ending, _, left in sides):
             self.reach = self.reach._replace(certain=False)
         return None
@@ -152,18 +168,18 @@ class Flow:
             values = [side[identity, key][1] if (identity, key) in side else table.get(key, ABSENT) for side in sides]
             optional = identity in self._optional
             values = values if optional else [value for value in values if value is not ABSENT] or [UNKNOWN]
-            self.write(table, key, joined(test, *values) if len(values) == 2 else values[0], optional)
+            self.write(table, key, choose(test, *values) if len(values) == 2 else values[0], optional)
 
 
-def joined(test: Any, if_true: Any, if_false: Any) -> Any:
+def choose(test: Any, if_true: Any, if_false: Any) -> Any:
     """The value of `if_true if test else if_false`."""
     if isinstance(test, Ranked):
-        return ranked(*(joined(on_rank(test, r), on_rank(if_true, r), on_rank(if_false, r)) for r in (0, 1)))
+        return ranked(*(choose(on_rank(test, r), on_rank(if_true, r), on_rank(if_false, r)) for r in (0, 1)))
     known = truth(test)
     return either(if_true, if_false) if known is None else if_true if known else if_false
 
 
-def _narrowed(reach: Reach, truths: tuple[bool | None, bool | None], side: bool, where: str) -> Reach:
+def _reach_of_side(reach: Reach, truths: tuple[bool | None, bool | None], side: bool, where: str) -> Reach:
     """The reach of one side of a test, from its truth on rank 0 and on another rank."""
     barred = [value is (not side) for value in truths]
     guard = reach.guard or (Guard(where, first=barred[1]) if any(barred) else None)

@@ -9,22 +9,22 @@ from preflight.core.plugins import Unavailable
 from preflight.facts.script import Import
 from preflight.job.script.modules import Modules
 from preflight.job.script.statements import Statements
-from preflight.job.script.values import Scope, Thing
+from preflight.job.script.values import LibraryObject, Scope
 
 
 class Imports(Statements):
     def __init__(self, modules: Modules, cwd: Path, until: float) -> None:
         super().__init__(until)
         self.modules, self.cwd = modules, cwd
-        self.libraries: dict[str, Thing] = {}
+        self.libraries: dict[str, LibraryObject] = {}
         self.missing: dict[str, Import] = {}
         self.unread: list[str] = []
         self.path_extended = False  # the script may make more modules importable
         self._own: dict[str, Scope | None] = {}
         self._folders: dict[Scope, list[Path]] = {}  # of each package
 
-    def library(self, name: str) -> Thing:
-        return self.libraries.setdefault(name, Thing(name))
+    def library(self, name: str) -> LibraryObject:
+        return self.libraries.setdefault(name, LibraryObject(name))
 
     def run_main(self, path: Path, package: str = "") -> Scope:
         """Raises `Unavailable` where it can't be parsed."""
@@ -56,7 +56,7 @@ class Imports(Statements):
             return
         parents = scope.package.split(".") if node.level and scope.package else []
         name = ".".join(filter(None, [*parents[: len(parents) - node.level + 1], node.module]))
-        module = self._module(name, where) if parents or not node.level else Thing("?")
+        module = self._module(name, where) if parents or not node.level else LibraryObject("?")
         for alias in node.names:
             if alias.name == "*":
                 starred = module.names if isinstance(module, Scope) else {"*": getattr(module, "name", "?")}
@@ -69,7 +69,7 @@ class Imports(Statements):
     def _module(self, dotted: str, where: str | None) -> Any:
         top, *rest = dotted.split(".")
         if top in self._own or (top not in self.libraries and self.modules.is_own(top, self.modules.find(top))):
-            return self._read(dotted) or Thing(f"?.{dotted}")
+            return self._read(dotted) or LibraryObject(f"?.{dotted}")
         self._note(top, where)
         module: Any = self.library(top)
         for part in rest:
@@ -103,7 +103,7 @@ class Imports(Statements):
         self._folders[scope] = folders
         if parent:
             parent.names[name] = scope
-        with self.for_good():
+        with self.permanently():
             self.block(body, scope)
         return scope
 

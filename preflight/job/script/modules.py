@@ -8,9 +8,12 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
+from packaging.version import Version
+
 from preflight.core.plugins import Unavailable
 from preflight.core.text import KiB
 from preflight.facts.python import PythonEnv
+from preflight.knowledge import versions
 from preflight.system.files import BadFile, read_bytes
 
 FILE_LIMIT = 256 * KiB
@@ -27,15 +30,6 @@ HARMLESS = (
 )
 FAMILIAR = MODELLED | sys.stdlib_module_names | {*HARMLESS.split(), "object"}
 PLAIN_HOOKS = ("distutils-precedence", "_virtualenv", "__editable__", "coloredlogs", "easy-install", "a1_coverage")
-# The job's Python may be older or newer than ours. From each version's sys.stdlib_module_names, or its files.
-ADDED = {(3, 9): "graphlib zoneinfo", (3, 11): "tomllib"}
-REMOVED = {
-    (3, 10): "formatter parser symbol",
-    (3, 11): "binhex",
-    (3, 12): "asynchat asyncore distutils imp smtpd",
-    (3, 13): "aifc audioop cgi cgitb chunk crypt imghdr lib2to3 mailcap nis nntplib ossaudiodev pipes sndhdr spwd "
-    "sunau telnetlib uu xdrlib",
-}
 
 
 class Modules:
@@ -47,9 +41,13 @@ class Modules:
         self._listings: dict[Path, dict[str, list[str]]] = {}
         self._editable: dict[str, str] | None = None
 
-    def version(self, package: str) -> tuple[int, ...] | None:
-        """None also where a wrapper may install another before the job starts."""
-        return self.python.version(package) if self.python and not self.python.may_change else None
+    def version(self, package: str) -> Version | None:
+        """The release that the job gets. None where it was not seen, or a wrapper may install another."""
+        return self.python.settled(package) if self.python else None
+
+    def mention(self, *words: bytes) -> bool:
+        """Whether any file that was read holds one of these words, in a line that is reached or not."""
+        return any(word in source for word in words for source in self.sources)
 
     def find(self, name: str, folders: Iterable[Path] | None = None) -> list[Path]:
         """A module's file or a package's __init__.py; else the folders of a namespace package; else nothing."""
@@ -152,9 +150,14 @@ class Modules:
 
 
 def _is_standard(name: str, python: tuple[int, int]) -> bool:
-    verdicts = [python >= since for since, names in ADDED.items() if name in names.split()]
-    verdicts += [python < since for since, names in REMOVED.items() if name in names.split()]
-    return verdicts[0] if verdicts else name in sys.stdlib_module_names
+    """Whether the module comes with the job's Python, which may be older or newer than ours."""
+    for change, names in versions.STDLIB_ADDED.items():
+        if name in names:
+            return change.holds_for(python)
+    for change, names in versions.STDLIB_REMOVED.items():
+        if name in names:
+            return not change.holds_for(python)
+    return name in sys.stdlib_module_names
 
 
 def _content(path: Path) -> bytes:

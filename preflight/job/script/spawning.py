@@ -5,13 +5,13 @@ from typing import Any
 
 from preflight.facts.job import Spawn
 from preflight.job import vocabulary
-from preflight.job.script.evidence import Evidence
-from preflight.job.script.flow import Call
+from preflight.job.script.evidence import ScriptEvidence
+from preflight.job.script.flow import LibraryCall
 from preflight.job.script.modules import FAMILIAR
-from preflight.job.script.values import MORE, Number, fold, options
+from preflight.job.script.values import MORE, FlagNumber, fold_constant, options
+from preflight.knowledge import versions
 
 LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric"}
-LIGHTNING_AUTO_SINCE = (2, 0)  # before, its Trainer took one CPU unless told otherwise
 # Calls that start ranks whose number on this node is not read, by library.
 OTHER_STARTERS = {
     "torch": ("elastic_launch", "launch_agent"),
@@ -26,11 +26,11 @@ LAUNCH_COMMAND = re.compile(r"(^|[\s/])(torchrun|deepspeed|mpirun|accelerate lau
 GROUP_MAKERS = ("init_process_group", "init_distributed", "init_device_mesh", "Accelerator")
 
 
-def find_spawn(evidence: Evidence) -> Spawn | None:
+def find_spawn(evidence: ScriptEvidence) -> Spawn | None:
     """None where the script is not seen to start other ranks."""
     starts = [(call, _ranks(evidence, call)) for call in evidence.calls if _starts_ranks(evidence, call)]
     if not starts:
-        made_elsewhere = evidence.named("instantiate LightningCLI")
+        made_elsewhere = evidence.named("instantiate", "LightningCLI")
         if made_elsewhere and evidence.reader.libraries.keys() & LIGHTNING:
             return Spawn(where=made_elsewhere[0].where)
         return None
@@ -40,21 +40,23 @@ def find_spawn(evidence: Evidence) -> Spawn | None:
         return Spawn(where=call.where)
     if ranks == 1:
         return None
-    spelling = ranks.origin.spelling if isinstance(ranks, Number) else None
+    spelling = ranks.origin.spelling if isinstance(ranks, FlagNumber) else None
     return Spawn(where=call.where, ranks=int(ranks), spelling=spelling.name + " {}" if spelling else "")
 
 
-def _starts_ranks(evidence: Evidence, call: Call) -> bool:
+def _starts_ranks(evidence: ScriptEvidence, call: LibraryCall) -> bool:
     if call in evidence.reader.workers:
         return _may_be_ranks(evidence, call)
     if call.library in LIGHTNING:
         return call.name in ("Trainer", "Fabric")
     if call.target.name.startswith(("os.system", "os.exec", "subprocess.")):
-        return bool(LAUNCH_COMMAND.search(" ".join(word for word in call.handed() if isinstance(word, str))))
+        return bool(
+            LAUNCH_COMMAND.search(" ".join(word for word in call.possible_arguments() if isinstance(word, str)))
+        )
     return call.target.name == "torch.distributed.run.main" or call.name in OTHER_STARTERS.get(call.library, ())
 
 
-def _may_be_ranks(evidence: Evidence, start: Call) -> bool:
+def _may_be_ranks(evidence: ScriptEvidence, start: LibraryCall) -> bool:
     """Processes are also started to prepare data or to upload, and those make no process group."""
     inside = evidence.reader.workers[start]
     if start.name == "notebook_launcher" or _makes_group(evidence, start):
@@ -62,11 +64,11 @@ def _may_be_ranks(evidence: Evidence, start: Call) -> bool:
     return start.name != "Process" and any(call.library not in FAMILIAR for call in inside)
 
 
-def _makes_group(evidence: Evidence, start: Call) -> bool:
+def _makes_group(evidence: ScriptEvidence, start: LibraryCall) -> bool:
     return any(call.name in GROUP_MAKERS or call in evidence.trainers for call in evidence.reader.workers[start])
 
 
-def _ranks(evidence: Evidence, call: Call) -> Any:
+def _ranks(evidence: ScriptEvidence, call: LibraryCall) -> Any:
     """The number of ranks that a call starts; anything but an int where that is not known."""
     if call.library in LIGHTNING:
         return _lightning_ranks(evidence, call)
@@ -75,16 +77,16 @@ def _ranks(evidence: Evidence, call: Call) -> Any:
     if call not in evidence.reader.workers or call.name == "Process" or not _makes_group(evidence, call):
         return None
     ranks = call.get("nprocs", 2, 1)
-    in_environment = fold(int, evidence.reader.environ["WORLD_SIZE"])
+    in_environment = fold_constant(int, evidence.reader.environ["WORLD_SIZE"])
     groups = [each for each in evidence.reader.workers[call] if each.name == "init_process_group"]
     worlds = [group.get("world_size", 3, in_environment) for group in groups] or [in_environment]
     return ranks if all(world == ranks for world in worlds) else None  # else other nodes may hold more of them
 
 
-def _lightning_ranks(evidence: Evidence, call: Call) -> Any:
+def _lightning_ranks(evidence: ScriptEvidence, call: LibraryCall) -> Any:
     if MORE in call.keywords or call.args or call.get("num_nodes", None, 1) != 1:
         return None
-    devices = call.get("devices gpus", None, "auto")
+    devices = call.get(("devices", "gpus"), None, "auto")
     if devices in (1, "1"):
         return 1
     if any(kind not in ("auto", "gpu", "cuda") for kind in options(call.get("accelerator", None, "auto"))):
@@ -92,7 +94,9 @@ def _lightning_ranks(evidence: Evidence, call: Call) -> Any:
     if devices == [0]:
         return 1
     version = evidence.reader.modules.version(call.library.replace("_", "-"))
-    takes_all = devices in (-1, "-1") or (devices == "auto" and (version or (0,)) >= LIGHTNING_AUTO_SINCE)
+    takes_all = devices in (-1, "-1") or (
+        devices == "auto" and versions.LIGHTNING_TAKES_ALL_DEVICES.surely_holds_for(version)
+    )
     if takes_all:
         return evidence.reader.device_count()
     return devices  # a list picks certain GPUs, which need not be the first ones

@@ -6,7 +6,7 @@ from typing import Any, cast
 from preflight.job.script import values
 from preflight.job.script.calls import Calls
 from preflight.job.script.flow import Exit
-from preflight.job.script.values import MORE, UNKNOWN, Class, Function, Scope, Thing, options
+from preflight.job.script.values import MORE, UNKNOWN, Class, Function, LibraryObject, Scope, options
 
 EXITS = ("sys.exit", "builtins.exit", "builtins.quit", "os._exit")
 
@@ -89,7 +89,7 @@ class Statements(Calls):
                 self.bind(name, value, scope)
             case ast.Tuple(parts) | ast.List(parts):
                 for index, part in enumerate(parts):
-                    self.assign(part, values.each(lambda whole, at=index: _part(whole, at, parts), value), scope)
+                    self.assign(part, values.map_options(lambda whole, at=index: _part(whole, at, parts), value), scope)
             case ast.Starred(inner):
                 self.assign(inner, UNKNOWN, scope)
             case ast.Attribute(owner, name):
@@ -105,15 +105,19 @@ class Statements(Calls):
         for option in options(owner):
             if isinstance(option, list):
                 option.append(MORE)
-            elif isinstance(option, Thing | Scope | Class | dict) and option not in (UNKNOWN, MORE, values.ABSENT):
+            elif isinstance(option, LibraryObject | Scope | Class | dict) and option not in (
+                UNKNOWN,
+                MORE,
+                values.ABSENT,
+            ):
                 table = _table(option)
-                if not values.scalar(key):
-                    self.blur(table)
+                if not values.is_scalar(key):
+                    self.mark_unknown(table)
                 else:
-                    if isinstance(option, Thing) and option.cls and option.cls.member(key) is not values.ABSENT:
+                    if isinstance(option, LibraryObject) and option.cls and option.cls.member(key) is not values.ABSENT:
                         table.setdefault(key, option.cls.member(key))
                     new = value if option is owner else values.either(value, table.get(key, values.ABSENT))
-                    own = isinstance(option, Scope) or (isinstance(option, Thing) and option.name == "object()")
+                    own = isinstance(option, Scope) or (isinstance(option, LibraryObject) and option.name == "object()")
                     self.write(table, key, new, optional=not own)
 
     def _expression(self, node: ast.expr, scope: Scope) -> Exit:
@@ -129,13 +133,13 @@ class Statements(Calls):
         if not isinstance(node, ast.While):
             self.assign(node.target, UNKNOWN, scope)
         returned = len(scope.returns)
-        self._unsettle(node.body, scope)
+        self._forget_constants(node.body, scope)
         self.maybe(lambda: self.block(node.body, scope))
         self.maybe(lambda: self.block(node.orelse, scope))
         self.early_returns += len(scope.returns) > returned
         self.reach = self.reach._replace(certain=self.reach.certain and len(scope.returns) == returned)
 
-    def _unsettle(self, body: list[ast.stmt], scope: Scope) -> None:
+    def _forget_constants(self, body: list[ast.stmt], scope: Scope) -> None:
         """Some of these statements may have run already, so the constants that they assign are no longer known."""
         for node in body:
             targets = node.targets if isinstance(node, ast.Assign) else [getattr(node, "target", None)]
@@ -143,10 +147,10 @@ class Statements(Calls):
                 simple = isinstance(getattr(target, "value", target), ast.Name)
                 if target and simple and (not isinstance(target, ast.Name) or target.id in scope.names):
                     old = self.value(target, scope)
-                    if not isinstance(old, Thing) or old is UNKNOWN:
+                    if not isinstance(old, LibraryObject) or old is UNKNOWN:
                         self.assign(target, values.either(old, UNKNOWN), scope)
             for part in ("body", "orelse", "handlers", "finalbody") if not hasattr(node, "decorator_list") else ():
-                self._unsettle(getattr(node, part, []), scope)
+                self._forget_constants(getattr(node, part, []), scope)
 
     def _with(self, node: ast.With | ast.AsyncWith, scope: Scope) -> Exit:
         before = self.reach.contexts
@@ -154,8 +158,8 @@ class Statements(Calls):
             context = self.value(item.context_expr, scope)
             self.reach = self.reach._replace(contexts=(*self.reach.contexts, context))
             if item.optional_vars:
-                self.assign(item.optional_vars, context if isinstance(context, Thing) else UNKNOWN, scope)
-        lenient = any(getattr(each, "last", "") == "suppress" for each in self.reach.contexts[len(before) :])
+                self.assign(item.optional_vars, context if isinstance(context, LibraryObject) else UNKNOWN, scope)
+        lenient = any(values.short_name(each) == "suppress" for each in self.reach.contexts[len(before) :])
         test = UNKNOWN if lenient else True
         ending = self.branch(test, "", lambda: self.block(node.body, scope), lambda: None)
         self.reach = self.reach._replace(contexts=before)
@@ -169,7 +173,7 @@ class Statements(Calls):
             return self.block(node.body, scope) or self.block(node.orelse, scope)
 
         def recover() -> Exit:
-            self._unsettle(node.body, scope)
+            self._forget_constants(node.body, scope)
             endings = [self.block(handler.body, scope) for handler in handlers]
             return endings[0] if all(endings) else None
 
@@ -183,13 +187,13 @@ class Statements(Calls):
             if isinstance(decorator, Function):
                 wrapped = self.call(decorator, [result], {}, scope.where(node))
                 result = wrapped if isinstance(wrapped, Function) else result
-            elif isinstance(decorator, Thing):
-                result.marks.add(decorator.name.removeprefix("builtins."))
+            elif isinstance(decorator, LibraryObject):
+                result.decorators.add(decorator.name.removeprefix("builtins."))
         return result
 
     def _class(self, node: ast.ClassDef, scope: Scope) -> Class:
         inner = Scope(scope.file, scope.label, scope)
-        with self.for_good():
+        with self.permanently():
             self.block(node.body, inner)
         fields = [each for each in node.body if isinstance(each, ast.AnnAssign)]
         annotations = {each.target.id: each.annotation for each in fields if isinstance(each.target, ast.Name)}
@@ -203,14 +207,16 @@ class Statements(Calls):
         return made
 
 
-def _table(owner: Thing | Scope | Class | dict[Any, Any]) -> dict[Any, Any]:
+def _table(owner: LibraryObject | Scope | Class | dict[Any, Any]) -> dict[Any, Any]:
     if isinstance(owner, dict):
         return owner
-    return owner.attrs if isinstance(owner, Thing) else owner.names if isinstance(owner, Scope) else owner.members
+    return (
+        owner.attrs if isinstance(owner, LibraryObject) else owner.names if isinstance(owner, Scope) else owner.members
+    )
 
 
 def _part(whole: Any, index: int, parts: list[ast.expr]) -> Any:
-    if isinstance(whole, Thing) and whole.library == "unsloth" and index == 0:
+    if isinstance(whole, LibraryObject) and whole.library == "unsloth" and index == 0:
         return whole  # (model, tokenizer)
     if not isinstance(whole, list | tuple) or index >= len(whole) or MORE in whole[: index + 1]:
         return UNKNOWN

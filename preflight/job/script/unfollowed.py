@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from preflight.job.script.evidence import Evidence
-from preflight.job.script.flow import Call
-from preflight.job.script.values import UNKNOWN, Class, Thing
+from preflight.job.script.evidence import ScriptEvidence
+from preflight.job.script.flow import LibraryCall
+from preflight.job.script.values import UNKNOWN, Class, LibraryObject
 
 # Attributes of a model that hold none of its modules.
 DESCRIPTIONS = {"config", "generation_config", "peft_config", "device", "dtype", "name_or_path", "shape"}
@@ -22,9 +22,9 @@ KNOWN_PREFIXES = ("get_", "named_", "save_", "print_", "register_", "is_")
 RESHAPERS = ("dispatch_model", "cpu_offload", "disk_offload", "load_checkpoint_and_dispatch", "load_and_quantize_model")
 
 
-def is_part(thing: Any, model: Thing) -> bool:
+def is_part(thing: Any, model: LibraryObject) -> bool:
     """Whether it is the model or one of its modules."""
-    if not isinstance(thing, Thing) or model is UNKNOWN:
+    if not isinstance(thing, LibraryObject) or model is UNKNOWN:
         return False
     if thing is model:
         return True
@@ -34,7 +34,7 @@ def is_part(thing: Any, model: Thing) -> bool:
     return "()" not in path and DESCRIPTIONS.isdisjoint(path.split("."))
 
 
-def changer_of_model(evidence: Evidence, load: Call) -> str | None:
+def changer_of_model(evidence: ScriptEvidence, load: LibraryCall) -> str | None:
     """Where code that was not followed first gets the model, if that is before it trains."""
     if _has_own_class(evidence, load):
         return load.where
@@ -44,27 +44,27 @@ def changer_of_model(evidence: Evidence, load: Call) -> str | None:
             return call.where
         if _is_unknown_method(call, load.result):
             return call.where
-        if call.name in RESHAPERS and _holds_part(call.handed(), load.result):
+        if call.name in RESHAPERS and _holds_part(call.possible_arguments(), load.result):
             return call.where
     return None
 
 
-def _holds_part(things: Iterable[Any], model: Thing) -> bool:
+def _holds_part(things: Iterable[Any], model: LibraryObject) -> bool:
     return any(is_part(thing, model) for thing in things)
 
 
-def _is_unknown_method(call: Call, model: Thing) -> bool:
+def _is_unknown_method(call: LibraryCall, model: LibraryObject) -> bool:
     if not is_part(call.target.owner, model) or call.target is model:
         return False
     known = call.name in KNOWN_METHODS or call.name.startswith(KNOWN_PREFIXES) or "checkpointing" in call.name
     return not known
 
 
-def _has_own_class(evidence: Evidence, load: Call) -> bool:
+def _has_own_class(evidence: ScriptEvidence, load: LibraryCall) -> bool:
     """Whether from_pretrained may run a constructor of the script's own."""
     owner = load.target.owner
     if isinstance(owner, Class):
-        return any("__init__" in cls.members for cls in owner.line)
+        return any("__init__" in cls.members for cls in owner.mro)
     return any(
         call.library == "transformers" and "AutoModel" in call.target.name for call in evidence.named("register")
     )

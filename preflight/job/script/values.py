@@ -12,7 +12,7 @@ MOST_OPTIONS = 6
 MOST_ITEMS = 4096  # in a constant that is computed with, or characters in one that is built
 
 
-class Thing:
+class LibraryObject:
     """Something of a library's, known by how it was reached: "transformers.Trainer().model". "?" is anything."""
 
     def __init__(self, name: str, attrs: dict[Any, Any] | None = None, owner: Any = None) -> None:
@@ -20,21 +20,23 @@ class Thing:
         self.attrs = attrs or {}  # the keywords that made it, and what was assigned to it
         self.owner = owner  # what it is an attribute of
         self.cls: Class | None = None  # for an instance of the script's own class
-        self.made = False  # an instance, so it is true and not None
+        self.is_instance = False  # an instance, so it is true and not None
         self.parsed = False  # it holds the command line's flags
 
     @property
     def library(self) -> str:
+        """The first part of its name, as in "transformers"."""
         return self.name.partition(".")[0].removesuffix("()")
 
     @property
-    def last(self) -> str:
+    def short_name(self) -> str:
+        """The last part of its name, as in "Trainer"."""
         return self.name.rpartition(".")[2].removesuffix("()")
 
 
-UNKNOWN = Thing("?")
-MORE = Thing("?")  # as a key or an item: there may be others
-ABSENT = Thing("?")  # as an option: the key may not be there
+UNKNOWN = LibraryObject("?")
+MORE = LibraryObject("?")  # as a key or an item: there may be others
+ABSENT = LibraryObject("?")  # as an option: the key may not be there
 
 
 class Either:
@@ -45,16 +47,18 @@ class Either:
 
 
 class Ranked(Either):
-    """The first option on rank 0, and the second on another rank."""
+    """A value that depends on the rank: the first option on rank 0, and the second on another rank."""
 
 
-class Text(str):
+class FlagText(str):
     """A flag's value or default, which remembers the flag."""
 
     origin: Setting
 
 
-class Number(int):
+class FlagNumber(int):
+    """The same for a whole number."""
+
     origin: Setting
 
 
@@ -69,49 +73,87 @@ class Scope:
         self.returns: list[Any] = []
 
     def holder(self, name: str) -> "Scope | None":
+        """The nearest scope that has this name."""
         scope: Scope | None = self
         while scope and name not in scope.names:
             scope = scope.parent
         return scope
 
     def where(self, node: ast.AST) -> str:
+        """A place in the script, as in "train.py:3"."""
         return f"{self.label}:{getattr(node, 'lineno', 0)}"
 
 
 class Function:
+    """A function or a lambda of the script's own."""
+
     def __init__(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda, scope: Scope) -> None:
         self.node, self.scope = node, scope
         self.defaults: dict[str, Any] = {}
-        self.marks: set[str] = set()  # its decorators from libraries, as in "staticmethod" or "click.command"
+        self.decorators: set[str] = set()  # its decorators from libraries, as in "staticmethod" or "click.command"
         self.cls: Class | None = None  # whose method it is
+
+    def is_decorated_by(self, prefixes: tuple[str, ...]) -> bool:
+        return any(decorator.startswith(prefixes) for decorator in self.decorators)
 
 
 class Method:
+    """A function that is bound to its instance or class."""
+
     def __init__(self, function: Function, receiver: Any) -> None:
         self.function, self.receiver = function, receiver
 
 
 class Class:
-    """One of the script's own."""
+    """A class of the script's own."""
 
     def __init__(self, bases: list[Any], members: dict[str, Any], annotations: dict[str, ast.expr]) -> None:
         self.members = members
-        own = [base for base in bases if isinstance(base, Class)]
-        self.line: list[Class] = list(dict.fromkeys([self, *(each for base in own for each in base.line)]))
-        self.fields: dict[str, ast.expr] = {k: v for base in own[::-1] for k, v in base.fields.items()} | annotations
-        others = [base if isinstance(base, Thing) else UNKNOWN for base in bases if not isinstance(base, Class)]
-        self.foreign: list[Thing] = [each for base in own for each in base.foreign]  # its bases from libraries
-        self.foreign += [base for base in others if base.library not in ("builtins", "abc", "typing")]
-        del self.foreign[MOST_OPTIONS:]
-        self.base = self.foreign[0] if self.foreign else None
+        own_bases = [base for base in bases if isinstance(base, Class)]
+        self.mro: list[Class] = [self]  # itself and its ancestors in the script, in the order of lookup
+        self.library_bases: list[LibraryObject] = []
+        for base in own_bases:
+            self.mro += base.mro
+            self.library_bases += base.library_bases
+        self.mro = list(dict.fromkeys(self.mro))
+        for base in bases:
+            if isinstance(base, LibraryObject):
+                if base.library not in ("builtins", "abc", "typing"):
+                    self.library_bases.append(base)
+            elif not isinstance(base, Class):
+                self.library_bases.append(UNKNOWN)
+        del self.library_bases[MOST_OPTIONS:]
+        self.base = self.library_bases[0] if self.library_bases else None
+
+        self.fields: dict[str, ast.expr] = {}  # the annotated names, as a dataclass has them
+        for base in reversed(own_bases):
+            self.fields |= base.fields
+        self.fields |= annotations
 
     def member(self, name: str, after: "Class | None" = None) -> Any:
-        line = self.line[self.line.index(after) + 1 :] if after and after in self.line else self.line
-        return next((each.members[name] for each in line if name in each.members), ABSENT)
+        """Look a name up, or give ABSENT. The search starts behind `after`, as that of super() does."""
+        classes = self.mro
+        if after is not None and after in classes:
+            classes = classes[classes.index(after) + 1 :]
+        for cls in classes:
+            if name in cls.members:
+                return cls.members[name]
+        return ABSENT
+
+
+def short_name(value: Any) -> str:
+    """The last part of a library object's name; empty for any other value."""
+    return value.short_name if isinstance(value, LibraryObject) else ""
 
 
 def options(value: Any) -> tuple[Any, ...]:
-    return tuple(leaf for each in value.options for leaf in options(each)) if isinstance(value, Either) else (value,)
+    """All that a value may be."""
+    if not isinstance(value, Either):
+        return (value,)
+    found: list[Any] = []
+    for option in value.options:
+        found += options(option)
+    return tuple(found)
 
 
 def reachable(roots: Iterable[Any]) -> list[Any]:
@@ -120,7 +162,7 @@ def reachable(roots: Iterable[Any]) -> list[Any]:
     pending = list(roots)
     while pending and len(found) < MOST_ITEMS:
         item = pending.pop()
-        if scalar(item) or id(item) in found:
+        if is_scalar(item) or id(item) in found:
             continue
         found[id(item)] = item
         if isinstance(item, Either):
@@ -129,55 +171,72 @@ def reachable(roots: Iterable[Any]) -> list[Any]:
             pending += item
         elif isinstance(item, dict):
             pending += item.values()
-        elif isinstance(item, Thing) and (item.cls or item.last.endswith("Trainer")):
+        elif isinstance(item, LibraryObject) and (item.cls or item.short_name.endswith("Trainer")):
             pending += item.attrs.values()
     return list(found.values())
 
 
 def same(one: Any, other: Any) -> bool:
-    return one is other or (scalar(one) and type(one) is type(other) and one == other)
+    """Whether both are one object, or equal constants of one type."""
+    return one is other or (is_scalar(one) and type(one) is type(other) and one == other)
 
 
 def either(*values: Any) -> Any:
+    """A value that may be any of these."""
     if all(same(values[0], value) for value in values):
         return values[0]
     distinct: list[Any] = []
-    for option in (option for value in values for option in options(value)):
+    for option in options(Either(values)):
         if not any(same(option, known) for known in distinct):
             distinct.append(option)
-    return Either([*distinct[: MOST_OPTIONS - 1], UNKNOWN] if len(distinct) > MOST_OPTIONS else distinct)
+    if len(distinct) > MOST_OPTIONS:
+        distinct[MOST_OPTIONS - 1 :] = [UNKNOWN]
+    return Either(distinct)
 
 
 def ranked(first: Any, other: Any) -> Any:
-    return first if same(first, other) else Ranked((on_rank(first, 0), on_rank(other, 1)))
+    """A value that is `first` on rank 0 and `other` elsewhere."""
+    if same(first, other):
+        return first
+    return Ranked((on_rank(first, 0), on_rank(other, 1)))
 
 
 def on_rank(value: Any, rank: int) -> Any:
+    """What a value is on rank 0, or on the other rank (1)."""
     return value.options[rank] if isinstance(value, Ranked) else value
 
 
-def scalar(value: Any) -> bool:
+def is_scalar(value: Any) -> bool:
+    """Whether it is None, a string or a number."""
     return value is None or isinstance(value, str | int | float)
 
 
-def constant(value: Any) -> bool:
+def is_constant(value: Any) -> bool:
     """Whether it is known in full, and small."""
-    pending, budget = [value], MOST_ITEMS
+    pending = [value]
+    budget = MOST_ITEMS
     while pending:
         item = pending.pop()
-        if isinstance(item, list | tuple | dict) and (budget := budget - len(item) - 1) > 0:
-            pending += [*item, *item.values()] if isinstance(item, dict) else item
-        elif not scalar(item):
+        if is_scalar(item):
+            continue
+        if not isinstance(item, list | tuple | dict):
             return False
+        budget -= len(item) + 1
+        if budget <= 0:
+            return False
+        pending += item
+        if isinstance(item, dict):
+            pending += item.values()
     return True
 
 
 def truth(value: Any) -> bool | None:
+    """What bool() gives for a value; None where only the run will tell."""
     if isinstance(value, Either):
         truths = {truth(option) for option in value.options}
         return truths.pop() if len(truths) == 1 else None
-    if isinstance(value, Thing):
-        return value.made or None
+    if isinstance(value, LibraryObject):
+        return value.is_instance or None
     if isinstance(value, list | tuple | dict) and any(item is MORE for item in value):
         return None
     if isinstance(value, dict) and any(ABSENT in options(item) for item in value.values() if isinstance(item, Either)):
@@ -185,33 +244,42 @@ def truth(value: Any) -> bool | None:
     return bool(value)
 
 
-def each(function: Callable[..., Any], *values: Any) -> Any:
+def map_options(function: Callable[..., Any], *values: Any) -> Any:
     """Apply a function to every combination of options."""
     if any(isinstance(value, Ranked) for value in values):
-        return ranked(*(each(function, *(on_rank(value, rank) for value in values)) for rank in (0, 1)))
-    if sum(isinstance(value, Either) for value in values) > 2:
+        first = map_options(function, *(on_rank(value, 0) for value in values))
+        other = map_options(function, *(on_rank(value, 1) for value in values))
+        return ranked(first, other)
+    if sum(isinstance(value, Either) for value in values) > 2:  # too many combinations
         return UNKNOWN
-    return either(*(function(*chosen) for chosen in itertools.product(*map(options, values))))
+    combinations = itertools.product(*map(options, values))
+    return either(*(function(*chosen) for chosen in combinations))
 
 
-def fold(function: Callable[..., Any], *values: Any) -> Any:
+def fold_constant(function: Callable[..., Any], *values: Any) -> Any:
     """Compute with constants. The function is always one of ours."""
 
     def compute(*chosen: Any) -> Any:
+        if not all(map(is_constant, chosen)):
+            return UNKNOWN
         try:
-            result = function(*chosen) if all(map(constant, chosen)) else UNKNOWN
+            result = function(*chosen)
         except (TypeError, ValueError, ArithmeticError, LookupError, AttributeError):
             return UNKNOWN
-        large = abs(result) > 2**64 if isinstance(result, int) else False
-        return UNKNOWN if large or (isinstance(result, str | list | tuple) and len(result) > MOST_ITEMS) else result
+        too_large = isinstance(result, int) and abs(result) > 2**64
+        too_long = isinstance(result, str | list | tuple) and len(result) > MOST_ITEMS
+        if too_large or too_long:
+            return UNKNOWN
+        return result
 
-    return each(compute, *values)
+    return map_options(compute, *values)
 
 
-def tagged(value: Any, origin: Setting) -> Any:
+def with_origin(value: Any, origin: Setting) -> Any:
+    """Make a string or a whole number remember the flag that it comes from."""
     if isinstance(value, bool) or not isinstance(value, str | int):
         return value
-    remembered = Text(value) if isinstance(value, str) else Number(value)
+    remembered = FlagText(value) if isinstance(value, str) else FlagNumber(value)
     remembered.origin = origin
     return remembered
 
@@ -222,4 +290,8 @@ def plain(value: Any) -> Any:
         return {plain(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
-    return str(value) if isinstance(value, Text) else int(value) if isinstance(value, Number) else value
+    if isinstance(value, FlagText):
+        return str(value)
+    if isinstance(value, FlagNumber):
+        return int(value)
+    return value

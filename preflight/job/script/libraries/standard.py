@@ -1,0 +1,89 @@
+"""The standard library's paths, variables and search path, and the loaders of config files."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+from preflight.job.script.flow import LibraryCall
+from preflight.job.script.interpreter import Interpreter
+from preflight.job.script.libraries.builtin import call_method
+from preflight.job.script.values import (
+    ABSENT,
+    MORE,
+    UNKNOWN,
+    LibraryObject,
+    options,
+)
+
+# These give back their one argument, or something that stands for it.
+PASS_THROUGH = ("pathlib.Path", "os.path.abspath", "os.path.realpath", "os.fspath", "torch.compile")
+CONFIG_LOADERS = ("yaml.safe_load", "yaml.load", "json.load")
+MAY_EXTEND_PATH = ("sys.path.", "site.", "os.system", "subprocess.", "pip.", "runpy.", "builtins.exec")
+PATH_LIBRARIES = ("rootutils", "pyrootutils")
+
+
+def handle_call(reader: Interpreter, call: LibraryCall) -> Any:
+    name = call.target.name
+    if name == "typing.cast" and call.args:
+        return call.args[-1]
+    if name in PASS_THROUGH and call.args:
+        return call.args[0] if len(call.args) == 1 else UNKNOWN
+    if name == "os.getenv":
+        return call_method(reader, reader.environ, "get", [*call.args, *call.keywords.values()], {})
+    if name == "dataclasses.field":
+        return _field_default(reader, call)
+    if name in CONFIG_LOADERS and call.args and isinstance(call.args[0], LibraryObject):
+        return _load_config(reader, call, call.args[0].attrs.get("file"))
+
+    if name == "builtins.open":
+        call.result.attrs["file"] = call.get("file", 0)
+    elif name in ("os.putenv", "os.unsetenv") and call.args:
+        reader.store(reader.environ, call.args[0], UNKNOWN)
+    elif name.startswith("dotenv."):
+        reader.environ[MORE] = UNKNOWN
+    elif name.startswith(MAY_EXTEND_PATH) or call.library in PATH_LIBRARIES:
+        _extend_path(reader, call)
+    return ABSENT
+
+
+def handle_attribute(reader: Interpreter, owner: LibraryObject, name: str) -> Any:
+    if name == "__dict__":
+        return owner.attrs if owner.name in ("object()", "argparse.Namespace()") else UNKNOWN
+    if owner.name == "sys" and name in ("path", "meta_path", "modules"):
+        reader.path_extended = True
+    return ABSENT
+
+
+def _field_default(reader: Interpreter, call: LibraryCall) -> Any:
+    if factory := call.keywords.get("default_factory"):
+        return reader.call(factory, [], {}, call.where)
+    return call.get("default", default=UNKNOWN)
+
+
+def _load_config(reader: Interpreter, call: LibraryCall, path: Any) -> Any:
+    """The content of a file, if it is the one that the command line names."""
+    arguments = reader.arguments
+    if not arguments.file or arguments.file not in options(path):
+        return UNKNOWN
+    if call.reach.certain and isinstance(path, str) and call.name != "load":
+        reader.opens_config = True
+    if not arguments.document:
+        return UNKNOWN
+    return copy.deepcopy(arguments.document)
+
+
+def _extend_path(reader: Interpreter, call: LibraryCall) -> None:
+    """Note that more modules may be importable from here on, and search the folder that is added."""
+    reader.path_extended = True
+    texts = [value for value in call.possible_arguments() if isinstance(value, str)]
+    if call.library == "pip" or any("install" in text.split() for text in texts):
+        reader.may_install = True
+    if not call.target.name.startswith("sys.path.") or not call.args:
+        return
+    folder = call.args[-1]
+    search = reader.modules.search
+    if isinstance(folder, str):
+        search.append(Path(os.path.normpath(reader.cwd / folder)))
+    else:  # a folder that we can't compute is usually one above the script
+        search += [reader.cwd, *list(search[0].parents)[:2]]
