@@ -134,7 +134,7 @@ class Engine:
         return list(tasks)
 
     def _is_ready(self, task: Task) -> bool:
-        return all(need.fact in self._results for need in task.needs)
+        return self._results.keys() >= task.facts_needed
 
     def _run(self, wanted: list[Task]) -> None:
         """Start each task as soon as its facts are there, until all have a result."""

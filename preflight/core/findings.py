@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from preflight.core.edits import AnyEdit, Fix, Line, plain_text
 
@@ -33,8 +33,7 @@ def worst(statuses: Iterable[Status]) -> Status:
     return max(statuses, key=lambda status: status.severity, default=Status.SKIP)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Trial:
+class Trial(NamedTuple):
     """The rehearsal that would put a finding to the test. `preflight.verdict` applies its outcome."""
 
     backend: str = "nccl"

@@ -62,6 +62,7 @@ class Probe(Generic[P, Fact]):
         self.portable = portable
         self.essential = essential
         self.needs = needs_of(function)
+        self.facts_needed = {need.fact for need in self.needs}
         self.fact: type = typing.get_type_hints(function)["return"]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Fact:
@@ -75,6 +76,7 @@ class Check(Generic[P]):
         self.function = function
         self.id = id
         self.needs = needs_of(function)
+        self.facts_needed = {need.fact for need in self.needs}
         self.description = (function.__doc__ or "").strip().partition("\n")[0]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> list[Finding]:

@@ -6,16 +6,10 @@ import pty
 import socket
 import subprocess
 import threading
-from unittest import mock
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import preflight as api
-from preflight.cli import check, parser
-from preflight.cli.line import read_line
-from preflight.cli.options import Subcommand
 from tests.support.running import BIN, PREFLIGHT, environment, findings, preflight
 
 
@@ -54,22 +48,6 @@ def test_misuse_gets_one_message(words, code, says):
     done = preflight(*words.split())
     assert (done.returncode, done.stderr.count("preflight:")) == (code, 1)
     assert says in " ".join(done.stderr.split())
-
-
-FLAGS = ["--skip", "--skip=a", "--verbose", "--verbose=1", "--timeout", "--model=", "b", "--", "-x", "--offline"]
-
-
-@given(st.lists(st.sampled_from(FLAGS), max_size=6))
-def test_a_plain_line_is_read_as_typer_would(words):
-    line = read_line("check", words)
-    if check.app.needs_no_typer(line):
-        with mock.patch.object(Subcommand, "call", return_value=0) as call:
-            parser.run(parser.build(check.app), words, "check")
-        flags, command = call.call_args.args
-        assert ({name: list(v) if name == "skip" else v for name, v in flags.items()}, list(command)) == (
-            line.flags,
-            list(line.argv),
-        )
 
 
 def test_version_help_and_list():

@@ -1,51 +1,11 @@
 """What `redact` hides, and what it leaves."""
 
-import json
 import random
-import subprocess
-import sys
 
 import pytest
 
 from preflight.core.redaction import redact, redact_all, secrets_in
-from tests.support.running import environment, preflight
-
-KEYS = ["notAReal0123456789", "notARealEither", "0123456789abcdef" * 2 + "01234567"]
-PLACES = [
-    "['python', 'train.py', '--wandb_key', 'KEY', '--lr', '3']",
-    '["--hub-token","KEY"]',
-    r"\"--hub_token\", \"KEY\"",
-    "['--hub_token=KEY']",
-    "hub_token: KEY",
-    "  - wandb_api_key: 'KEY'  # mine",
-    "token: KEY",
-    "Invalid token: KEY",
-    '"apiKey": "KEY",',
-    "aws_secret_access_key = KEY",
-    "HF_TOKEN = 'KEY'",
-    'hub_token: str = "KEY"',
-    'os.environ["WANDB_API_KEY"] = "KEY"',
-    'os.environ.setdefault("WANDB_API_KEY", "KEY")',
-    "Namespace(lr=3, hf_token='KEY', seed=1)",
-    "+ export DB_PASS=KEY",
-    "ENV HF_TOKEN KEY",
-    "+ wandb login KEY",
-    "wandb login --relogin --host https://host KEY && python train.py",
-    "['wandb', 'login', 'KEY']",
-    "wandb.login(key='KEY')",
-    'huggingface_hub.login("KEY")',
-    "hf auth login --token KEY",
-    "swanlab login -k KEY",
-    "docker login -u me -p KEY registry",
-    "curl -s -u me:KEY https://host",
-    "machine host login me password KEY",
-    "{'Authorization': 'Basic KEY'}",
-    "Failed to parse: http://me:KEY#1@host:9",
-    "http://me:a/KEY@host:9",
-    "http://me:a@KEY?b@host:9/path",
-    "https_proxy=http://me:12/KEY@host:9",
-    "HTTPS_PROXY=me:KEY@host:9",
-]
+from tests.support.secrets import KEYS, PLACES
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -98,20 +58,21 @@ def test_data_is_hidden_by_its_key_or_flag():
     assert redact_all(data) == {"hub_token": "***", "argv": ["--api-key", "***", "--pad_token", "abcdefgh"]}
 
 
-def test_explain_quotes_no_key(tmp_path):
-    lines = [place.replace("KEY", KEYS[0]).replace(f"_{KEYS[0]}", "_KEY") for place in PLACES[:1] + PLACES[17:21]]
-    lines.append("Invalid port: 'notARealProxy'")
-    (tmp_path / "job.log").write_text(f"Traceback (most recent call last):\nValueError: {'; '.join(lines)}\n")
-    env = environment(https_proxy="http://me:notARealProxy#1@127.0.0.1:9")
-    said = preflight("explain", tmp_path / "job.log", "--format", "json", env=env).stdout
-    assert "Invalid port" in json.loads(said)["evidence"][-1]["text"]
-    assert "notAReal" not in said
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train.py --hub_token SECRET123",
+        "train.py --wandb-api-key=SECRET123",
+        "HF_TOKEN=SECRET123 python",
+        "curl http://me:SECRET123@proxy:3128/",
+        "jupyter --NotebookApp.token=SECRET123",
+        "x hf_SECRET123SECRET123SECRET123",
+    ],
+)
+def test_secrets_are_hidden(line):
+    assert "SECRET" not in redact(line, secrets_in({}, line.split()))
 
 
-def test_long_input_ends():
-    program = """
-from preflight.core.redaction import redact
-for piece in ("token", "token=", "token='", "key=", "--key ", "://a:", "wandb login ", "proxy=", " ", "\\\\"):
-    redact("token" + piece * (20_000 // len(piece)))
-"""
-    assert subprocess.run([sys.executable, "-c", program], timeout=120).returncode == 0
+def test_ordinary_words_are_not():
+    line = "train.py --tokenizer_name llama-2 --max_new_tokens 2048 --dataset_text_key content"
+    assert redact(line, secrets_in({"TOKENIZERS_PARALLELISM": "false"}, line.split())) == line

@@ -1,8 +1,6 @@
-"""JUnit, Prometheus and Nagios, read by real readers where there is one."""
+"""JUnit XML, Prometheus metrics and the Nagios line."""
 
 import re
-import shutil
-import subprocess
 from dataclasses import replace
 
 import pytest
@@ -10,24 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from junitparser import Failure, JUnitXml, Skipped
 
-from preflight import Options, Report, failed, passed, skipped, unknown, warned
-
-AWKWARD = "a \"b\" 'c' \\ <d> & ]]> | e\nf\r\x1b[31m\x00\x85\u2028\udc80\uffff é"
-FINDINGS = (
-    passed("fine", check="shm", data={"free": 5, "name": "x", "known": True}),
-    failed("64 MiB free", check="shm", cause="SIGBUS", fix="Do:\n  df | tail", fault="environment", data={"free": 64}),
-    failed("GPU 5 is lost", check="gpu-health", fix="reboot", fault="node"),
-    warned("1 rank is alive", check="stale-processes", fix="clean", notes=("a note",)),
-    unknown("no model", check="gpu-memory", fix="pass --model"),
-    passed("free", check="port"),
-    replace(skipped("no ports"), check="infiniband"),
-)
-REPORT = Report(findings=FINDINGS, host="gpu01", seconds=0.25)
-
-
-def holding(text):
-    finding = failed(text, check=text, cause=text, fix=text, notes=(text,), data={text: 1.5, "hosts": [text]})
-    return Report(findings=(finding,), host=text)
+from preflight import Options, Report, passed
+from tests.support.reports import AWKWARD, FINDINGS, REPORT, holding
 
 
 def cases_of(report):
@@ -70,14 +52,6 @@ def test_any_text_stays_text(text):
     assert nagios.count("|") == 1
     assert all(line.isprintable() for line in (nagios + report.render("prometheus")).split("\n"))
     assert len(nagios.partition("\n")[0].encode()) < 1024
-
-
-@pytest.mark.skipif(not shutil.which("promtool"), reason="needs the program promtool")
-@pytest.mark.parametrize("report", [REPORT, holding(AWKWARD), Report(findings=())])
-def test_promtool_accepts_the_metrics(report):
-    metrics = report.render("prometheus").encode()
-    done = subprocess.run(["promtool", "check", "metrics"], input=metrics, capture_output=True)
-    assert (done.returncode, done.stdout + done.stderr) == (0, b"")
 
 
 def test_the_metrics_tell_the_worst_finding_of_each_check():

@@ -1,0 +1,40 @@
+"""Made-up keys, and the places where a key may stand in a text."""
+
+KEYS = ["notAReal0123456789", "notARealEither", "0123456789abcdef" * 2 + "01234567"]
+
+
+PLACES = [
+    "['python', 'train.py', '--wandb_key', 'KEY', '--lr', '3']",
+    '["--hub-token","KEY"]',
+    r"\"--hub_token\", \"KEY\"",
+    "['--hub_token=KEY']",
+    "hub_token: KEY",
+    "  - wandb_api_key: 'KEY'  # mine",
+    "token: KEY",
+    "Invalid token: KEY",
+    '"apiKey": "KEY",',
+    "aws_secret_access_key = KEY",
+    "HF_TOKEN = 'KEY'",
+    'hub_token: str = "KEY"',
+    'os.environ["WANDB_API_KEY"] = "KEY"',
+    'os.environ.setdefault("WANDB_API_KEY", "KEY")',
+    "Namespace(lr=3, hf_token='KEY', seed=1)",
+    "+ export DB_PASS=KEY",
+    "ENV HF_TOKEN KEY",
+    "+ wandb login KEY",
+    "wandb login --relogin --host https://host KEY && python train.py",
+    "['wandb', 'login', 'KEY']",
+    "wandb.login(key='KEY')",
+    'huggingface_hub.login("KEY")',
+    "hf auth login --token KEY",
+    "swanlab login -k KEY",
+    "docker login -u me -p KEY registry",
+    "curl -s -u me:KEY https://host",
+    "machine host login me password KEY",
+    "{'Authorization': 'Basic KEY'}",
+    "Failed to parse: http://me:KEY#1@host:9",
+    "http://me:a/KEY@host:9",
+    "http://me:a@KEY?b@host:9/path",
+    "https_proxy=http://me:12/KEY@host:9",
+    "HTTPS_PROXY=me:KEY@host:9",
+]
