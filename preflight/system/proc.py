@@ -1,6 +1,6 @@
 """Reads /proc. A process may vanish or be closed to us at any moment, so each reader may give nothing.
 
-psutil is not used, because importing it and building its objects costs more than the whole scan of a default check.
+psutil is not used, because it takes several times as long to read every process's environment, as each check does.
 """
 
 import contextlib

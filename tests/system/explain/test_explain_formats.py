@@ -8,7 +8,7 @@ import zipfile
 import pytest
 from xopen import xopen
 
-from tests.system.explain.test_explain import OOM, command
+from tests.support.logs import OOM, command
 
 SUFFIXES = ["gz", "bz2", "xz", "zst"]
 

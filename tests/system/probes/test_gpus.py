@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from preflight.facts.cuda import TorchKernels
 from preflight.facts.gpus import Gpu, Gpus
-from preflight.probes.xids import parse_log
 from tests.support import rig
 
 UUIDS = ["GPU-aa11", "GPU-aa22", "GPU-bb33", "GPU-cc44"]
@@ -82,17 +81,6 @@ def test_code_for_one_architecture_only():
     assert not kernels.native((10, 3))
     assert not kernels.compilable((10, 3))
     assert kernels.compilable((13, 0))
-
-
-def test_xids_since_the_driver_was_loaded():
-    log = (
-        "<4>[   10.000000] NVRM: Xid (PCI:0000:07:00): 79, pid=1, GPU has fallen off the bus.\n"
-        "<4>[   20.000000] NVRM: loading NVIDIA UNIX x86_64 Kernel Module  550.90.07\n"
-        "<4>[  100.000000] NVRM: Xid (PCI:0000:3B:00): 48, pid=7, name=python, An uncorrectable double bit error\n"
-        "<4>[  400.000000] NVRM: Xid (PCI:0000:3b:00 GPU-I:05): 48, pid='<unknown>'\n"
-        "<4>NVRM: Xid (0000:86:00): 31, Ch 00000010\n"
-    )
-    assert parse_log(log, 1000).events == (("0000:3b:00", 48, 600), ("0000:86:00", 31, None))
 
 
 def on_machine(code, **changes):

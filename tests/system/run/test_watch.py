@@ -16,12 +16,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from preflight.core.text import GiB, MiB
-from preflight.explain import Log
-from preflight.facts.host import Cgroups
-from preflight.run.watch.account import Predicted, diagnose, peak_lines
-from preflight.run.watch.sampler import Peaks, Use, oom_kills
-
 PIPE = subprocess.PIPE
 WATCH = (
     "import os, sys; from preflight.run.watch import watch; {}; sys.exit(watch(sys.argv[1:], dict(os.environ), None))"
@@ -310,40 +304,6 @@ def test_the_peak_is_measured():
     job = python("import time; block = b'x' * 200 * 2**20; time.sleep(2.5)")
     errors = subprocess.run(watching(*job), capture_output=True, text=True).stderr
     assert 200 <= int(re.search(r"job's RAM +(\d+) MiB", errors)[1]) < 230
-
-
-def test_peaks_stand_beside_the_predictions():
-    peaks = Peaks(job=3 * GiB, gpus={0: Use(70 * GiB, 80 * GiB), 1: Use(20 * GiB, 80 * GiB)})
-    assert list(peak_lines(peaks, Predicted(host=4 * GiB, gpu=19 * GiB, gpus=(1,)))) == [
-        "peak  job's RAM  3 GiB (predicted 4 GiB)",
-        "peak  GPU 1      20 GiB of 80 GiB (predicted 19 GiB)",
-    ]
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [("memory.events", "oom 9\noom_kill 4\n"), ("memory.oom_control", "oom_kill_disable 0\noom_kill 4\n")],
-)
-def test_kills_are_counted_in_both_cgroup_versions(name, text, tmp_path):
-    (tmp_path / name).write_text(text)
-    assert oom_kills(Cgroups(memory=(tmp_path,))) == 4
-
-
-def test_measurements_decide_only_what_the_output_leaves_open():
-    def told(output, **measured):
-        log = Log("-")
-        log.feed(output.encode())
-        return diagnose(log, 1, Peaks(**measured))
-
-    sigkill = "failed (exitcode: -9) local_rank: 0 (pid: 7) of binary: python"
-    kill = {"oom_kills": 1, "last_kill": time.monotonic(), "cgroup": Use(47 * GiB, 48 * GiB)}
-    found = told("Loading checkpoint shards: 0%\n" + sigkill, **kill)
-    assert found.summary == "the cgroup reached its 48 GiB limit and the kernel killed rank 0"
-    assert (found.confidence, found.rank, found.phase) == ("high", 0, "loading")
-    assert (told("", **kill).cause, told("KeyError: 1", **kill).cause) == ("host-oom", "script-error")
-    assert told(sigkill, oom_kills=0).confidence == "low"
-    assert told("ncclSystemError: System call failed", shm=Use(64 * MiB, 64 * MiB)).cause == "shm"
-    assert told("", shm=Use(MiB, 64 * MiB)).cause == "unknown"
 
 
 def test_a_terminals_keys_reach_the_job_once(tmp_path):

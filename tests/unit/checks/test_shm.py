@@ -4,10 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from preflight.core.edits import Edit
 from preflight.core.text import GiB, MiB
 from preflight.facts.host import Host
 from preflight.facts.nccl import NcclLibrary, NcclSettings
 from preflight.facts.node import SharedMemory
+from preflight.facts.training import Training
 from preflight_checks._shm import Layout
 from preflight_checks.shm import room_in_shm
 from tests.support.judging import JOB, SCRIPT, cards, judge, rehearsal, status
@@ -80,3 +82,9 @@ def test_the_shm_fix_leads_with_what_works_from_inside(container, words):
 def test_a_read_only_shm_is_no_pass_even_where_nccl_needs_none(total):
     alone = replace(JOB, nproc_per_node=1)
     assert status(room_in_shm, SharedMemory(total=total, free=total, writable=False), alone, NcclSettings()) == "warn"
+
+
+def test_the_loaders_fix_is_an_edit_of_the_job():
+    hungry = Training(loader_workers=16, micro_batch=64)
+    (finding,) = judge(room_in_shm, SharedMemory(total=64 * MiB, free=64 * MiB), hungry)
+    assert finding.edits == (Edit("loader_workers", 0),)

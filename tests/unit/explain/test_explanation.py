@@ -1,10 +1,6 @@
-"""`explain` on written logs. test_crashes.py has the real ones."""
+"""`explain` on written logs. tests/system/explain/test_crashes.py has the real ones."""
 
-import gzip
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,22 +11,12 @@ from preflight.explain import Log, explain, scan
 from preflight.explain.catalog import advice_for, causes, signatures, tomllib
 from preflight.explain.weigh import weigh
 from preflight.report.explanation import PHASES, render
+from tests.support.logs import FINISHED, OOM, RESET, STEPS, TIMEOUT, died
 from tests.support.running import ROOT
 
 DATA = ROOT / "tests/data/crashes"
 REPORTS = [json.loads(line) for line in (DATA / "logs.jsonl").read_text(encoding="utf-8").splitlines()]
 EXAMPLES = tomllib.loads((DATA / "examples.toml").read_text(encoding="utf-8"))
-OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.\n"
-TIMEOUT = (
-    "[rank1]:[E ProcessGroupNCCL.cpp:616] [Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)\n"
-)
-RESET = "[rank0]: RuntimeError: [pair.cc:525] Read error [10.0.0.1]:71: Connection reset by peer\n"
-STEPS = "".join(f"{{'loss': 2.{step}, 'epoch': 0.{step}}}\n" for step in range(5))
-FINISHED = "{'train_runtime': 9.0, 'train_loss': 1.2}\n"
-
-
-def died(code):
-    return f"E0101 10:00:06.0 7 api.py:869] failed (exitcode: {code}) local_rank: 2 (pid: 71) of binary: python\n"
 
 
 def read(text, name="-"):
@@ -43,12 +29,6 @@ def read(text, name="-"):
 
 def explained(*texts):
     return explain([read(text, f"node{number}") for number, text in enumerate(texts)])
-
-
-def command(*words, **options):
-    return subprocess.run(
-        [sys.executable, "-m", "preflight", "explain", *map(str, words)], capture_output=True, **options
-    )
 
 
 def with_traceback(example):
@@ -246,40 +226,3 @@ def test_any_bytes_get_an_answer(pieces):
     found = explained(b"".join(pieces))
     assert found.cause in (None, *causes())
     assert render(found).replace("\n", "").isprintable()
-
-
-def test_exit_codes_and_json(tmp_path):
-    crashed = command("-", "--format", "json", input=(OOM + died(1)).encode())
-    assert crashed.returncode == 0
-    answer = json.loads(crashed.stdout)
-    assert (answer["cause"], answer["rank"], answer["check"]) == ("gpu-oom", 2, "gpu-memory")
-    assert answer["evidence"] == [{"file": "-", "line": 1, "text": OOM.strip()}]
-    healthy = command("-", "--format", "json", input=STEPS.encode())
-    assert (healthy.returncode, json.loads(healthy.stdout)["cause"]) == (1, None)
-    for name, words in ((tmp_path / "absent", b"No such file"), (tmp_path, b"holds no logs")):
-        refused = command(name)
-        assert refused.returncode == 2 and words in b" ".join(refused.stderr.split())
-
-
-@pytest.mark.parametrize(
-    "encode", [gzip.compress, lambda data: gzip.compress(data)[:-9], lambda data: data.decode().encode("utf-16")]
-)
-def test_gzip_even_cut_short_and_utf16(encode):
-    assert b"gpu-oom: " in command("-", input=encode((OOM + died(1)).encode())).stdout
-
-
-def test_a_log_folder_gives_its_latest_attempt(tmp_path):
-    record = {"message": {"extraInfo": {"py_callstack": "Traceback (most recent call last):\nKeyError: 'x'\n"}}}
-    files = {
-        "attempt_0/0/stderr.log": OOM,
-        "attempt_1/1/error.json": json.dumps(record),
-        "attempt_1/0/stderr.log": "ValueError: later",
-    }
-    for when, (name, text) in enumerate(files.items()):
-        path = tmp_path / "none_a" / name
-        path.parent.mkdir(parents=True)
-        path.write_text(text)
-        for each in (path, path.parent.parent):
-            os.utime(each, (when, when))
-    answer = json.loads(command(tmp_path, "--format", "json").stdout)
-    assert (answer["cause"], answer["rank"], answer["evidence"][-1]["text"]) == ("script-error", 1, "KeyError: 'x'")
