@@ -77,7 +77,7 @@ def _slowdowns(ranks: Sequence[Rank], margin: float) -> dict[Rank, float]:
     for rank in ranks:
         if rank.work_seconds:
             by_device.setdefault(rank.device, {})[rank] = rank.work_seconds
-    slowdowns = {}
+    slowdowns: dict[Rank, float] = {}
     for times in by_device.values():
         usual = sorted(times.values())[(len(times) - 1) // 2]  # the lower median
         limit = max(usual * SLOW_TIMES, usual + margin)

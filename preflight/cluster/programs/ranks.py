@@ -91,8 +91,8 @@ def collectives(plan: dict[str, Any], rank: int, local_rank: int, store_file: IO
     matrix = torch.ones(MATRIX[backend], MATRIX[backend], device=device)
 
     def multiply() -> None:
-        for _ in range(10):
-            torch.matmul(matrix, matrix)
+        for _repeat in range(10):
+            _ = matrix @ matrix
 
     work_seconds = []
     reduce_seconds = []
