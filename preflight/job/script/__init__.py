@@ -9,7 +9,7 @@ records each call of one as a `LibraryCall`, with how surely the line is reached
        flow > expressions > calls > statements > imports > interpreter > reader
     2. `libraries/`: what a library's call gives back or changes, where the script's later lines depend on that.
     3. Conclusions, drawn from the recorded calls afterwards, through `evidence`:
-       loading, tuning, training, saves, effects, configs, spawning, unfollowed, pitfalls
+       loading, tuning, checkpointing, training, saves, effects, configs, spawning, unfollowed, pitfalls
 
 To teach it a call whose result matters, such as a parser of flags, write `handle_call(reader, call)` in a module of
 `libraries/` and list it in `reader.CALL_HANDLERS`. A decorator that fills in a function's parameters belongs in

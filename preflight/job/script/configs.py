@@ -20,11 +20,14 @@ def edits_deepspeed(evidence: ScriptEvidence) -> bool:
 
 def written_files(evidence: ScriptEvidence) -> frozenset[str]:
     """The base names of the files that it is seen to write."""
-    paths = [path for call in evidence.calls for path in options(_destination(call))]
-    return frozenset(os.path.basename(path) for path in paths if isinstance(path, str))
+    names = set()
+    for call in evidence.calls:
+        names |= {os.path.basename(path) for path in options(_destination(call)) if isinstance(path, str)}
+    return frozenset(names)
 
 
 def _destination(call: LibraryCall) -> object:
+    """The path that a call writes to, if any."""
     if call.target.name == "builtins.open" and call.get("mode", 1, "r") not in ("r", "rb", "rt"):
         return call.get("file", 0)
     if call.target.name.startswith(COPIES):

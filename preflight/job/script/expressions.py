@@ -47,13 +47,14 @@ class Expressions(Flow):
     def call(self, target: Any, args: list[Any], keywords: dict[Any, Any], where: str) -> Any:
         raise NotImplementedError
 
-    def library_attribute(self, thing: LibraryObject, name: str) -> Any:
+    def library_attribute(self, owner: LibraryObject, name: str) -> Any:
         raise NotImplementedError
 
     def assign(self, target: ast.expr, value: Any, scope: Scope) -> None:
         raise NotImplementedError
 
     def value(self, node: ast.expr | None, scope: Scope) -> Any:
+        """Evaluate an expression."""
         self.step()
         match node:
             case ast.Name(name):
@@ -97,7 +98,8 @@ class Expressions(Flow):
             case ast.Lambda():
                 return self.function(node, scope)
             case ast.NamedExpr(target, inner):
-                self.assign(target, result := self.value(inner, scope), scope)
+                result = self.value(inner, scope)
+                self.assign(target, result, scope)
                 return result
             case ast.Slice(start, stop, None):
                 return fold_constant(slice, self.value(start, scope), self.value(stop, scope))
@@ -106,23 +108,29 @@ class Expressions(Flow):
         return self._unknown_expression(node, scope)
 
     def function(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda, scope: Scope) -> Function:
-        made, args = Function(node, scope), node.args
-        pairs = [*zip([*args.posonlyargs, *args.args][::-1], args.defaults[::-1], strict=False)]
-        keywords = zip(args.kwonlyargs, args.kw_defaults, strict=True)
-        made.defaults = {arg.arg: self.value(default, scope) for arg, default in (*pairs, *keywords) if default}
-        return made
+        """Define a function, and evaluate its defaults."""
+        function = Function(node, scope)
+        args = node.args
+        positional = [*args.posonlyargs, *args.args]
+        last_positional = zip(reversed(positional), reversed(args.defaults), strict=False)
+        keyword_only = zip(args.kwonlyargs, args.kw_defaults, strict=True)
+        for parameter, default in (*last_positional, *keyword_only):
+            if default:
+                function.defaults[parameter.arg] = self.value(default, scope)
+        return function
 
     def attribute(self, owner: Any, name: str) -> Any:
+        """The value of `owner.name`."""
         if isinstance(owner, Either):
             return map_options(lambda option: self.attribute(option, name), owner)
         if isinstance(owner, Scope):
             return owner.names.get(name, LibraryObject(f"?.{name}"))
         if isinstance(owner, Class):
             return self.member(owner, owner, name)
+        if isinstance(owner, str | list | dict):
+            return LibraryObject(f"builtins.method.{name}", owner=owner)
         if not isinstance(owner, LibraryObject):
-            return LibraryObject(
-                f"builtins.method.{name}" if isinstance(owner, str | list | dict) else f"?.{name}", {}, owner
-            )
+            return LibraryObject(f"?.{name}", owner=owner)
         if name in owner.attrs:
             return owner.attrs[name]
         if owner.name == "super()":
@@ -134,27 +142,37 @@ class Expressions(Flow):
         return self.library_attribute(owner, name)
 
     def member(self, receiver: Any, cls: Class, name: str, after: bool = False) -> Any:
-        whole = (receiver.cls if isinstance(receiver, LibraryObject) else None) or cls
-        found = whole.member(name, cls if after else None)
-        if found is ABSENT:
-            return LibraryObject(
-                f"{(whole.base or UNKNOWN).name}{'()' * isinstance(receiver, LibraryObject)}.{name}", {}, receiver
-            )
+        """Look a name up in a class of the script's, and bind it. With `after`, look as super() does in `cls`."""
+        on_instance = isinstance(receiver, LibraryObject)
+        actual_class = cls
+        if on_instance and receiver.cls:
+            actual_class = receiver.cls
+        found = actual_class.member(name, cls if after else None)
+        if found is ABSENT:  # so it is inherited from a library
+            base = (actual_class.base or UNKNOWN).name
+            if on_instance:
+                base += "()"
+            return LibraryObject(f"{base}.{name}", owner=receiver)
         if not isinstance(found, Function) or "staticmethod" in found.decorators:
             return found
         if "classmethod" in found.decorators:
-            return Method(found, whole)
+            return Method(found, actual_class)
         if found.decorators & {"property", "functools.cached_property"}:
             return self.call(found, [receiver], {}, "")
-        return Method(found, receiver) if isinstance(receiver, LibraryObject) else found
+        return Method(found, receiver) if on_instance else found
 
     def _named(self, name: str, scope: Scope) -> Any:
+        """The value of a name: the script's own, a built-in, or perhaps one from `from library import *`."""
         if holder := scope.holder(name):
             return holder.names[name]
-        starred = scope.holder("*")
-        return LibraryObject(f"{'builtins' if name in BUILTINS else starred.names['*'] if starred else '?'}.{name}")
+        if name in BUILTINS:
+            return LibraryObject(f"builtins.{name}")
+        if starred := scope.holder("*"):
+            return LibraryObject(f"{starred.names['*']}.{name}")
+        return LibraryObject(f"?.{name}")
 
     def _items(self, nodes: list[ast.expr], scope: Scope) -> list[Any]:
+        """Evaluate the items of a list or the arguments of a call, with `*` unpacked."""
         items: list[Any] = []
         for node in nodes:
             if isinstance(node, ast.Starred):
@@ -165,6 +183,7 @@ class Expressions(Flow):
         return items
 
     def _mapping(self, pairs: list[tuple[Any, ast.expr]], scope: Scope) -> dict[Any, Any]:
+        """Evaluate the entries of a dict or the keywords of a call, with `**` unpacked."""
         mapping: dict[Any, Any] = {}
         for name, node in pairs:
             key = self.value(name, scope) if isinstance(name, ast.expr) else name
@@ -176,22 +195,25 @@ class Expressions(Flow):
         return mapping
 
     def _logic(self, conjunction: bool, parts: list[ast.expr], scope: Scope) -> Any:
+        """Evaluate a chain of `and`, or else of `or`."""
         left = self.value(parts[0], scope)
-        if not parts[1:] or truth(left) is (not conjunction):
+        short_circuits = truth(left) is (not conjunction)
+        if len(parts) == 1 or short_circuits:
             return left
         with self.within(certain=self.reach.certain and truth(left) is conjunction):
             right = self._logic(conjunction, parts[1:], scope)
 
         def combine(one: Any, other: Any) -> Any:
-            if truth(one) is None:  # `anything and False` is one of the false values
-                return (
-                    either(other, False, 0, None, "") if conjunction and truth(other) is False else either(one, other)
-                )
-            return other if truth(one) is conjunction else one
+            if truth(one) is not None:
+                return other if truth(one) is conjunction else one
+            if conjunction and truth(other) is False:  # `anything and False` is one of the false values
+                return either(other, False, 0, None, "")
+            return either(one, other)
 
         return map_options(combine, left, right)
 
     def _choice(self, test: Any, where: str, scope: Scope, *sides: ast.expr) -> Any:
+        """Evaluate a conditional expression."""
         results = [UNKNOWN, UNKNOWN]
 
         def side(index: int) -> None:
@@ -200,8 +222,8 @@ class Expressions(Flow):
         self.branch(test, where, lambda: side(0), lambda: side(1))
         return choose(test, *results)
 
-    def _unknown_expression(self, node: ast.expr | None, scope: Scope) -> Any:
-        """We don't know its value, but it may hold calls that matter."""
+    def _unknown_expression(self, node: ast.expr, scope: Scope) -> Any:
+        """Follow the calls inside an expression whose value we don't compute."""
         if isinstance(node, ast.Yield | ast.YieldFrom):
             scope.returns.append(UNKNOWN)
         if isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp):
@@ -210,7 +232,7 @@ class Expressions(Flow):
                 self.value(loop.iter, scope)
                 self.assign(loop.target, UNKNOWN, scope)
         with self.within(certain=False):
-            for child in ast.iter_child_nodes(node) if node else ():
+            for child in ast.iter_child_nodes(node):
                 if isinstance(child, ast.expr):
                     self.value(child, scope)
         return UNKNOWN
@@ -219,10 +241,15 @@ class Expressions(Flow):
 def unpacked_keywords(value: Any) -> dict[Any, Any]:
     """What `**value` passes."""
     choices = [option if isinstance(option, dict) else {MORE: UNKNOWN} for option in values.options(value)]
-    return {key: either(*(other.get(key, ABSENT) for other in choices)) for choice in choices for key in choice}
+    keywords = {}
+    for choice in choices:
+        for key in choice:
+            keywords[key] = either(*(other.get(key, ABSENT) for other in choices))
+    return keywords
 
 
 def lookup(table: dict[Any, Any], key: Any, default: Any) -> Any:
+    """The value of `table.get(key, default)`."""
     if not values.is_scalar(key):
         return either(*table.values(), UNKNOWN)
     missing = either(default, UNKNOWN) if MORE in table else default
@@ -230,14 +257,19 @@ def lookup(table: dict[Any, Any], key: Any, default: Any) -> Any:
 
 
 def _item(owner: Any, key: Any) -> Any:
+    """The value of `owner[key]`."""
     if isinstance(owner, dict):
         return lookup(owner, key, UNKNOWN)
-    if isinstance(owner, list | tuple | str) and isinstance(key, int | slice) and all(i is not MORE for i in owner):
-        try:
-            return owner[key]
-        except (IndexError, TypeError):
-            pass
-    return LibraryObject(f"{owner.name}[]") if isinstance(owner, LibraryObject) and "." in owner.name[:200] else UNKNOWN
+    if isinstance(owner, LibraryObject) and "." in owner.name[:200]:
+        return LibraryObject(f"{owner.name}[]")
+    if not isinstance(owner, list | tuple | str) or not isinstance(key, int | slice):
+        return UNKNOWN
+    if any(item is MORE for item in owner):
+        return UNKNOWN
+    try:
+        return owner[key]
+    except (IndexError, TypeError):
+        return UNKNOWN
 
 
 def _negated(value: Any) -> Any:
@@ -249,23 +281,28 @@ def _arithmetic(op: ast.operator, left: Any, right: Any) -> Any:
         return fold_constant(operator.add, left, right)
     if isinstance(op, ast.BitOr) and isinstance(left, dict):
         return left | unpacked_keywords(right)
-    compute = ARITHMETIC.get(type(op))
-    numbers = int | float
-    return fold_constant(
-        lambda a, b: compute(a, b) if compute and isinstance(a, numbers) and isinstance(b, numbers) else UNKNOWN,
-        left,
-        right,
-    )
+
+    def on_numbers(one: Any, other: Any) -> Any:
+        if type(op) in ARITHMETIC and isinstance(one, int | float) and isinstance(other, int | float):
+            return ARITHMETIC[type(op)](one, other)
+        return UNKNOWN
+
+    return fold_constant(on_numbers, left, right)
 
 
 def _compare(test: ast.cmpop, left: Any, right: Any) -> Any:
-    if isinstance(test, ast.IsNot | ast.NotIn):
-        return map_options(_negated, _compare(ast.Is() if isinstance(test, ast.IsNot) else ast.In(), left, right))
-    if isinstance(test, ast.In) and isinstance(right, dict):
-        return map_options(lambda found: UNKNOWN if found is UNKNOWN else found is not MORE, lookup(right, left, MORE))
-    if isinstance(test, ast.In):
-        return fold_constant(operator.contains, right, left)
-    if isinstance(test, ast.Is):
-        settled = all(not isinstance(side, LibraryObject) or side.is_instance for side in (left, right))
-        return left is right if settled and (right is None or isinstance(right, bool)) else UNKNOWN
+    match test:
+        case ast.IsNot():
+            return map_options(_negated, _compare(ast.Is(), left, right))
+        case ast.NotIn():
+            return map_options(_negated, _compare(ast.In(), left, right))
+        case ast.In() if isinstance(right, dict):
+            entry = lookup(right, left, default=MORE)  # no entry's value is MORE
+            return map_options(lambda found: UNKNOWN if found is UNKNOWN else found is not MORE, entry)
+        case ast.In():
+            return fold_constant(operator.contains, right, left)
+        case ast.Is():
+            both_known = all(not isinstance(side, LibraryObject) or side.is_instance for side in (left, right))
+            is_singleton = right is None or isinstance(right, bool)
+            return left is right if both_known and is_singleton else UNKNOWN
     return fold_constant(COMPARISONS[type(test)], left, right)

@@ -9,6 +9,7 @@ from preflight.job.script.values import (
     ABSENT,
     MORE,
     UNKNOWN,
+    Either,
     LibraryObject,
     Ranked,
     either,
@@ -20,7 +21,7 @@ from preflight.job.script.values import (
 
 STEP_LIMIT = 100_000
 Exit = Literal["return", "raise"] | None  # how a block ends; `break` and `continue` count as "return"
-Writes = dict[tuple[int, Any], tuple[dict[Any, Any], Any]]
+Writes = dict[tuple[int, Any], tuple[dict[Any, Any], Any]]  # (id of a table, key) -> (the table, a value)
 
 
 class LimitReached(Exception):
@@ -35,9 +36,19 @@ class Guard(NamedTuple):
 
 
 class Reach(NamedTuple):
-    certain: bool = True
+    """How a line is reached."""
+
+    certain: bool = True  # on some rank at least
     guard: Guard | None = None
     contexts: tuple[Any, ...] = ()  # of the `with` statements around
+
+
+class BranchResult(NamedTuple):
+    """What one side of a condition did."""
+
+    ending: Exit
+    writes: Writes  # what it assigned, which has been undone again
+    may_have_returned: bool  # midway
 
 
 class LibraryCall:
@@ -46,8 +57,13 @@ class LibraryCall:
     def __init__(
         self, target: LibraryObject, args: list[Any], keywords: dict[Any, Any], where: str, reach: Reach
     ) -> None:
-        self.target, self.args, self.keywords, self.where, self.reach = target, args, keywords, where, reach
-        self.library, self.name = target.library, target.short_name
+        self.target = target
+        self.args = args
+        self.keywords = keywords
+        self.where = where
+        self.reach = reach
+        self.library = target.library
+        self.name = target.short_name
         self.result: Any = UNKNOWN
         self.exposed: list[Any] = []  # what it may change, where we don't know what it does
 
@@ -67,12 +83,18 @@ class LibraryCall:
     def possible_arguments(self) -> list[Any]:
         """All that may be an argument, or an item of one."""
         given = [*self.args, *self.keywords.values()]
-        items = [item for each in given if isinstance(each, list | tuple) for item in each]
-        items += [item for each in given if isinstance(each, dict) for item in each.values()]
-        return [option for each in (*given, *items) for option in options(each)]
+        items = list(given)
+        for argument in given:
+            if isinstance(argument, list | tuple):
+                items += argument
+            elif isinstance(argument, dict):
+                items += argument.values()
+        return list(options(Either(items)))
 
 
 class Flow:
+    """Conditions. Every assignment goes through `write`, so that one side's can be undone before the other runs."""
+
     def __init__(self, until: float) -> None:
         self.reach = Reach()
         self.calls: list[LibraryCall] = []
@@ -83,24 +105,31 @@ class Flow:
         self._optional: set[int] = set()  # the tables where a key that one branch sets may be missed after the other
 
     def step(self) -> None:
+        """Count a step, and raise `LimitReached` after too many or too long."""
         self._steps += 1
-        if self._steps > STEP_LIMIT or (self._steps % 256 == 0 and time.monotonic() > self._until):
+        out_of_time = self._steps % 256 == 0 and time.monotonic() > self._until
+        if self._steps > STEP_LIMIT or out_of_time:
             raise LimitReached
 
     def write(self, table: dict[Any, Any], key: Any, value: Any, optional: bool = True) -> None:
+        """Set an entry. In an `optional` table, a key that only one side of a condition sets may be absent after."""
         if self._undo is not None:
             self._undo.setdefault((id(table), key), (table, table.get(key, ABSENT)))
-        (self._optional.add if optional else self._optional.discard)(id(table))
+        if optional:
+            self._optional.add(id(table))
+        else:
+            self._optional.discard(id(table))
         table[key] = value
 
     def mark_unknown(self, table: dict[Any, Any]) -> None:
-        """Something that we can't follow may have changed any entry."""
+        """Make every entry uncertain, since code that we can't follow may have changed any."""
         for key, value in list(table.items()):
             self.write(table, key, either(value, UNKNOWN))
         self.write(table, MORE, UNKNOWN)
 
     @contextlib.contextmanager
     def within(self, **changes: Any) -> Iterator[None]:
+        """Change fields of `reach` for the length of a block."""
         before, self.reach = self.reach, self.reach._replace(**changes)
         try:
             yield
@@ -109,7 +138,7 @@ class Flow:
 
     @contextlib.contextmanager
     def permanently(self) -> Iterator[None]:
-        """What is written here stays, whichever branch it happens in: a module is read only once."""
+        """Keep what is written in this block, whichever branch it happens in: a module is read only once."""
         before, self._undo = self._undo, None
         with self.within():
             yield
@@ -128,59 +157,91 @@ class Flow:
 
     def branch(self, test: Any, where: str, then: Callable[[], Exit], otherwise: Callable[[], Exit]) -> Exit:
         """Follow the side that the test chooses, or both, and then join what they assigned."""
-        if (known := truth(test)) is not None:
-            ending = then() if known else otherwise()
-            if ending == "raise":  # we may have misjudged it, and what comes next is worth knowing
-                self.reach = self.reach._replace(certain=False)
-            return None if ending == "raise" else ending
-        truths = truth(on_rank(test, 0)), truth(on_rank(test, 1))
-        outer = self.reach
-        sides = [
-            self._side(run, _reach_of_side(outer, truths, side, where))
-            for run, side in ((then, True), (otherwise, False))
-        ]
-        self._join([writes for ending, writes, _ in sides if ending is None] or [sides[0][1]], test)
-        endings = [ending for ending, _, _ in sides]
-        if all(endings):
-            return "return" if "return" in endings else "raise"
-        if "return" in endings:
-            self.reach = _reach_of_side(outer, truths, endings[0] is None, where)
-        if any(ending is None and left for ending, _, left in sides):
-            self.reach = self.reach._replace(certain=False)
+        known = truth(test)
+        if known is None:
+            return self._follow_both(test, where, then, otherwise)
+        ending = then() if known else otherwise()
+        if ending == "raise":  # we may have misjudged it, and what comes next is worth knowing
+            self.lose_certainty()
+            return None
+        return ending
+
+    def lose_certainty(self) -> None:
+        """Note that the lines from here on may not be reached."""
+        self.reach = self.reach._replace(certain=False)
+
+    def _follow_both(self, test: Any, where: str, then: Callable[[], Exit], otherwise: Callable[[], Exit]) -> Exit:
+        reach_if_true = _reach_of_side(self.reach, test, True, where)
+        reach_if_false = _reach_of_side(self.reach, test, False, where)
+        if_true = self._try_side(then, reach_if_true)
+        if_false = self._try_side(otherwise, reach_if_false)
+        going_on = [side for side in (if_true, if_false) if side.ending is None]
+        self._join([side.writes for side in going_on or [if_true]], test)
+        some_return = "return" in (if_true.ending, if_false.ending)
+        if not going_on:
+            return "return" if some_return else "raise"
+        if some_return:  # what follows belongs to the other side
+            self.reach = reach_if_true if if_true.ending is None else reach_if_false
+        if any(side.may_have_returned for side in going_on):
+            self.lose_certainty()
         return None
 
-    def _side(self, run: Callable[[], Exit], reach: Reach) -> tuple[Exit, Writes, bool]:
-        """How it ends, what it assigned (undone again), and whether it may have returned midway."""
-        before, outer, returns = self._undo, self.reach, self.early_returns
+    def _try_side(self, run: Callable[[], Exit], reach: Reach) -> BranchResult:
+        """Run one side of a condition, and undo what it assigned."""
+        outer_undo = self._undo
+        outer_reach = self.reach
+        returns_before = self.early_returns
         undo: Writes = {}
-        self._undo, self.reach = undo, reach
+        self._undo = undo
+        self.reach = reach
         ending = run()
-        self._undo, self.reach = before, outer
+        self._undo = outer_undo
+        self.reach = outer_reach
         writes: Writes = {}
         for (identity, key), (table, old) in undo.items():
-            writes[identity, key] = table, table.pop(key, ABSENT) if old is ABSENT else table.get(key, ABSENT)
-            if old is not ABSENT:
+            writes[identity, key] = table, table.get(key, ABSENT)
+            if old is ABSENT:
+                table.pop(key, None)
+            else:
                 table[key] = old
-        return ending, writes, self.early_returns > returns
+        return BranchResult(ending, writes, may_have_returned=self.early_returns > returns_before)
 
     def _join(self, sides: list[Writes], test: Any) -> None:
-        for (identity, key), (table, _) in {place: write for side in sides for place, write in side.items()}.items():
-            values = [side[identity, key][1] if (identity, key) in side else table.get(key, ABSENT) for side in sides]
+        """Give each entry that a side assigned the values that it may have after the condition."""
+        written: Writes = {}
+        for side in sides:
+            written |= side
+        for place, (table, _) in written.items():
+            identity, key = place
+            unchanged = table, table.get(key, ABSENT)
+            values = [side.get(place, unchanged)[1] for side in sides]
             optional = identity in self._optional
-            values = values if optional else [value for value in values if value is not ABSENT] or [UNKNOWN]
-            self.write(table, key, choose(test, *values) if len(values) == 2 else values[0], optional)
+            if not optional:
+                values = [value for value in values if value is not ABSENT] or [UNKNOWN]
+            merged = choose(test, *values) if len(values) == 2 else values[0]
+            self.write(table, key, merged, optional)
 
 
 def choose(test: Any, if_true: Any, if_false: Any) -> Any:
     """The value of `if_true if test else if_false`."""
     if isinstance(test, Ranked):
-        return ranked(*(choose(on_rank(test, r), on_rank(if_true, r), on_rank(if_false, r)) for r in (0, 1)))
+        first = choose(on_rank(test, 0), on_rank(if_true, 0), on_rank(if_false, 0))
+        other = choose(on_rank(test, 1), on_rank(if_true, 1), on_rank(if_false, 1))
+        return ranked(first, other)
     known = truth(test)
-    return either(if_true, if_false) if known is None else if_true if known else if_false
+    if known is None:
+        return either(if_true, if_false)
+    return if_true if known else if_false
 
 
-def _reach_of_side(reach: Reach, truths: tuple[bool | None, bool | None], side: bool, where: str) -> Reach:
-    """The reach of one side of a test, from its truth on rank 0 and on another rank."""
-    barred = [value is (not side) for value in truths]
-    guard = reach.guard or (Guard(where, first=barred[1]) if any(barred) else None)
-    return reach._replace(certain=reach.certain and side in truths and any(barred), guard=guard)
+def _reach_of_side(reach: Reach, test: Any, side: bool, where: str) -> Reach:
+    """How the code is reached that runs where `test` equals `side`."""
+    on_first = truth(on_rank(test, 0))
+    on_other = truth(on_rank(test, 1))
+    other_is_barred = on_other is (not side)
+    some_rank_is_barred = other_is_barred or on_first is (not side)
+    if not some_rank_is_barred:
+        return reach._replace(certain=False)
+    some_rank_enters = side in (on_first, on_other)
+    guard = reach.guard or Guard(where, first=other_is_barred)
+    return reach._replace(certain=reach.certain and some_rank_enters, guard=guard)

@@ -24,10 +24,11 @@ class Imports(Statements):
         self._folders: dict[Scope, list[Path]] = {}  # of each package
 
     def library(self, name: str) -> LibraryObject:
+        """The object that stands for a top-level library."""
         return self.libraries.setdefault(name, LibraryObject(name))
 
     def run_main(self, path: Path, package: str = "") -> Scope:
-        """Raises `Unavailable` where it can't be parsed."""
+        """Run the script, and give its names. Raises `Unavailable` where it can't be parsed."""
         tree = self.modules.parse(path)
         if package:
             self._module(package, None)
@@ -48,48 +49,65 @@ class Imports(Statements):
         return found[0] if found and not folders else None
 
     def import_names(self, node: ast.Import | ast.ImportFrom, scope: Scope) -> None:
-        where = scope.where(node)
-        if isinstance(node, ast.Import):
-            for alias in node.names:
-                module, top = self._module(alias.name, where), alias.name.partition(".")[0]
-                self.bind(alias.asname or top, module if alias.asname else self._module(top, where), scope)
+        if isinstance(node, ast.ImportFrom):
+            self._import_from(node, scope)
             return
-        parents = scope.package.split(".") if node.level and scope.package else []
-        name = ".".join(filter(None, [*parents[: len(parents) - node.level + 1], node.module]))
-        module = self._module(name, where) if parents or not node.level else LibraryObject("?")
+        where = scope.where(node)
+        for alias in node.names:
+            module = self._module(alias.name, where)
+            if alias.asname:
+                self.bind(alias.asname, module, scope)
+            else:
+                top = alias.name.partition(".")[0]
+                self.bind(top, self._module(top, where), scope)
+
+    def _import_from(self, node: ast.ImportFrom, scope: Scope) -> None:
+        name = _absolute_name(node, scope.package)
+        if node.level and not scope.package:  # a relative import outside any package
+            module = LibraryObject("?")
+        else:
+            module = self._module(name, scope.where(node))
         for alias in node.names:
             if alias.name == "*":
-                starred = module.names if isinstance(module, Scope) else {"*": getattr(module, "name", "?")}
-                scope.names |= {key: value for key, value in starred.items() if not key.startswith("__")}
+                scope.names |= _starred_names(module)
                 continue
             if isinstance(module, Scope) and alias.name not in module.names:
                 self._read(f"{name}.{alias.name}")
             self.bind(alias.asname or alias.name, self.attribute(module, alias.name), scope)
 
     def _module(self, dotted: str, where: str | None) -> Any:
+        """Import a module: read it if it is the user's own, or else give the object that stands for it."""
         top, *rest = dotted.split(".")
         if top in self._own or (top not in self.libraries and self.modules.is_own(top, self.modules.find(top))):
             return self._read(dotted) or LibraryObject(f"?.{dotted}")
-        self._note(top, where)
+        if where:
+            self._note_if_missing(top, where)
         module: Any = self.library(top)
         for part in rest:
             module = self.attribute(module, part)
         return module
 
-    def _note(self, top: str, where: str | None) -> None:
-        lacking = where and self.reach.certain and self.modules.lacks(top) and not self.modules.find(top)
-        if where and lacking and top not in self.missing:
-            extended = self.path_extended or "path" in self.library("sys").attrs or self.modules.has_hooks()
-            self.missing[top] = Import(top, where, certain=not (extended or self.unread))
+    def _note_if_missing(self, top: str, where: str) -> None:
+        if not self.reach.certain or top in self.missing:
+            return
+        if self.modules.lacks(top) and not self.modules.find(top):
+            may_be_found = self.path_extended or "path" in self.library("sys").attrs or self.modules.has_hooks()
+            self.missing[top] = Import(top, where, certain=not (may_be_found or self.unread))
 
     def _read(self, dotted: str) -> Scope | None:
+        """Run one of the user's modules, once. None where it can't be found or parsed."""
         if dotted in self._own:
             return self._own[dotted]
         above, _, name = dotted.rpartition(".")
         parent = self._read(above) if above else None
         if dotted in self._own:  # its package has imported it
             return self._own[dotted]
-        found = self.modules.find(name, self._folders.get(parent, []) if parent else [] if above else None)
+        if not above:
+            found = self.modules.find(name)
+        elif parent:
+            found = self.modules.find(name, self._folders.get(parent, []))
+        else:
+            found = []
         self._own[dotted] = None
         if not found:
             return None
@@ -114,7 +132,30 @@ class Imports(Statements):
         return scope
 
 
+def _absolute_name(node: ast.ImportFrom, package: str) -> str:
+    """The module of `from ... import`, with its leading dots resolved."""
+    parts = []
+    if node.level and package:
+        parents = package.split(".")
+        parts = parents[: len(parents) - node.level + 1]
+    if node.module:
+        parts.append(node.module)
+    return ".".join(parts)
+
+
+def _starred_names(module: Any) -> dict[str, Any]:
+    """What `import *` brings. Of a library only its name is kept, for names that nothing else explains."""
+    if isinstance(module, Scope):
+        return {name: value for name, value in module.names.items() if not name.startswith("__")}
+    return {"*": getattr(module, "name", "?")}
+
+
 def _package_folders(found: list[Path]) -> list[Path]:
-    if found and found[0].name == "__init__.py":
+    """Where the submodules are of what `Modules.find` found."""
+    if not found or found[0].suffix in (".so", ".pyc"):
+        return []
+    if found[0].name == "__init__.py":
         return [found[0].parent]
-    return [] if found and found[0].suffix in (".py", ".so", ".pyc") else found
+    if found[0].suffix == ".py":
+        return []
+    return found

@@ -1,6 +1,7 @@
 """Finds modules as the job's Python would, and tells the user's own from libraries."""
 
 import ast
+import itertools
 import os
 import re
 import sys
@@ -25,17 +26,49 @@ MODELLED = frozenset(("torch", "transformers", "trl", "peft", "accelerate", "dee
 LARGE = ("apex", "diffusers", "flash_attn", "liger_kernel", "lightning", "megatron", "ray", "timm", "unsloth", "vllm")
 # These change neither a model nor the settings that they are handed.
 HARMLESS = (
-    "bitsandbytes clearml comet_ml datasets dotenv evaluate fire huggingface_hub loguru mlflow neptune numpy packaging "
-    "pandas PIL psutil rich safetensors sklearn swanlab tensorboard tensorboardX torchvision tqdm trackio wandb yaml"
+    "bitsandbytes",
+    "clearml",
+    "comet_ml",
+    "datasets",
+    "dotenv",
+    "evaluate",
+    "fire",
+    "huggingface_hub",
+    "loguru",
+    "mlflow",
+    "neptune",
+    "numpy",
+    "packaging",
+    "pandas",
+    "PIL",
+    "psutil",
+    "rich",
+    "safetensors",
+    "sklearn",
+    "swanlab",
+    "tensorboard",
+    "tensorboardX",
+    "torchvision",
+    "tqdm",
+    "trackio",
+    "wandb",
+    "yaml",
 )
-FAMILIAR = MODELLED | sys.stdlib_module_names | {*HARMLESS.split(), "object"}
+FAMILIAR = MODELLED | sys.stdlib_module_names | {*HARMLESS, "object"}
+# The files of transformers that declare each class's fields.
+ARGUMENT_FILES = {
+    "TrainingArguments": ("training_args.py",),
+    "Seq2SeqTrainingArguments": ("training_args.py", "training_args_seq2seq.py"),
+}
+# .pth files that are known to supply no module that we can't find.
 PLAIN_HOOKS = ("distutils-precedence", "_virtualenv", "__editable__", "coloredlogs", "easy-install", "a1_coverage")
 
 
 class Modules:
     def __init__(self, first: Iterable[Path], python: PythonEnv | None) -> None:
         self.python = python
-        self.search = list(dict.fromkeys([*first, *(python.paths if python else ())]))
+        self.search = list(dict.fromkeys([*first, *(python.paths if python else ())]))  # as sys.path
+        self._sites = python.site_packages if python else ()
         self.read: list[Path] = []
         self.sources: list[bytes] = []
         self._listings: dict[Path, dict[str, list[str]]] = {}
@@ -59,23 +92,29 @@ class Modules:
                     return [path]
                 if entry == name and os.path.isfile(path / "__init__.py"):
                     return [path / "__init__.py"]
-                namespace += [path] if entry == name and os.path.isdir(path) else []
-        if folders is None and (target := self._editables().get(name)):
-            return self.find(Path(target).name, [Path(target).parent]) or namespace
+                if entry == name and os.path.isdir(path):
+                    namespace.append(path)
+        if folders is None and name in self._editables():
+            target = Path(self._editables()[name])
+            return self.find(target.name, [target.parent]) or namespace
         return namespace
 
     def is_own(self, name: str, found: list[Path]) -> bool:
+        """Whether a module that was found there is the user's own code, and so is read."""
         if not found or name in MODELLED or name in LARGE or name in sys.builtin_module_names:
             return False
-        if name in FAMILIAR and (found[0].parent != self.search[0] or found[0].suffix != ".py"):
-            return name not in sys.stdlib_module_names and found[0] == self.search[0] / name / "__init__.py"
-        parts = found[0].parts
-        if "site-packages" in parts or "dist-packages" in parts or any(re.match(r"python3\.\d+$", p) for p in parts):
-            return False
-        return not (self.python and any(found[0].is_relative_to(site) for site in self.python.site_packages))
+        path = found[0]
+        script_folder = self.search[0]
+        is_file_beside_script = path.parent == script_folder and path.suffix == ".py"
+        if name in FAMILIAR and not is_file_beside_script:
+            return name not in sys.stdlib_module_names and path == script_folder / name / "__init__.py"
+        for part in path.parts:
+            if part in ("site-packages", "dist-packages") or re.match(r"python3\.\d+$", part):
+                return False
+        return not any(path.is_relative_to(site) for site in self._sites)
 
     def lacks(self, name: str) -> bool:
-        """For a name that was not found: whether nothing else in the job's Python may supply it."""
+        """Whether nothing in the job's Python may supply a module that was not found."""
         if not self.python or name == "__main__" or _is_standard(name, self.python.python):
             return False
         if name == "distutils":
@@ -86,28 +125,29 @@ class Modules:
 
     def trainer_fields(self, cls: str) -> frozenset[str]:
         """The fields of the installed transformers' TrainingArguments or Seq2SeqTrainingArguments; else none."""
-        if self.python and self.python.may_change:
-            return frozenset()
-        files = {"TrainingArguments": ["training_args"]}
-        files["Seq2SeqTrainingArguments"] = ["training_args", "training_args_seq2seq"]
         found = self.find("transformers")
-        text = b"".join(_content(path.parent / f"{name}.py") for path in found[:1] for name in files.get(cls, ()))
+        if not found or (self.python and self.python.may_change):
+            return frozenset()
+        text = b"".join(_content(found[0].parent / file) for file in ARGUMENT_FILES.get(cls, ()))
         fields = frozenset(name.decode() for name in re.findall(rb"\n    (\w+):", text))
         return fields if "output_dir" in fields else frozenset()
 
     def has_hooks(self) -> bool:
         """Whether an archive on the path, or code that runs at start-up, may supply what we can't find."""
-        sites = self.python.site_packages if self.python else ()
-        entries = [(site, entry) for site in sites for group in self._listing(site).values() for entry in group]
-        hooks = [site / name for site, name in entries if name.endswith(".pth") and not name.startswith(PLAIN_HOOKS)]
-        archives = any(os.path.isfile(path) for path in self.search)
-        starts = [*self.find("sitecustomize"), *self.find("usercustomize")]
-        if archives or any(re.search(rb"\b(sys|site)\b", _content(path)) for path in starts):
+        if any(os.path.isfile(path) for path in self.search):
             return True
-        return any(b"import " in _content(hook) and "nspkg" not in hook.name for hook in hooks)
+        for path in (*self.find("sitecustomize"), *self.find("usercustomize")):
+            if re.search(rb"\b(sys|site)\b", _content(path)):
+                return True
+        for site in self._sites:
+            for name in itertools.chain.from_iterable(self._listing(site).values()):
+                may_be_hook = name.endswith(".pth") and not name.startswith(PLAIN_HOOKS) and "nspkg" not in name
+                if may_be_hook and b"import " in _content(site / name):
+                    return True
+        return False
 
     def parse(self, path: Path) -> ast.Module:
-        """Raises `Unavailable`."""
+        """Read and parse a file, within the limits. Raises `Unavailable`."""
         if len(self.read) >= COUNT_LIMIT or sum(map(len, self.sources)) > TOTAL_LIMIT:
             raise Unavailable(f"the script imports over {COUNT_LIMIT} files or {TOTAL_LIMIT // KiB} KiB of code")
         try:
@@ -126,6 +166,7 @@ class Modules:
         return tree
 
     def _listing(self, folder: Path) -> dict[str, list[str]]:
+        """A folder's entries, by the name before their first dot."""
         if folder not in self._listings:
             self._listings[folder] = {}
             try:
@@ -140,12 +181,12 @@ class Modules:
         """The packages that setuptools maps to a folder with an import hook."""
         if self._editable is None:
             self._editable = {}
-            for site in self.python.site_packages if self.python else ():
+            for site in self._sites:
                 for name in self._listing(site):
                     if name.startswith("__editable___"):
                         text = _content(site / f"{name}.py").decode(errors="replace")
-                        mapping = re.search(r"^MAPPING\b.*", text, re.MULTILINE)
-                        self._editable |= dict(re.findall(r"'([\w.]+)': '([^']+)'", mapping[0] if mapping else ""))
+                        if mapping := re.search(r"^MAPPING\b.*", text, re.MULTILINE):
+                            self._editable |= dict(re.findall(r"'([\w.]+)': '([^']+)'", mapping[0]))
         return self._editable
 
 

@@ -19,18 +19,19 @@ FUNCTIONS = ("get_model_state_dict", "get_state_dict", "optim_state_dict", "full
 
 
 def find_saves(evidence: ScriptEvidence) -> tuple[Save, ...]:
+    """The calls that ask for a wrapped model's weights, each with the condition that keeps some ranks from it."""
     found = list(_saves(evidence))
     # A call that the other ranks make in a branch of their own is reached by all.
-    sides = {(save.call, guard.first) for save, guard in found if guard}
-    shared = {name for name, first in sides if (name, not first) in sides}
+    on_first = {save.call for save, guard in found if guard and guard.first}
+    on_others = {save.call for save, guard in found if guard and not guard.first}
     # Another call there, or unread code, may be their part of the same gather.
-    busy = {guard for _, guard in found if guard}
-    busy |= {call.reach.guard for call in evidence.calls if call.reach.guard and _may_gather(call)}
+    may_gather = {guard for _, guard in found if guard}
+    may_gather |= {call.reach.guard for call in evidence.calls if call.reach.guard and _may_gather(call)}
     saves = []
     for save, guard in found:
-        if save.call in shared:
+        if save.call in on_first & on_others:
             saves.append(save._replace(guard=None))
-        elif guard and guard._replace(first=not guard.first) in busy:
+        elif guard and Guard(guard.where, first=not guard.first) in may_gather:
             saves.append(save._replace(certain=False))
         else:
             saves.append(save)
@@ -43,26 +44,35 @@ def _may_gather(call: LibraryCall) -> bool:
 
 def _saves(evidence: ScriptEvidence) -> Iterator[tuple[Save, Guard | None]]:
     wrapped: list[Any] = []  # the models that are sharded by now, and the Trainers that have run
-    trainers = [call.result for call in evidence.trainers]
-    scopes = evidence.named("state_dict_type")
-    lasting: LibraryCall | None = None
     surely_wrapped = False
+    trainers = [call.result for call in evidence.trainers]
+    type_blocks = evidence.named("state_dict_type")
+    lasting_type: LibraryCall | None = None
     for call in evidence.calls:
-        owner, guard = call.target.owner, call.reach.guard
+        owner = call.target.owner
         if call.name in WRAPS and call.library in ("torch", "accelerate", "deepspeed"):
-            wrapped += filter(_is_model, options(call.get(("model", "module"), int(call.name == "initialize"))))
-            wrapped += [arg for arg in call.args[1:] if _is_model(arg) and arg.short_name == "from_pretrained"]
+            wrapped += _models_wrapped_by(call)
             surely_wrapped |= call.reach.certain
         elif call.name == "train" and owner in trainers:
             wrapped += [owner, *filter(_is_model, options(owner.attrs.get("model")))]
             surely_wrapped |= call.reach.certain
         elif call.name == "set_state_dict_type":
-            lasting = call
-        elif wrapped and (name := _name_of(call, wrapped)):
-            around = next((scope for scope in scopes if scope.result in call.reach.contexts), lasting)
-            where = guard.where if guard else None
-            certain = call.reach.certain and surely_wrapped and not _may_be_local(around)
-            yield Save(name, call.where, certain, where, *_state_dict_type(around)), guard
+            lasting_type = call
+        elif wrapped:
+            name = _name_of_save(call, wrapped)
+            if name is None:
+                continue
+            setter = next((block for block in type_blocks if block.result in call.reach.contexts), lasting_type)
+            certain = call.reach.certain and surely_wrapped and not _may_be_local(setter)
+            kind, offloaded = _state_dict_type(setter)
+            guard = call.reach.guard
+            yield Save(name, call.where, certain, guard.where if guard else None, kind, offloaded), guard
+
+
+def _models_wrapped_by(call: LibraryCall) -> list[Any]:
+    position = 1 if call.name == "initialize" else 0
+    models = [model for model in options(call.get(("model", "module"), position)) if _is_model(model)]
+    return models + [arg for arg in call.args[1:] if _is_model(arg) and arg.short_name == "from_pretrained"]
 
 
 def _is_model(value: Any) -> bool:
@@ -70,25 +80,33 @@ def _is_model(value: Any) -> bool:
     return isinstance(value, LibraryObject) and value is not UNKNOWN and not any(word in value.name for word in others)
 
 
-def _name_of(call: LibraryCall, wrapped: list[Any]) -> str | None:
-    owner, name = call.target.owner, call.name
+def _name_of_save(call: LibraryCall, wrapped: list[Any]) -> str | None:
+    """The call's name for `Save`, if it needs every rank to take part."""
+    owner = call.target.owner
+    name = call.name
     if any(values.short_name(context) in GATHERED for context in call.reach.contexts):
         return None
-    if isinstance(owner, LibraryObject) and owner.short_name.endswith("Trainer"):
-        return f"Trainer.{name}" if name in OF_TRAINER and owner in wrapped else None
-    if isinstance(owner, LibraryObject) and owner.short_name.lower() == "accelerator":
+    if values.short_name(owner).endswith("Trainer"):
+        if name in OF_TRAINER and owner in wrapped:
+            return f"Trainer.{name}"
+    elif values.short_name(owner).lower() == "accelerator":
         model = call.get("model", 0)
-        other = name != "save_state" and isinstance(model, LibraryObject) and model.is_instance and model not in wrapped
-        return f"Accelerator.{name}" if name in OF_ACCELERATOR and not other else None
-    if owner in wrapped:
-        return name if name in OF_MODEL or (name == "save_pretrained" and call.get("state_dict") is None) else None
-    if name == "GatheredParameters" and truth(call.get("enabled", None, True)) is False:
-        return None
-    return name if name in FUNCTIONS and call.library in ("torch", "deepspeed") else None
+        is_unwrapped = isinstance(model, LibraryObject) and model.is_instance and model not in wrapped
+        if name == "save_state" or (name in OF_ACCELERATOR and not is_unwrapped):
+            return f"Accelerator.{name}"
+    elif owner in wrapped:
+        gathers_by_itself = name == "save_pretrained" and call.get("state_dict") is None
+        if name in OF_MODEL or gathers_by_itself:
+            return name
+    elif name in FUNCTIONS and call.library in ("torch", "deepspeed"):
+        is_disabled = name == "GatheredParameters" and truth(call.get("enabled", default=True)) is False
+        if not is_disabled:
+            return name
+    return None
 
 
 def _may_be_local(setter: LibraryCall | None) -> bool:
-    """A LOCAL_STATE_DICT holds one rank's own shards, and needs no other rank."""
+    """Whether the type may be LOCAL_STATE_DICT, which holds one rank's own shards and needs no other rank."""
     if setter is None:
         return False
     return values.short_name(setter.get("state_dict_type", 1)) not in ("FULL_STATE_DICT", "SHARDED_STATE_DICT")
@@ -98,8 +116,14 @@ def _state_dict_type(call: LibraryCall | None) -> tuple[Any, bool]:
     """The type, and whether it is offloaded. What we can't tell counts as offloaded, the favourable reading."""
     if call is None:
         return None, False
-    kind, config = values.short_name(call.get("state_dict_type", 1)), call.get("state_dict_config", 2)
+    kind = values.short_name(call.get("state_dict_type", 1))
+    if kind in ("SHARDED_STATE_DICT", "LOCAL_STATE_DICT"):
+        return "sharded", False
     if kind != "FULL_STATE_DICT":
-        return ("sharded", False) if kind in ("SHARDED_STATE_DICT", "LOCAL_STATE_DICT") else (None, True)
-    seen = values.short_name(config) == "FullStateDictConfig" and config.attrs
-    return "full", not (config is None or (seen and truth(config.attrs.get("offload_to_cpu")) is False))
+        return None, True
+    config = call.get("state_dict_config", 2)
+    if config is None:
+        return "full", False
+    was_seen = values.short_name(config) == "FullStateDictConfig" and config.attrs
+    stays_on_gpu = was_seen and truth(config.attrs.get("offload_to_cpu")) is False
+    return "full", not stays_on_gpu

@@ -27,7 +27,7 @@ GROUP_MAKERS = ("init_process_group", "init_distributed", "init_device_mesh", "A
 
 
 def find_spawn(evidence: ScriptEvidence) -> Spawn | None:
-    """None where the script is not seen to start other ranks."""
+    """The ranks that the script starts. None where it is not seen to start other ranks."""
     starts = [(call, _ranks(evidence, call)) for call in evidence.calls if _starts_ranks(evidence, call)]
     if not starts:
         made_elsewhere = evidence.named("instantiate", "LightningCLI")
@@ -36,7 +36,8 @@ def find_spawn(evidence: ScriptEvidence) -> Spawn | None:
         return None
     call, ranks = starts[0]
     agreed = all(other == ranks for _, other in starts)
-    if not agreed or not vocabulary.positive(ranks) or not any(each.reach.certain for each, _ in starts):
+    surely_started = any(start.reach.certain for start, _ in starts)
+    if not agreed or not surely_started or not vocabulary.positive(ranks):
         return Spawn(where=call.where)
     if ranks == 1:
         return None
@@ -57,7 +58,7 @@ def _starts_ranks(evidence: ScriptEvidence, call: LibraryCall) -> bool:
 
 
 def _may_be_ranks(evidence: ScriptEvidence, start: LibraryCall) -> bool:
-    """Processes are also started to prepare data or to upload, and those make no process group."""
+    """Whether the new processes may be ranks. Those that prepare data or upload make no process group."""
     inside = evidence.reader.workers[start]
     if start.name == "notebook_launcher" or _makes_group(evidence, start):
         return True
@@ -73,7 +74,7 @@ def _ranks(evidence: ScriptEvidence, call: LibraryCall) -> Any:
     if call.library in LIGHTNING:
         return _lightning_ranks(evidence, call)
     if call.name == "notebook_launcher":
-        return call.get("num_processes", 2) if call.get("num_nodes", None, 1) == 1 else None
+        return call.get("num_processes", 2) if call.get("num_nodes", default=1) == 1 else None
     if call not in evidence.reader.workers or call.name == "Process" or not _makes_group(evidence, call):
         return None
     ranks = call.get("nprocs", 2, 1)
@@ -84,12 +85,12 @@ def _ranks(evidence: ScriptEvidence, call: LibraryCall) -> Any:
 
 
 def _lightning_ranks(evidence: ScriptEvidence, call: LibraryCall) -> Any:
-    if MORE in call.keywords or call.args or call.get("num_nodes", None, 1) != 1:
+    if MORE in call.keywords or call.args or call.get("num_nodes", default=1) != 1:
         return None
-    devices = call.get(("devices", "gpus"), None, "auto")
+    devices = call.get(("devices", "gpus"), default="auto")
     if devices in (1, "1"):
         return 1
-    if any(kind not in ("auto", "gpu", "cuda") for kind in options(call.get("accelerator", None, "auto"))):
+    if any(kind not in ("auto", "gpu", "cuda") for kind in options(call.get("accelerator", default="auto"))):
         return None
     if devices == [0]:
         return 1

@@ -1,6 +1,7 @@
 """Walks the script's statements in the order in which they would run."""
 
 import ast
+from functools import partial
 from typing import Any, cast
 
 from preflight.job.script import values
@@ -9,6 +10,7 @@ from preflight.job.script.flow import Exit
 from preflight.job.script.values import MORE, UNKNOWN, Class, Function, LibraryObject, Scope, options
 
 EXITS = ("sys.exit", "builtins.exit", "builtins.quit", "os._exit")
+Holder = LibraryObject | Scope | Class | dict[Any, Any]  # what has attributes or items to set
 
 
 class Statements(Calls):
@@ -19,16 +21,19 @@ class Statements(Calls):
         self.classes: list[Class] = []
 
     def import_names(self, node: ast.Import | ast.ImportFrom, scope: Scope) -> None:
+        """Run an import statement."""
         raise NotImplementedError
 
     def note_attribute(self, owner: Any, name: str, value: Any, where: str) -> None:
+        """Take note of an assignment to an attribute, before it is stored."""
         raise NotImplementedError
 
     def block(self, body: list[ast.stmt], scope: Scope) -> Exit:
         for node in body:
             self.step()
             if ending := self._statement(node, scope):
-                self.early_returns += ending == "return"
+                if ending == "return":
+                    self.early_returns += 1
                 return ending
         return None
 
@@ -41,8 +46,10 @@ class Statements(Calls):
             case ast.Expr(value):
                 return self._expression(value, scope)
             case ast.If(test, then, otherwise):
-                sides = (lambda: self.block(then, scope)), (lambda: self.block(otherwise, scope))
-                return self.branch(self.value(test, scope), scope.where(node), *sides)
+                condition = self.value(test, scope)
+                run_then = partial(self.block, then, scope)
+                run_otherwise = partial(self.block, otherwise, scope)
+                return self.branch(condition, scope.where(node), run_then, run_otherwise)
             case ast.Import() | ast.ImportFrom():
                 self.import_names(node, scope)
             case ast.FunctionDef() | ast.AsyncFunctionDef():
@@ -68,7 +75,7 @@ class Statements(Calls):
             case ast.Match(subject, cases):
                 self.value(subject, scope)
                 for case in cases:
-                    self.branch(UNKNOWN, "", lambda body=case.body: self.block(body, scope), lambda: None)  # type: ignore[misc]
+                    self.branch(UNKNOWN, "", partial(self.block, case.body, scope), lambda: None)
             case ast.Global(names) | ast.Nonlocal(names):
                 scope.outer.update(names)
             case ast.Delete(targets):
@@ -79,21 +86,24 @@ class Statements(Calls):
         return None
 
     def bind(self, name: str, value: Any, scope: Scope) -> None:
+        """Give a name a value, in the scope that the name belongs to."""
         if name in scope.outer and scope.parent:
             scope = scope.parent.holder(name) or scope.parent
         self.write(scope.names, name, value, optional=False)
 
     def assign(self, target: ast.expr, value: Any, scope: Scope) -> None:
+        """Assign to a name, an attribute, an item or a tuple of these."""
         match target:
             case ast.Name(name):
                 self.bind(name, value, scope)
             case ast.Tuple(parts) | ast.List(parts):
                 for index, part in enumerate(parts):
-                    self.assign(part, values.map_options(lambda whole, at=index: _part(whole, at, parts), value), scope)
+                    self.assign(part, values.map_options(partial(_unpacked_item, parts, index), value), scope)
             case ast.Starred(inner):
                 self.assign(inner, UNKNOWN, scope)
             case ast.Attribute(owner, name):
-                self.freezes |= name in ("requires_grad", "data") and value is not True
+                if name in ("requires_grad", "data") and value is not True:
+                    self.freezes = True
                 holder = self.value(owner, scope)
                 self.note_attribute(holder, name, value, scope.where(target))
                 self.store(holder, name, value)
@@ -105,54 +115,65 @@ class Statements(Calls):
         for option in options(owner):
             if isinstance(option, list):
                 option.append(MORE)
-            elif isinstance(option, LibraryObject | Scope | Class | dict) and option not in (
-                UNKNOWN,
-                MORE,
-                values.ABSENT,
-            ):
-                table = _table(option)
-                if not values.is_scalar(key):
-                    self.mark_unknown(table)
-                else:
-                    if isinstance(option, LibraryObject) and option.cls and option.cls.member(key) is not values.ABSENT:
-                        table.setdefault(key, option.cls.member(key))
-                    new = value if option is owner else values.either(value, table.get(key, values.ABSENT))
-                    own = isinstance(option, Scope) or (isinstance(option, LibraryObject) and option.name == "object()")
-                    self.write(table, key, new, optional=not own)
+            elif isinstance(option, LibraryObject | Scope | Class | dict):
+                self._store_in(option, key, value, surely=option is owner)
+
+    def _store_in(self, owner: Holder, key: Any, value: Any, surely: bool) -> None:
+        """Set an entry of one object. Unless that is `surely` the one meant, it may also keep its old value."""
+        if owner in (UNKNOWN, MORE, values.ABSENT):
+            return
+        table = _table(owner)
+        if not values.is_scalar(key):
+            self.mark_unknown(table)
+            return
+        if isinstance(owner, LibraryObject) and owner.cls and owner.cls.member(key) is not values.ABSENT:
+            table.setdefault(key, owner.cls.member(key))
+        if not surely:
+            value = values.either(value, table.get(key, values.ABSENT))
+        is_plain_object = isinstance(owner, LibraryObject) and owner.name == "object()"
+        self.write(table, key, value, optional=not (is_plain_object or isinstance(owner, Scope)))
 
     def _expression(self, node: ast.expr, scope: Scope) -> Exit:
+        """Run an expression that stands alone, which may end the program."""
         self.value(node, scope)
-        last = self.calls[-1] if isinstance(node, ast.Call) and self.calls else None
-        if last and last.where == scope.where(node) and last.target.name in EXITS:
-            return "raise" if last.args and values.truth(last.args[0]) else "return"
-        return None
+        if not isinstance(node, ast.Call) or not self.calls:
+            return None
+        call = self.calls[-1]
+        if call.where != scope.where(node) or call.target.name not in EXITS:
+            return None
+        is_failure = call.args and values.truth(call.args[0])
+        return "raise" if is_failure else "return"
 
     def _loop(self, node: ast.For | ast.AsyncFor | ast.While, scope: Scope) -> None:
-        """Once, with what it assigns taken as possible."""
-        self.value(node.test if isinstance(node, ast.While) else node.iter, scope)
-        if not isinstance(node, ast.While):
+        """Run a loop's body once, with what it assigns taken as possible."""
+        if isinstance(node, ast.While):
+            self.value(node.test, scope)
+        else:
+            self.value(node.iter, scope)
             self.assign(node.target, UNKNOWN, scope)
-        returned = len(scope.returns)
+        returns_before = len(scope.returns)
         self._forget_constants(node.body, scope)
         self.maybe(lambda: self.block(node.body, scope))
         self.maybe(lambda: self.block(node.orelse, scope))
-        self.early_returns += len(scope.returns) > returned
-        self.reach = self.reach._replace(certain=self.reach.certain and len(scope.returns) == returned)
+        if len(scope.returns) > returns_before:
+            self.early_returns += 1
+            self.lose_certainty()
 
     def _forget_constants(self, body: list[ast.stmt], scope: Scope) -> None:
-        """Some of these statements may have run already, so the constants that they assign are no longer known."""
+        """Make uncertain what these statements assign, since some of them may have run already."""
         for node in body:
-            targets = node.targets if isinstance(node, ast.Assign) else [getattr(node, "target", None)]
-            for target in (part for each in targets for part in getattr(each, "elts", [each])):
-                simple = isinstance(getattr(target, "value", target), ast.Name)
-                if target and simple and (not isinstance(target, ast.Name) or target.id in scope.names):
-                    old = self.value(target, scope)
-                    if not isinstance(old, LibraryObject) or old is UNKNOWN:
-                        self.assign(target, values.either(old, UNKNOWN), scope)
-            for part in ("body", "orelse", "handlers", "finalbody") if not hasattr(node, "decorator_list") else ():
-                self._forget_constants(getattr(node, part, []), scope)
+            for target in _simple_targets(node):
+                if isinstance(target, ast.Name) and target.id not in scope.names:
+                    continue
+                old = self.value(target, scope)
+                if not isinstance(old, LibraryObject) or old is UNKNOWN:
+                    self.assign(target, values.either(old, UNKNOWN), scope)
+            if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                for part in ("body", "orelse", "handlers", "finalbody"):
+                    self._forget_constants(getattr(node, part, []), scope)
 
     def _with(self, node: ast.With | ast.AsyncWith, scope: Scope) -> Exit:
+        """Run a `with` block. Under contextlib.suppress it may be cut short."""
         before = self.reach.contexts
         for item in node.items:
             context = self.value(item.context_expr, scope)
@@ -166,7 +187,7 @@ class Statements(Calls):
         return ending
 
     def _try(self, node: ast.Try, scope: Scope) -> Exit:
-        """What stands in a `try` is certain only if a failure there still ends the job."""
+        """Run a `try`. What stands in it is certain only if a failure there still ends the job."""
         handlers = [handler for handler in node.handlers if _carries_on(handler)]
 
         def attempt() -> Exit:
@@ -181,6 +202,7 @@ class Statements(Calls):
         return self.block(node.finalbody, scope) or ending
 
     def _decorated(self, function: Function, decorators: list[ast.expr], scope: Scope) -> Any:
+        """Apply the script's own decorators to a function, and note those of libraries."""
         result: Any = function
         for node in reversed(decorators):
             decorator = self.value(node, scope)
@@ -192,38 +214,60 @@ class Statements(Calls):
         return result
 
     def _class(self, node: ast.ClassDef, scope: Scope) -> Class:
+        """Run the body of a class, and define it."""
         inner = Scope(scope.file, scope.label, scope)
         with self.permanently():
             self.block(node.body, inner)
         fields = [each for each in node.body if isinstance(each, ast.AnnAssign)]
         annotations = {each.target.id: each.annotation for each in fields if isinstance(each.target, ast.Name)}
-        made = Class([self.value(base, scope) for base in node.bases], inner.names, annotations)
-        if made.base and made.base.library == "enum":
-            made.members = dict.fromkeys(made.members, UNKNOWN)
+        cls = Class([self.value(base, scope) for base in node.bases], inner.names, annotations)
+        if cls.base and cls.base.library == "enum":
+            cls.members = dict.fromkeys(cls.members, UNKNOWN)
         for member in inner.names.values():
             if isinstance(member, Function) and member.scope is inner:
-                member.scope, member.cls = scope, made  # a method doesn't see its class's names
-        self.classes.append(made)
-        return made
+                member.scope, member.cls = scope, cls  # a method doesn't see its class's names
+        self.classes.append(cls)
+        return cls
 
 
-def _table(owner: LibraryObject | Scope | Class | dict[Any, Any]) -> dict[Any, Any]:
-    if isinstance(owner, dict):
-        return owner
-    return (
-        owner.attrs if isinstance(owner, LibraryObject) else owner.names if isinstance(owner, Scope) else owner.members
-    )
+def _table(owner: Holder) -> dict[Any, Any]:
+    if isinstance(owner, LibraryObject):
+        return owner.attrs
+    if isinstance(owner, Scope):
+        return owner.names
+    if isinstance(owner, Class):
+        return owner.members
+    return owner
 
 
-def _part(whole: Any, index: int, parts: list[ast.expr]) -> Any:
+def _simple_targets(node: ast.stmt) -> list[ast.expr]:
+    """What a statement assigns to, of the forms `name`, `name.attribute` and `name[key]`."""
+    targets: list[ast.expr] = []
+    if isinstance(node, ast.Assign):
+        targets = node.targets
+    elif isinstance(node, ast.AugAssign | ast.AnnAssign | ast.For | ast.AsyncFor):
+        targets = [node.target]
+    parts: list[ast.expr] = []
+    for target in targets:
+        parts += getattr(target, "elts", [target])
+    return [part for part in parts if isinstance(getattr(part, "value", part), ast.Name)]
+
+
+def _unpacked_item(targets: list[ast.expr], index: int, whole: Any) -> Any:
+    """What one of the targets gets in `a, b = whole`."""
     if isinstance(whole, LibraryObject) and whole.library == "unsloth" and index == 0:
         return whole  # (model, tokenizer)
     if not isinstance(whole, list | tuple) or index >= len(whole) or MORE in whole[: index + 1]:
         return UNKNOWN
-    return UNKNOWN if any(isinstance(part, ast.Starred) for part in parts[:index]) else whole[index]
+    if any(isinstance(target, ast.Starred) for target in targets[:index]):
+        return UNKNOWN
+    return whole[index]
 
 
 def _carries_on(handler: ast.ExceptHandler) -> bool:
-    interrupt = isinstance(handler.type, ast.Name) and handler.type.id == "KeyboardInterrupt"
-    straight = all(isinstance(node, ast.Expr | ast.Raise | ast.Assign) for node in handler.body)
-    return not interrupt and not (straight and isinstance(handler.body[-1], ast.Raise))
+    """Whether the script may go on after an error that this handler catches."""
+    if isinstance(handler.type, ast.Name) and handler.type.id == "KeyboardInterrupt":
+        return False
+    has_no_branches = all(isinstance(node, ast.Expr | ast.Raise | ast.Assign) for node in handler.body)
+    always_raises = has_no_branches and isinstance(handler.body[-1], ast.Raise)
+    return not always_raises

@@ -22,15 +22,15 @@ KNOWN_PREFIXES = ("get_", "named_", "save_", "print_", "register_", "is_")
 RESHAPERS = ("dispatch_model", "cpu_offload", "disk_offload", "load_checkpoint_and_dispatch", "load_and_quantize_model")
 
 
-def is_part(thing: Any, model: LibraryObject) -> bool:
+def is_part(value: Any, model: LibraryObject) -> bool:
     """Whether it is the model or one of its modules."""
-    if not isinstance(thing, LibraryObject) or model is UNKNOWN:
+    if not isinstance(value, LibraryObject) or model is UNKNOWN:
         return False
-    if thing is model:
+    if value is model:
         return True
-    if not thing.name.startswith(model.name + "."):
+    if not value.name.startswith(model.name + "."):
         return False
-    path = thing.name.removeprefix(model.name)
+    path = value.name.removeprefix(model.name)
     return "()" not in path and DESCRIPTIONS.isdisjoint(path.split("."))
 
 
@@ -40,7 +40,7 @@ def changer_of_model(evidence: ScriptEvidence, load: LibraryCall) -> str | None:
         return load.where
     holders = [trainer.result for trainer in evidence.trainers]
     for call in evidence.calls[: evidence.reader.calls_before_training]:
-        if any(is_part(thing, load.result) or thing in holders for thing in call.exposed):
+        if any(is_part(value, load.result) or value in holders for value in call.exposed):
             return call.where
         if _is_unknown_method(call, load.result):
             return call.where
@@ -49,8 +49,8 @@ def changer_of_model(evidence: ScriptEvidence, load: LibraryCall) -> str | None:
     return None
 
 
-def _holds_part(things: Iterable[Any], model: LibraryObject) -> bool:
-    return any(is_part(thing, model) for thing in things)
+def _holds_part(values: Iterable[Any], model: LibraryObject) -> bool:
+    return any(is_part(value, model) for value in values)
 
 
 def _is_unknown_method(call: LibraryCall, model: LibraryObject) -> bool:
