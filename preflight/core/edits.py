@@ -84,6 +84,7 @@ Form = Literal[
     "code",  # a line of Python for the script, held whole in `name`
     "prose",  # the job has no way to say it that we know; `name` says what to do
 ]
+OPPOSITES = ((True, False), (False, True))  # the `words` of a spelling such as --no_packing
 
 
 class Code(str):

@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from preflight.facts.command import Problem
-from preflight.facts.training import Dialect, Source
+from preflight.facts.training import Dialect, Setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,8 +12,8 @@ class Recipe:
     """What a framework's YAML, overrides and defaults say. It takes the place of the script's flags."""
 
     framework: str
-    arguments: Mapping[str, Any] = field(default_factory=dict)  # under the Trainer's names, as "bf16" and "deepspeed"
-    values: Mapping[str, Any] = field(default_factory=dict)  # by field of `Training`; these overrule `arguments`
-    sources: Mapping[str, Source] = field(default_factory=dict)  # for the keys of both
+    arguments: Mapping[str, Setting] = field(default_factory=dict)  # under the Trainer's names, as "bf16"
+    settings: Mapping[str, Setting] = field(default_factory=dict)  # by field of `Training`; these overrule `arguments`
     dialect: Dialect = field(default_factory=Dialect)
+    own_layout: bool = False  # it doesn't load the model with from_pretrained
     problems: tuple[Problem, ...] = ()

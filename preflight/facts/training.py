@@ -10,6 +10,8 @@ from preflight.facts.command import Problem
 
 Dtype = Literal["fp32", "fp16", "bf16"]
 Strategy = Literal["ddp", "fsdp", "zero1", "zero2", "zero3"]
+# Who gets the config first: the Trainer's `deepspeed` argument, accelerate's plugin, or deepspeed.initialize.
+DeepSpeedReader = Literal["trainer", "accelerate", "deepspeed"]
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Arguments:
     file: str | None = None  # the YAML or JSON of `--config`, or the one that is the first argument
     document: Mapping[str, Any] | None = None  # its content; None where it was not read
     refusal: str | None = None  # why its reader would refuse it
+    file_missing: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,8 +68,7 @@ class DeepSpeed:
     path: Path | None = None  # None for settings that come from flags or accelerate's file
     config: Mapping[str, Any] = field(default_factory=dict)  # in DeepSpeed's own keys, "auto" left as it is
     zero_init: bool = False  # the model is built already partitioned
-    # Who gets the config first: the Trainer's `deepspeed` argument, accelerate's plugin, or deepspeed.initialize.
-    reader: Literal["trainer", "accelerate", "deepspeed"] | None = None
+    reader: DeepSpeedReader | None = None
 
     def get(self, key: str) -> Any:
         """The value under a dotted key, as in "zero_optimization.stage"."""

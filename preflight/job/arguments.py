@@ -1,5 +1,6 @@
 """Splits the script's own arguments as HfArgumentParser and TrlParser do, without knowing what it declares."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,84 +12,127 @@ from preflight.facts.training import Arguments, Setting, Source
 from preflight.system.files import BadFile, read_json, read_yaml
 
 CONFIG_FLAGS = ("config", "config_file", "config_path", "cfg", "train_args_file")
+CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 # How the names begin of the libraries' flags that take a truth value, for which "1" and "no" are such values too.
 SWITCHES = ("bf16", "fp16", "tf32", "do_", "use_", "load_in_", "gradient_checkpointing", "packing", "push_to_hub")
-CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+NUMBER = r"[-+]?(\d[\d_]{0,30}\.?\d*|\.\d+)([eE][-+]?\d{1,3})?"
 
 
-def read_arguments(line: Sequence[str], environ: Environ) -> Arguments:
+def read_arguments(argv: Sequence[str], environ: Environ) -> Arguments:
+    """Read the script's flags, and the config file that they name."""
     words: dict[str, tuple[str, ...]] = {}
-    typed: dict[str, str] = {}
-    name = None
-    for word in line:
-        if is_flag(word):
-            flag, equals, value = word.partition("=")
-            name = flag.lstrip("-").replace("-", "_")
-            typed[name], words[name] = flag, (value,) if equals else ()
-            name = None if equals else name
-        elif name is not None:
-            words[name] += (word,)
-    flags = {
-        name: Setting(
-            _value_of(name, values), Source("flag", typed[name]), Spelling("flag" if values else "switch", typed[name])
-        )
-        for name, values in words.items()
-    }
-    named = [*line[:1], *(word for flag in CONFIG_FLAGS for word in words.get(flag, ())[:1])]
-    file = next((word for word in named if word.endswith(CONFIG_SUFFIXES) and not is_flag(word)), None)
-    document, refusal = _read_config(file, environ) if file else (None, None)
-    return Arguments(words=words, flags=flags, file=file, document=document, refusal=refusal)
+    flags: dict[str, Setting] = {}
+    for flag, values in _split_at_flags(argv):
+        name = key_of(flag)
+        spelling = Spelling("flag" if values else "switch", flag)
+        words[name] = tuple(values)
+        flags[name] = Setting(_value_of(name, values), Source("flag", flag), spelling)
+    file = _config_file(argv, words)
+    if file is None:
+        return Arguments(words=words, flags=flags)
+    document, refusal = _read_config(file, environ)
+    missing = refusal is not None and not os.path.exists(environ.path(file))
+    return Arguments(words=words, flags=flags, file=file, document=document, refusal=refusal, file_missing=missing)
 
 
 def is_flag(word: str) -> bool:
-    """As argparse decides: a negative number, or a word with a space, is a value."""
+    """Say whether argparse takes this for a flag. A negative number, or a word with a space, is a value."""
     return bool(re.fullmatch(r"--?[A-Za-z_][^ =]*(=.*)?", word, re.DOTALL))
 
 
+def key_of(flag: str) -> str:
+    """Return the name under which a parser stores a flag: --max-length is max_length."""
+    return flag.lstrip("-").replace("-", "_")
+
+
 def file_key(name: str, file: str) -> Spelling:
-    """The spelling of a key in a YAML or JSON file."""
+    """Return the spelling of a key in a YAML or JSON file."""
     return Spelling("json key" if file.endswith(".json") else "yaml key", name, file)
 
 
 def file_settings(arguments: Arguments) -> dict[str, Setting]:
-    source = Source("file", arguments.file or "")
+    """Return what the script's config file sets."""
+    if arguments.file is None or arguments.document is None:
+        return {}
+    source = Source("file", arguments.file)
     return {
-        name: Setting(number_or_text(value), source, file_key(name, source.where))
-        for name, value in (arguments.document or {}).items()
+        name: Setting(number_or_text(value), source, file_key(name, arguments.file))
+        for name, value in arguments.document.items()
         if isinstance(name, str)
     }
 
 
 def truth(value: object) -> bool | None:
-    """As HfArgumentParser and accelerate read a word; None for any other."""
+    """Read a word as HfArgumentParser and accelerate do; None if it is no truth value."""
     word = str(value).lower()
     if word in ("yes", "true", "t", "y", "1", "on"):
         return True
-    return False if word in ("no", "false", "f", "n", "0", "off") else None
+    if word in ("no", "false", "f", "n", "0", "off"):
+        return False
+    return None
 
 
 def number_or_text(value: Any) -> Any:
-    """PyYAML leaves 1e-5 as text, and the parser that gets it makes a number of it."""
-    if isinstance(value, str) and re.fullmatch(r"[-+]?(\d[\d_]{0,30}\.?\d*|\.\d+)([eE][-+]?\d{1,3})?", value):
-        try:
-            return int(value) if value.lstrip("+-").replace("_", "").isdigit() else float(value)
-        except ValueError:
-            return value
-    return value
+    """Make a number of text that is one. PyYAML leaves 1e-5 as text, and the parser that gets it converts it."""
+    if not isinstance(value, str) or not re.fullmatch(NUMBER, value):
+        return value
+    is_whole = value.lstrip("+-").replace("_", "").isdigit()
+    try:
+        return int(value) if is_whole else float(value)
+    except ValueError:
+        return value
 
 
-def _value_of(name: str, values: tuple[str, ...]) -> Any:
-    if len(values) == 1 and name.startswith(SWITCHES) and truth(values[0]) is not None:
-        return truth(values[0])
-    typed = [truth(word) if word.lower() in ("true", "false") else number_or_text(word) for word in values]
-    return typed if typed[1:] else typed[0] if typed else True
+def _split_at_flags(argv: Sequence[str]) -> list[tuple[str, list[str]]]:
+    """Pair each flag with its values. Words before the first flag, or after --flag=value, belong to none."""
+    pairs: list[tuple[str, list[str]]] = []
+    takes_more = False
+    for word in argv:
+        if is_flag(word):
+            flag, equals, value = word.partition("=")
+            pairs.append((flag, [value] if equals else []))
+            takes_more = not equals
+        elif takes_more:
+            pairs[-1][1].append(word)
+    return pairs
+
+
+def _value_of(name: str, words: list[str]) -> Any:
+    if not words:
+        return True
+    if len(words) > 1:
+        return [_scalar(word) for word in words]
+    if name.startswith(SWITCHES) and truth(words[0]) is not None:
+        return truth(words[0])
+    return _scalar(words[0])
+
+
+def _scalar(word: str) -> Any:
+    if word.lower() in ("true", "false"):
+        return truth(word)
+    return number_or_text(word)
+
+
+def _config_file(argv: Sequence[str], words: Mapping[str, tuple[str, ...]]) -> str | None:
+    """Find the file that stands first, or that a flag such as --config names."""
+    candidates = list(argv[:1])
+    for flag in CONFIG_FLAGS:
+        candidates += words.get(flag, ())[:1]
+    for word in candidates:
+        if word.endswith(CONFIG_SUFFIXES) and not is_flag(word):
+            return word
+    return None
 
 
 def _read_config(file: str, environ: Environ) -> tuple[Mapping[str, Any] | None, str | None]:
+    """Return the file's settings, or why its reader would refuse it. Both are None where it was not read."""
+    read = read_json if file.endswith(".json") else read_yaml
     try:
-        document = (read_json if file.endswith(".json") else read_yaml)(environ.path(file))
+        document = read(environ.path(file))
     except BadFile as refusal:
         return None, str(refusal)
     except Unavailable:
         return None, None
-    return (document if isinstance(document, dict) else None), None
+    if not isinstance(document, dict):
+        return None, None
+    return document, None

@@ -1,10 +1,15 @@
-"""The names that the Trainer, TRL, PEFT and public scripts give to each field of `Training`, and their values."""
+"""The names that the Trainer, TRL, PEFT and public scripts give to each field of `Training`, and their values.
 
-from collections.abc import Callable, Mapping
-from typing import Any
+Each reader of a value takes whatever a flag or a file holds, and gives None for what is not such a value.
+"""
 
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from preflight.facts.python import PythonEnv
 from preflight.facts.training import Setting
 from preflight.job.arguments import truth
+from preflight.knowledge import versions
 
 DTYPES = {
     **dict.fromkeys(("fp32", "float32", "float", "32"), "fp32"),
@@ -14,22 +19,30 @@ DTYPES = {
 
 
 def dtype(value: object) -> str | None:
+    """Read torch's name for a type, or Lightning's for a precision."""
     return DTYPES.get(str(value).lower().removeprefix("torch.").removesuffix("-mixed").removesuffix("-true"))
 
 
 def load_dtype(value: object) -> str | None:
+    """Read from_pretrained's dtype."""
     return "auto" if value == "auto" else dtype(value)
 
 
 def attention(value: object) -> str | None:
-    """A kernel from the Hub, such as kernels-community/flash-attn2, counts as flash."""
+    """Read a kind of attention. A kernel from the Hub, such as kernels-community/flash-attn2, counts as flash."""
     name = str(value).lower()
-    return "flash" if "flash" in name or name == "fa2" else name if name in ("eager", "sdpa") else None
+    if "flash" in name or name == "fa2":
+        return "flash"
+    if name in ("eager", "sdpa"):
+        return name
+    return None
 
 
 def natural(value: object) -> int | None:
-    whole = isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 2**40
-    return int(value) if whole else None  # type: ignore[call-overload]
+    """Read a count, which may be 0."""
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return None
+    return int(value) if 0 <= value < 2**40 else None
 
 
 def positive(value: object) -> int | None:
@@ -37,92 +50,159 @@ def positive(value: object) -> int | None:
 
 
 def text(value: object) -> str | None:
-    if isinstance(value, str) and "\0" in value:  # no name of a file can hold it
+    """Read a name or a path."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
         return None
-    return str(value) or None if isinstance(value, str | int | float) and not isinstance(value, bool) else None
+    if "\0" in str(value):  # no name of a file can hold it
+        return None
+    return str(value) or None
 
 
 def names(value: object) -> tuple[str, ...] | None:
-    words = value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(word, str) for word in words):
-        return None
-    return tuple(name for word in words for name in str(word).replace(",", " ").split())
+    """Read a list of names, which commas or spaces may part too."""
+    items = value if isinstance(value, list | tuple) else [value]
+    found: list[str] = []
+    for item in items:
+        if not isinstance(item, str):
+            return None
+        found += item.replace(",", " ").split()
+    return tuple(found)
 
 
 def targets(value: object) -> tuple[str, ...] | None:
+    """Read the modules that LoRA adapts."""
     return ("all-linear",) if names(value) == ("all",) else names(value)
 
 
 def trackers(value: object) -> tuple[str, ...] | None:
+    """Read `report_to`."""
     return () if names(value) == ("none",) else names(value)
 
 
 def switch(value: object) -> bool | None:
-    """A flag that takes no value may be followed by a positional argument."""
-    return None if value is None else truth(value) is not False
+    """Read a flag that is on unless it says otherwise. One that takes no value may be followed by a positional."""
+    if value is None:
+        return None
+    return truth(value) is not False
 
 
-# By field: how a value is read, then its names. The first name that is set counts.
-NAMES: dict[str, tuple[Callable[[Any], Any], str]] = {
-    "model": (
+class FieldNames(NamedTuple):
+    """How one field's value is read, and its names. The first name that is set counts."""
+
+    read: Callable[[Any], Any]
+    names: tuple[str, ...]
+
+
+NAMES: dict[str, FieldNames] = {
+    "model": FieldNames(
         text,
-        "model_name_or_path pretrained_model_name_or_path base_model_name_or_path base_model model_id pretrain "
-        "pretrained_model model_path model_dir model_name model",
+        (
+            "model_name_or_path",
+            "pretrained_model_name_or_path",
+            "base_model_name_or_path",
+            "base_model",
+            "model_id",
+            "pretrain",
+            "pretrained_model",
+            "model_path",
+            "model_dir",
+            "model_name",
+            "model",
+        ),
     ),
-    "model_revision": (text, "model_revision revision"),
-    "model_cache_dir": (text, "cache_dir"),
-    "lora_rank": (positive, "lora_r lora_rank lora_dim use_llm_lora"),
-    "lora_targets": (targets, "lora_target_modules target_modules lora_target lora_targets"),
-    "double_quantization": (switch, "use_bnb_nested_quant bnb_4bit_use_double_quant double_quant use_nested_quant"),
-    "weights_dtype": (load_dtype, "torch_dtype dtype model_dtype"),
-    "low_cpu_mem_usage": (switch, "low_cpu_mem_usage"),
-    "remote_code": (switch, "trust_remote_code"),
-    "optimizer": (text, "optim"),
-    "micro_batch": (
+    "model_revision": FieldNames(text, ("model_revision", "revision")),
+    "model_cache_dir": FieldNames(text, ("cache_dir",)),
+    "lora_rank": FieldNames(positive, ("lora_r", "lora_rank", "lora_dim", "use_llm_lora")),
+    "lora_targets": FieldNames(targets, ("lora_target_modules", "target_modules", "lora_target", "lora_targets")),
+    "double_quantization": FieldNames(
+        switch, ("use_bnb_nested_quant", "bnb_4bit_use_double_quant", "double_quant", "use_nested_quant")
+    ),
+    "weights_dtype": FieldNames(load_dtype, ("torch_dtype", "dtype", "model_dtype")),
+    "low_cpu_mem_usage": FieldNames(switch, ("low_cpu_mem_usage",)),
+    "remote_code": FieldNames(switch, ("trust_remote_code",)),
+    "optimizer": FieldNames(text, ("optim",)),
+    "micro_batch": FieldNames(
         positive,
-        "per_device_train_batch_size per_gpu_train_batch_size micro_batch_size micro_train_batch_size "
-        "batch_size_training per_device_batch_size batch_size_per_gpu batch_size",
+        (
+            "per_device_train_batch_size",
+            "per_gpu_train_batch_size",
+            "micro_batch_size",
+            "micro_train_batch_size",
+            "batch_size_training",
+            "per_device_batch_size",
+            "batch_size_per_gpu",
+            "batch_size",
+        ),
     ),
-    "gradient_accumulation": (positive, "gradient_accumulation_steps grad_accumulation_steps grad_accum"),
-    "seq_len": (
+    "gradient_accumulation": FieldNames(
+        positive, ("gradient_accumulation_steps", "grad_accumulation_steps", "grad_accum")
+    ),
+    "seq_len": FieldNames(
         positive,
-        "max_seq_length model_max_length cutoff_len block_size max_length max_seq_len max_len seq_length seq_len "
-        "sequence_length sequence_len context_length",
+        (
+            "max_seq_length",
+            "model_max_length",
+            "cutoff_len",
+            "block_size",
+            "max_length",
+            "max_seq_len",
+            "max_len",
+            "seq_length",
+            "seq_len",
+            "sequence_length",
+            "sequence_len",
+            "context_length",
+        ),
     ),
-    "packed": (switch, "packing pad_to_max_length"),
-    "gradient_checkpointing": (
-        switch,
-        "activation_checkpointing gradient_checkpointing use_gradient_checkpointing grad_checkpoint",
+    "packed": FieldNames(switch, ("packing", "pad_to_max_length")),
+    "gradient_checkpointing": FieldNames(
+        switch, ("activation_checkpointing", "gradient_checkpointing", "use_gradient_checkpointing", "grad_checkpoint")
     ),
-    "attention": (attention, "attn_implementation attn_impl flash_attn"),
-    "fused_loss": (switch, "use_liger_kernel use_liger use_liger_loss"),
-    "loader_workers": (natural, "dataloader_num_workers num_workers_dataloader"),
-    "loader_prefetch": (positive, "dataloader_prefetch_factor"),
-    "output_dir": (text, "output_dir out_dir save_dir save_path"),
-    "save_only_model": (switch, "save_only_model"),
-    "save_total_limit": (positive, "save_total_limit"),
-    "report_to": (trackers, "report_to"),
+    "attention": FieldNames(attention, ("attn_implementation", "attn_impl", "flash_attn")),
+    "fused_loss": FieldNames(switch, ("use_liger_kernel", "use_liger", "use_liger_loss")),
+    "loader_workers": FieldNames(natural, ("dataloader_num_workers", "num_workers_dataloader")),
+    "loader_prefetch": FieldNames(positive, ("dataloader_prefetch_factor",)),
+    "output_dir": FieldNames(text, ("output_dir", "out_dir", "save_dir", "save_path")),
+    "save_only_model": FieldNames(switch, ("save_only_model",)),
+    "save_total_limit": FieldNames(positive, ("save_total_limit",)),
+    "report_to": FieldNames(trackers, ("report_to",)),
 }
+# The Trainer's own name for each field that it has an argument for.
 TRAINER_NAMES = {
     "micro_batch": "per_device_train_batch_size",
     "eval_batch": "per_device_eval_batch_size",
     "gradient_accumulation": "gradient_accumulation_steps",
     "loader_workers": "dataloader_num_workers",
+    "loader_prefetch": "dataloader_prefetch_factor",
     "optimizer": "optim",
-    **{name: name for name in ("gradient_checkpointing", "output_dir", "save_only_model", "save_total_limit")},
+    "gradient_checkpointing": "gradient_checkpointing",
+    "output_dir": "output_dir",
+    "save_only_model": "save_only_model",
+    "save_total_limit": "save_total_limit",
     "report_to": "report_to",
 }
-LENGTH_HALVES = ("source_max_len max_source_length", "target_max_len max_target_length")
-DATA = "train_file validation_file test_file data_path eval_data_path train_data_path data_file data_files train_data"
+SOURCE_LENGTHS = ("source_max_len", "max_source_length")
+TARGET_LENGTHS = ("target_max_len", "max_target_length")
+DATA = (
+    "train_file",
+    "validation_file",
+    "test_file",
+    "data_path",
+    "eval_data_path",
+    "train_data_path",
+    "data_file",
+    "data_files",
+    "train_data",
+)
 DATA_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".parquet", ".arrow", ".gz", ".zst")
-LORA_SWITCHES = "use_peft use_lora lora_enable lora use_peft_lora enable_lora"
-LORA_CHOICES = "finetuning_type peft_method tuner_type train_type sft_type adapter"
-FOUR_BITS = "load_in_4bit q_lora use_qlora qlora use_4bit use_4bit_quantization"
-EIGHT_BITS = "load_in_8bit use_8bit use_8bit_quantization"
-FLASH_SWITCHES = "use_flash_attn flash_attn use_flash_attention use_flash_attention_2 flash_attention"
+LORA_SWITCHES = ("use_peft", "use_lora", "lora_enable", "lora", "use_peft_lora", "enable_lora")
+LORA_CHOICES = ("finetuning_type", "peft_method", "tuner_type", "train_type", "sft_type", "adapter")
+FOUR_BITS = ("load_in_4bit", "q_lora", "use_qlora", "qlora", "use_4bit", "use_4bit_quantization")
+EIGHT_BITS = ("load_in_8bit", "use_8bit", "use_8bit_quantization")
+FLASH_SWITCHES = ("use_flash_attn", "flash_attn", "use_flash_attention", "use_flash_attention_2", "flash_attention")
 # The switches that make a job smaller.
 SAVING_SWITCHES = frozenset(
-    " ".join((LORA_SWITCHES, FOUR_BITS, EIGHT_BITS, NAMES["gradient_checkpointing"][1], NAMES["fused_loss"][1])).split()
+    LORA_SWITCHES + FOUR_BITS + EIGHT_BITS + NAMES["gradient_checkpointing"].names + NAMES["fused_loss"].names
 )
 # TRL's trainers that generate their own text, so that no max_length limits it.
 GENERATING_TRAINERS = ("GRPO", "RLOO", "PPO", "OnlineDPO", "NashMD", "XPO")
@@ -157,25 +237,34 @@ TRL_MODEL_DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("use_peft", "load_in_4bit", "load_in_8bit", "use_bnb_nested_quant"), False),
     **dict.fromkeys(("torch_dtype", "dtype", "attn_implementation", "lora_target_modules"), None),
 }
-# What TRL changes, from which version on [the tags' trainer/sft_config.py, base_config.py and utils.py].
-TRL_DEFAULTS: tuple[tuple[tuple[int, ...], str, Any], ...] = (
-    ((0,), "max_length", 1024),
-    ((0, 19), "bf16", True),
-    ((0, 22), "gradient_checkpointing", True),
-    ((1, 7), "loss_type", "chunked_nll"),
-)
-# From this version these trainers never hold the logits whole, whatever the loss [trainer/utils.py, add_fused_lm_head].
-TRL_FUSES_LOSSES = (1, 15)
+# With versions.TRL_FUSES_LOSSES, these never hold the logits whole, whatever the loss.
 TRL_FUSING_TRAINERS = ("SFT", "DPO", "KTO", "GRPO", "RLOO", "Distillation")
-TRL_LOADS_FP32 = (0, 27)  # before, it leaves the dtype to transformers
 
 
-def first(settings: Mapping[str, Setting], spellings: str, read: Callable[[Any], Any]) -> Setting | None:
-    """The first of these names that has a valid value, one that is certain before one that is not."""
-    found = [settings[name] for name in spellings.split() if name in settings]
-    valid = [each._replace(value=value) for each in found if (value := read(each.value)) is not None]
+def trl_defaults(python: PythonEnv | None) -> dict[str, Any]:
+    """Return the defaults in which the installed TRL differs from the Trainer."""
+    defaults: dict[str, Any] = {"max_length": 1024}
+    if versions.TRL_DEFAULTS_TO_BF16.holds_for(python):
+        defaults["bf16"] = True
+    if versions.TRL_DEFAULTS_TO_CHECKPOINTING.holds_for(python):
+        defaults["gradient_checkpointing"] = True
+    if versions.TRL_DEFAULTS_TO_CHUNKED_LOSS.holds_for(python):
+        defaults["loss_type"] = "chunked_nll"
+    return defaults
+
+
+def first(settings: Mapping[str, Setting], names: Iterable[str], read: Callable[[Any], Any]) -> Setting | None:
+    """Return the first of these names that has a valid value, one that is certain before one that is not."""
+    valid = []
+    for name in names:
+        if name not in settings:
+            continue
+        value = read(settings[name].value)
+        if value is not None:
+            valid.append(settings[name]._replace(value=value))
     return min(valid, key=lambda each: not each.certain, default=None)
 
 
-def switched_on(settings: Mapping[str, Setting], spellings: str) -> Setting | None:
-    return first(settings, spellings, lambda value: switch(value) or None)
+def switched_on(settings: Mapping[str, Setting], *names: str) -> Setting | None:
+    """Return the first of these switches that is on."""
+    return first(settings, names, lambda value: switch(value) or None)

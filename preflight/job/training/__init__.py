@@ -1,10 +1,10 @@
 """Joins the flags, the config files, the script's evidence and our own options into one `Training`."""
 
 import dataclasses
-import os
 from collections.abc import Mapping
 from typing import Any
 
+from preflight.core.edits import OPPOSITES
 from preflight.core.text import quote
 from preflight.facts.command import Problem
 from preflight.facts.job import Job
@@ -12,15 +12,16 @@ from preflight.facts.python import PythonEnv
 from preflight.facts.recipe import Recipe
 from preflight.facts.request import Environ, Options
 from preflight.facts.script import Script
-from preflight.facts.training import Arguments, DeepSpeed, Setting, Source, Training
+from preflight.facts.training import Arguments, DeepSpeed, Dialect, Setting, Source, Training
 from preflight.job import vocabulary
 from preflight.job.arguments import file_settings
-from preflight.job.training import deepspeed, fields, fsdp
+from preflight.job.training import deepspeed, fields, fsdp, reconcile
 from preflight.job.training.draft import Draft
+from preflight.knowledge import versions
 
 FIELDS = {field.name for field in dataclasses.fields(Training)}
 # Whether the script honours these shows only in what it does with the model.
-SHOWN_BY_USE = {*vocabulary.NAMES["model"][1].split(), "torch_dtype", "dtype", "attn_implementation"}
+SHOWN_BY_USE = {*vocabulary.NAMES["model"].names, "torch_dtype", "dtype", "attn_implementation"}
 
 
 def read_training(
@@ -33,64 +34,81 @@ def read_training(
     recipe: Recipe | None = None,
     python: PythonEnv | None = None,
 ) -> Training:
-    draft = Draft(job, environ, None if recipe else script, python, recipe=bool(recipe))
+    """Read what is trained. Each step may overrule those before it."""
     if recipe:
-        draft.given = _from_recipe(recipe, recipe.arguments)
+        draft = Draft(job, environ, None, python, has_recipe=True)
+        draft.given = dict(recipe.arguments)
         draft.problems += recipe.problems
     else:
-        draft.given = _honoured(arguments, script)
-        draft.problems += _config_problems(arguments, script)
+        draft = Draft(job, environ, script, python, has_recipe=False)
+        draft.given = _given_to_script(arguments, script)
+        draft.problems += _config_problems(arguments, draft)
     fields.read(draft)
     fsdp.read(draft)
     deepspeed.read(draft)
-    fields.read_script(draft)
-    draft.values |= _from_recipe(recipe, recipe.values) if recipe else {}
-    _override(draft, options.job_defaults, only_gaps=True)
-    _override(draft, options.job, only_gaps=False)
-    fields.settle(draft)
-    return dataclasses.replace(
-        Training(**{name: each.value for name, each in draft.values.items() if each.value is not None}),
+    reconcile.with_script(draft)
+    if recipe:
+        draft.settings |= recipe.settings
+    _apply_options(draft, options.job_defaults, only_gaps=True)
+    _apply_options(draft, options.job, only_gaps=False)
+    reconcile.settle(draft)
+    return Training(
+        **{name: each.value for name, each in draft.settings.items() if each.value is not None},
         arguments={name: each.value for name, each in draft.given.items()},
         argument_sources={name: each.source for name, each in draft.given.items()},
-        arguments_complete=draft.complete,
+        arguments_complete=draft.arguments_complete,
         argument_defaults={name: each for name, each in fields.defaults(draft).items() if each.certain},
         given=draft.given,
-        settings=draft.values,
-        dialect=recipe.dialect if recipe else fields.dialect(draft),
-        sources={name: each.source for name, each in draft.values.items()},
+        settings=draft.settings,
+        dialect=recipe.dialect if recipe else _script_dialect(draft),
+        sources={name: each.source for name, each in draft.settings.items()},
         problems=tuple(draft.problems),
     )
 
 
-def _honoured(arguments: Arguments, script: Script | None) -> dict[str, Setting]:
-    """A flag is a guess until the script is seen to declare it, or to hand it to a Trainer."""
-    declared = script.declared - script.changed - SHOWN_BY_USE - {"bf16", "fp16"} if script else frozenset()
-    if script and script.trainer:
-        declared -= {"batch_size", *vocabulary.TRAINER_DEFAULTS}
-    opened = bool(script and script.opens_config)
-    typed = {name: each.guessed(not opened) for name, each in file_settings(arguments).items()} | dict(arguments.flags)
-    given = {name: each.guessed(name not in declared) for name, each in typed.items()}
-    given |= {name[3:]: each._replace(value=False) for name, each in given.items() if name.startswith("no_")}
-    if script and script.arguments_complete:  # then a flag that the Trainer doesn't get has no effect on it
+def _given_to_script(arguments: Arguments, script: Script | None) -> dict[str, Setting]:
+    """Return what the job sets. A flag is a guess until the script is seen to declare it, or to hand it on."""
+    opens_config = bool(script and script.opens_config)
+    typed = {name: each.guessed(not opens_config) for name, each in file_settings(arguments).items()}
+    typed |= arguments.flags
+    honoured = _honoured_names(script)
+    given = {name: each.guessed(name not in honoured) for name, each in typed.items()}
+    given |= {name.removeprefix("no_"): _negated(each) for name, each in given.items() if name.startswith("no_")}
+    if script is None:
+        return given
+    if script.arguments_complete:  # then a flag that the Trainer doesn't get has no effect on it
         given = {name: each for name, each in given.items() if name not in vocabulary.TRAINER_DEFAULTS}
-    for name, each in script.arguments.items() if script else ():
+    for name, each in script.arguments.items():
         if each.certain or each.value is not None or name not in given:
             given[name] = each.guessed(name in SHOWN_BY_USE)
     return given
 
 
-def _from_recipe(recipe: Recipe, values: Mapping[str, Any]) -> dict[str, Setting]:
-    usual = Source("file", recipe.framework)
-    return {name: Setting(value, recipe.sources.get(name, usual)) for name, value in values.items()}
+def _honoured_names(script: Script | None) -> frozenset[str]:
+    """Return the options that surely have their effect, once the script declares them."""
+    if script is None:
+        return frozenset()
+    honoured = script.declared - script.changed - SHOWN_BY_USE - {"bf16", "fp16"}
+    if script.trainer:
+        honoured -= {"batch_size", *vocabulary.TRAINER_DEFAULTS}
+    return honoured
 
 
-def _config_problems(arguments: Arguments, script: Script | None) -> list[Problem]:
-    """A script that we can't follow may look for the file elsewhere, or read it with a parser of its own."""
-    opened = bool(script and script.opens_config)
-    named = any(arguments.file in words for words in arguments.words.values())  # else a .json may be its output
-    absent = arguments.refusal == "does not exist" and (named or not str(arguments.file).endswith(".json"))
-    written = bool(script and os.path.basename(arguments.file or "") in script.written_files)
-    if not arguments.refusal or written or not (opened or absent):
+def _negated(setting: Setting) -> Setting:
+    """Return what --no_x says of x."""
+    if setting.spelling is None:
+        return Setting(False, setting.source)
+    return Setting(False, setting.source, dataclasses.replace(setting.spelling, words=OPPOSITES))
+
+
+def _config_problems(arguments: Arguments, draft: Draft) -> list[Problem]:
+    """Report a bad config file. A script that we can't follow may look elsewhere, or have a parser of its own."""
+    if arguments.file is None or not arguments.refusal or draft.is_written(arguments.file):
+        return []
+    opened = bool(draft.script and draft.script.opens_config)
+    named_by_flag = any(arguments.file in words for words in arguments.words.values())
+    may_be_output = arguments.file.endswith(".json") and not named_by_flag
+    if not opened and (may_be_output or not arguments.file_missing):
         return []
     return [
         Problem(
@@ -102,19 +120,43 @@ def _config_problems(arguments: Arguments, script: Script | None) -> list[Proble
     ]
 
 
-def _override(draft: Draft, overrides: Mapping[str, Any], *, only_gaps: bool) -> None:
-    for name, value in overrides.items():
-        read = draft.values.get(name)
-        if name not in FIELDS or value is None or (only_gaps and read and (read.certain or read.value is not None)):
+def _apply_options(draft: Draft, options: Mapping[str, Any], *, only_gaps: bool) -> None:
+    """Take what our own options say of the job. It keeps its spellings."""
+    for name, value in options.items():
+        if name not in FIELDS or value is None:
+            continue
+        read = draft.settings.get(name, Setting(None, Source("guess")))
+        is_gap = read.value is None and not read.certain
+        if only_gaps and not is_gap:
             continue
         source = Source("option", "--" + name.replace("_", "-"))
-        draft.values[name] = Setting(tuple(value) if isinstance(value, list) else value, source, read and read.spelling)
-    strategy, used = draft.value("strategy") or "ddp", draft.value("deepspeed")
-    if strategy.startswith("zero") and not (used and used.strategy == strategy):
-        config = {"zero_optimization": {"stage": int(strategy[-1])}}
-        made = DeepSpeed(config=config, zero_init=strategy == "zero3")
-        draft.values["deepspeed"] = Setting(made, draft.values["strategy"].source)
-    elif used and used.strategy != strategy:
-        del draft.values["deepspeed"]
-        if "offload" not in overrides:
-            draft.values.pop("offload", None)
+        draft.settings[name] = Setting(tuple(value) if isinstance(value, list) else value, source, read.spelling)
+    _match_deepspeed_to_strategy(draft, keep_offload="offload" in options)
+
+
+def _match_deepspeed_to_strategy(draft: Draft, *, keep_offload: bool) -> None:
+    strategy = draft.value("strategy") or "ddp"
+    used = draft.value("deepspeed")
+    if used and used.strategy == strategy:
+        return
+    if strategy.startswith("zero"):
+        config = {"zero_optimization": {"stage": int(strategy.removeprefix("zero"))}}
+        draft.derive("deepspeed", DeepSpeed(config=config, zero_init=strategy == "zero3"), draft.settings["strategy"])
+    elif used:
+        del draft.settings["deepspeed"]
+        if not keep_offload:
+            draft.settings.pop("offload", None)
+
+
+def _script_dialect(draft: Draft) -> Dialect:
+    """Return how a script's job would set what it leaves alone."""
+    pattern = draft.script.argument_spelling if draft.script else None
+    spellings = {}
+    if pattern and versions.TRAINER_HAS_LIGER.holds_for(draft.python):
+        spellings["fused_loss"] = pattern.named("use_liger_kernel")
+    return Dialect(
+        script_read=draft.script is not None,
+        fields=spellings,
+        trainer=pattern,
+        dtype_keyword="dtype" if versions.DTYPE_IS_THE_KEYWORD.holds_for(draft.python) else "torch_dtype",
+    )

@@ -1,9 +1,10 @@
-"""FSDP's settings: accelerate's, with the Trainer's `fsdp` and `fsdp_config` over them.
+"""Reads FSDP's settings: accelerate's, with the Trainer's `fsdp` and `fsdp_config` over them.
 
 Follows accelerate 1.16 (utils/launch.py, FullyShardedDataParallelPlugin) and transformers 5.27 (_process_fsdp_args).
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from preflight.core.plugins import Unavailable
@@ -13,9 +14,11 @@ from preflight.facts.training import Fsdp, Setting
 from preflight.job import vocabulary
 from preflight.job.arguments import truth
 from preflight.job.training.draft import Draft
+from preflight.knowledge import versions
 from preflight.system.files import BadFile, read_json
 
-TRAINER_PREFERS_FSDP2 = (5, 10)
+Config = dict[str, Any]  # under accelerate's keys, without their "fsdp_"
+
 SHARDING: dict[str, Any] = {
     **dict.fromkeys(("full_shard", "1"), "full"),
     **dict.fromkeys(("shard_grad_op", "2"), "grad_op"),
@@ -27,20 +30,36 @@ SHARDING: dict[str, Any] = {
 
 def read(draft: Draft) -> None:
     basis, config = _from_accelerate(draft)
+    all_seen = True
     flag = draft.given.get("fsdp")
     if flag and flag.value and truth(flag.value) is not False:
         basis = flag
-        config |= _from_trainer(draft, flag, launched=bool(config))
-    basis = basis or vocabulary.switched_on(draft.given, "enable_fsdp use_fsdp")
-    if not basis:
+        own_config, all_seen = _trainers_config(draft)
+        config |= _trainers_words(draft, flag, launched=bool(config)) | own_config
+        if "version" not in own_config and not draft.has_seen("transformers"):
+            all_seen = False
+    basis = basis or vocabulary.switched_on(draft.given, "enable_fsdp", "use_fsdp")
+    if basis is None:
         return
-    version = 2 if str(config.get("version")) == "2" else 1
+    draft.derive("strategy", "fsdp", basis)
+    basis = basis.guessed(not all_seen)
+    draft.derive("fsdp", _fsdp_of(config), basis)
+    offloaded = truth(config.get("offload_params")) or truth(config.get("cpu_offload"))
+    draft.derive("offload", "all" if offloaded else "none", basis)
+    if truth(config.get("activation_checkpointing")):
+        draft.derive("gradient_checkpointing", True, basis)
+
+
+def _fsdp_of(config: Config) -> Fsdp:
     reshard = str(config.get("reshard_after_forward")).lower()
-    sharding = SHARDING.get(reshard) or SHARDING.get(str(config.get("sharding_strategy")).lower(), "full")
-    if version == 2:
-        sharding = "grad_op" if reshard in ("false", "shard_grad_op") else "full"
-    state_dict = str(config.get("state_dict_type") or ("FULL" if version == 1 else "SHARDED")).upper()
-    fsdp = Fsdp(
+    if str(config.get("version")) == "2":
+        version, usual_state_dict = 2, "SHARDED"
+        sharding: Any = "grad_op" if reshard in ("false", "shard_grad_op") else "full"
+    else:
+        version, usual_state_dict = 1, "FULL"
+        sharding = SHARDING.get(reshard) or SHARDING.get(str(config.get("sharding_strategy")).lower(), "full")
+    state_dict = str(config.get("state_dict_type") or usual_state_dict).upper()
+    return Fsdp(
         version=version,
         sharding=sharding,
         wrapped=str(config.get("auto_wrap_policy", "")).upper() != "NO_WRAP",
@@ -48,36 +67,30 @@ def read(draft: Draft) -> None:
         state_dict_type="full" if state_dict.startswith("FULL") else "sharded",
         cpu_ram_efficient_loading=bool(truth(config.get("cpu_ram_efficient_loading"))),
     )
-    draft.set("strategy", basis, "fsdp")
-    basis = basis.guessed("unread" in config)
-    draft.set("fsdp", basis, fsdp)
-    offloaded = truth(config.get("offload_params")) or truth(config.get("cpu_offload"))
-    draft.set("offload", basis, "all" if offloaded else "none")
-    if truth(config.get("activation_checkpointing")):
-        draft.set("gradient_checkpointing", basis, True)
 
 
-def _from_accelerate(draft: Draft) -> tuple[Setting | None, dict[str, Any]]:
-    settings, env = draft.job.accelerate, draft.job.env
-    config: dict[str, Any] = {"auto_wrap_policy": "NO_WRAP"}
-    config |= {name[5:].lower(): value for name, value in env.items() if name.startswith("FSDP_")}
-    if settings and settings.distributed_type == "FSDP":
+def _from_accelerate(draft: Draft) -> tuple[Setting | None, Config]:
+    """Return what turns FSDP on in accelerate, if anything does, and its settings."""
+    launch, env = draft.job.accelerate, draft.job.env
+    config: Config = {"auto_wrap_policy": "NO_WRAP"}
+    config |= {name.removeprefix("FSDP_").lower(): value for name, value in env.items() if name.startswith("FSDP_")}
+    if launch and launch.distributed_type == "FSDP":
         config["cpu_ram_efficient_loading"] = True  # the launcher's default, unlike the plugin's
-        config |= _unprefixed(settings.fsdp)
+        config |= _unprefixed(launch.fsdp)
     elif not truth(env.get("ACCELERATE_USE_FSDP")):
         return None, {}
-    return draft.launched(True, "ACCELERATE_USE_FSDP"), config
+    return draft.from_accelerate(True, "ACCELERATE_USE_FSDP"), config
 
 
-def _from_trainer(draft: Draft, flag: Setting, launched: bool) -> dict[str, Any]:
+def _trainers_words(draft: Draft, flag: Setting, launched: bool) -> Config:
+    """Return what the Trainer makes of `fsdp`, as in "full_shard auto_wrap"."""
     words = [word.lower() for word in vocabulary.names(flag.value) or ()]
-    version = draft.version("transformers")
-    config: dict[str, Any] = {}
+    config: Config = {}
     if sharding := [word for word in words if word in SHARDING]:
         config["reshard_after_forward"] = sharding[0]
     if "offload" in words:
         config["cpu_offload"] = True
-    if version and version >= TRAINER_PREFERS_FSDP2:
+    if versions.TRAINER_USES_FSDP_2.holds_for(draft.python):
         config |= {"version": 2, "auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "state_dict_type": "FULL"}
         config["cpu_ram_efficient_loading"] = False
     elif "auto_wrap" in words or flag.value is True:
@@ -86,30 +99,48 @@ def _from_trainer(draft: Draft, flag: Setting, launched: bool) -> dict[str, Any]
         config["auto_wrap_policy"] = "NO_WRAP"
     if layers := draft.given.get("fsdp_transformer_layer_cls_to_wrap"):
         config["transformer_layer_cls_to_wrap"] = layers.value
-    return config | _read_config(draft)
+    return config
 
 
-def _read_config(draft: Draft) -> dict[str, Any]:
-    if not (given := draft.given.get("fsdp_config")):
-        return {}
-    config = given.value
-    if draft.is_written(config):
-        return {"unread": True}
-    try:
-        if isinstance(config, str):
-            config = json.loads(config) if config.startswith("{") else read_json(draft.environ.path(config))
-    except (BadFile, ValueError) as refusal:
-        name, why = shorten(given.value, 40), refusal if isinstance(refusal, BadFile) else "is not valid JSON"
-        cause = "The Trainer reads --fsdp_config as strict JSON, and each rank would stop there."
-        fix = f"Correct {quote(name)} or its path."
-        certain = given.certain and not (draft.script and draft.script.changes_folder)
-        draft.problems.append(Problem(summary=f"{name} {why}", cause=cause, fix=fix, certain=certain))
-    except (Unavailable, RecursionError):
-        pass
+def _trainers_config(draft: Draft) -> tuple[Config, bool]:
+    """Return the content of `fsdp_config`, and whether that is surely all of it."""
+    given = draft.given.get("fsdp_config")
+    if given is None:
+        return {}, True
+    if given.value is None:
+        return {}, given.certain
+    if draft.is_written(given.value):
+        return {}, False
+    config = _load(draft, given)
     if not isinstance(config, dict):
-        return {} if config is None and given.certain else {"unread": True}
-    return _unprefixed(config) | ({} if given.certain else {"unread": True})
+        return {}, False
+    return _unprefixed(config), given.certain
 
 
-def _unprefixed(config: Any) -> dict[str, Any]:
+def _load(draft: Draft, given: Setting) -> Any:
+    """Return a mapping, inline JSON or a file as its content; None where it was not read."""
+    if not isinstance(given.value, str):
+        return given.value
+    try:
+        if given.value.startswith("{"):
+            return json.loads(given.value)
+        return read_json(draft.environ.path(given.value))
+    except BadFile as refusal:
+        reason = str(refusal)
+    except ValueError:
+        reason = "is not valid JSON"
+    except (Unavailable, RecursionError):
+        return None
+    name = shorten(given.value, 40)
+    problem = Problem(
+        summary=f"{name} {reason}",
+        cause="The Trainer reads --fsdp_config as strict JSON, and each rank would stop there.",
+        fix=f"Correct {quote(name)} or its path.",
+        certain=given.certain and not draft.changes_folder,
+    )
+    draft.problems.append(problem)
+    return None
+
+
+def _unprefixed(config: Mapping[Any, Any]) -> Config:
     return {str(name).removeprefix("fsdp_"): value for name, value in config.items() if value is not None}
