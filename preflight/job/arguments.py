@@ -3,9 +3,10 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from preflight.core.edits import Spelling
+from preflight.core.edits import OPPOSITES, Spelling
 from preflight.core.plugins import Unavailable
 from preflight.facts.request import Environ
 from preflight.facts.training import Arguments, Setting, Source
@@ -60,6 +61,13 @@ def file_settings(arguments: Arguments) -> dict[str, Setting]:
         for name, value in arguments.document.items()
         if isinstance(name, str)
     }
+
+
+def negated(setting: Setting) -> Setting:
+    """Return what --no_x says of x."""
+    if setting.spelling is None:
+        return Setting(False, setting.source)
+    return Setting(False, setting.source, replace(setting.spelling, words=OPPOSITES))
 
 
 def truth(value: object) -> bool | None:

@@ -7,21 +7,12 @@ from pathlib import Path
 
 from preflight.facts.command import Command, Runner
 from preflight.facts.request import Environ
+from preflight.job.frameworks.descriptors import FRAMEWORK_COMMANDS
 from preflight.job.launchers import MAIN_COMMANDS
 from preflight.job.launchers.python import PYTHON
 
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=", re.ASCII)
 LAUNCHERS = MAIN_COMMANDS
-# By reader: its console scripts and the modules that are the same under `python -m`, then the subcommands that train.
-FRAMEWORKS = {
-    "llamafactory": ("llamafactory-cli lmf llamafactory.cli", "train sft dpo rm"),
-    "axolotl": ("axolotl axolotl.cli.main", "train"),
-    "trl": ("trl trl.cli trl.cli.main", "sft dpo grpo kto reward rloo"),
-    "torchtune": ("tune torchtune._cli.tune", "run"),
-    "swift": ("swift swift.cli.main megatron", "sft pt rlhf"),
-    "litgpt": ("litgpt", "finetune finetune_lora finetune_full finetune_adapter finetune_adapter_v2 pretrain"),
-}
-FRAMEWORK_COMMANDS = tuple(name for names, _ in FRAMEWORKS.values() for name in names.split())
 ELSEWHERE = ("srun", "sbatch", "salloc", "qsub", "bsub", "ssh", "pdsh", "docker", "podman", "apptainer", "singularity",
              "enroot", "kubectl", "sudo")  # fmt: skip
 
@@ -65,7 +56,7 @@ _CHDIR: dict[str, tuple[str, ...]] = {
 
 def is_launcher(word: str) -> bool:
     name = os.path.basename(word)
-    return name in LAUNCHERS + FRAMEWORK_COMMANDS or bool(PYTHON.match(name))
+    return name in (*LAUNCHERS, *FRAMEWORK_COMMANDS) or bool(PYTHON.match(name))
 
 
 def split_assignments(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:

@@ -99,7 +99,7 @@ def lines_for(
                 lines.append(_as_option(edit))
         else:
             lines += [line for line in _write(edit, settings, writer) if line not in lines]
-    return tuple(lines)
+    return tuple(_without_overruled(lines, job, settings))
 
 
 def can_say(edits: Sequence[AnyEdit], job: Job | None, training: Training | None) -> bool:
@@ -124,6 +124,13 @@ def _write(edit: AnyEdit, settings: dict[str, Any], writer: Writer) -> list[Line
     if edit.name in ("tuning", "quantization_bits"):
         return field_edits.write_tuning(writer, settings.get("tuning", "qlora"))
     return field_edits.write(writer, edit.name, edit.value)
+
+
+def _without_overruled(lines: list[Line], job: Job | None, settings: dict[str, Any]) -> list[Line]:
+    """Drop a launcher's flag that came with a framework's preset, where the change itself sets that flag."""
+    wanted = _write_launch(job, settings)
+    names = {line.name for line in wanted}
+    return [line for line in lines if line in wanted or line.form != "launcher flag" or line.name not in names]
 
 
 def _as_option(edit: Edit) -> Line:

@@ -252,6 +252,7 @@ ACCELERATE_IS_NEWER_THAN_READ = Change("accelerate", "1.17", "the first whose co
 
 # TRL
 
+TRL_HAS_PRESETS = Change("trl", "0.18", "accelerate_configs/")  # and its command takes accelerate's flags
 TRL_DEFAULTS_TO_BF16 = Change("trl", "0.19", "trainer/sft_config.py")
 TRL_DEFAULTS_TO_CHECKPOINTING = Change("trl", "0.22", "trainer/sft_config.py")
 TRL_LOADS_FP32 = Change("trl", "0.27", "trainer/utils.py")  # before, it leaves the dtype to transformers
@@ -264,6 +265,7 @@ LLAMAFACTORY_READS_NODE_RANK = Change("llamafactory", "0.9.1", "cli.py")
 LLAMAFACTORY_HAS_LONGER_CUTOFF = Change("llamafactory", "0.9.1", "hparams/data_args.py")
 LLAMAFACTORY_TAKES_OVERRIDES = Change("llamafactory", "0.9.3", "hparams/parser.py, read_args")
 LLAMAFACTORY_LOADS_WITH_OMEGACONF = Change("llamafactory", "0.9.4", "hparams/parser.py, read_args")
+SWIFT_HAS_FSDP_PRESET = Change("ms-swift", "4.0", "config/fsdp2.json")  # the oldest that was seen to
 SWIFT_SAYS_TUNER_TYPE = Change("ms-swift", "4.0", "base_args.py")  # train_type before
 TORCHTUNE_IS_STANDALONE = Change("torchtune", "0.5", "_cli/run.py")
 # Before, its Trainer took one CPU unless told otherwise. pytorch-lightning has the same versions.

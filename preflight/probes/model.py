@@ -18,7 +18,6 @@ HUB_PREFIXES = ("HF_", "HUGGING", "TRANSFORMERS_CACHE", "TRANSFORMERS_OFFLINE", 
 # Keywords of from_pretrained that pick other files, and that reach the Hub in another way.
 OTHER_FILES = {"**", "subfolder", "variant", "use_safetensors", "gguf_file", "from_tf", "from_flax", "vocab_file"}
 OTHER_ROUTE = {"**", "token", "use_auth_token", "proxies"}
-OWN_LAYOUTS = ("torchtune", "litgpt")  # frameworks that don't load with from_pretrained
 HF_COMMAND = (0, 34)  # huggingface-cli before
 
 
@@ -48,7 +47,7 @@ def model_use(training: Training, script: Script | None, recipe: Recipe | None, 
         own = script.values.get("model") if script else None
         seen = bool(own and own.certain and own.value == name)
         described = bool(own and own.value not in (None, name))
-    if (recipe and recipe.framework in OWN_LAYOUTS) or (script and script.changes_folder and not name.startswith("/")):
+    if (recipe and recipe.own_layout) or (script and script.changes_folder and not name.startswith("/")):
         seen = False
     calls = [call for call in script.pretrained if call.name == name] if script else []
     keywords = {keyword for call in calls if not call.tokenizer for keyword in call.keywords}

@@ -22,7 +22,7 @@ from preflight.facts.request import Options
 from preflight.facts.script import Script
 from preflight.facts.training import Training
 from preflight.inspection import Inspection, prepare
-from preflight.job.command import FRAMEWORK_COMMANDS
+from preflight.job.frameworks.descriptors import FRAMEWORK_COMMANDS
 from preflight.report import Report
 from preflight.verdict import Circumstances
 

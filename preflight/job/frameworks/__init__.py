@@ -10,110 +10,115 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePath
 from types import ModuleType
+from typing import NamedTuple
 
 from preflight.core.plugins import Unavailable
 from preflight.facts.job import Job, Launch, Program
 from preflight.facts.recipe import Recipe
-from preflight.job.command import FRAMEWORKS
 from preflight.job.context import Context, Refused
+from preflight.job.frameworks.descriptors import FRAMEWORK_COMMANDS, FRAMEWORKS, Framework
 from preflight.job.launchers import MAIN_COMMANDS
 from preflight.job.launchers.python import PYTHON, python_program
 from preflight.system.files import BadFile, read_bytes
 from preflight.system.installed import entry_points
 
 GROUP = "preflight.frameworks"  # an entry point's name is a command, or a module that the ranks run
-LAUNCHERS = ("torch", *MAIN_COMMANDS)  # never a plugin's, so no plugin is looked for
-
-# What the ranks run: how the module's name, or the script's path with dots for slashes, ends.
-PROGRAMS = {
-    "llamafactory": ("llamafactory.launcher",),
-    "axolotl": ("axolotl.cli.train",),
-    "trl": tuple(f"trl.scripts.{task}" for task in ("sft", "dpo", "grpo", "kto", "reward", "rloo")),
-    "swift": ("swift.cli.sft", "swift.cli.pt", "swift.cli.rlhf"),
-    "openrlhf": tuple(
-        f"openrlhf.cli.train_{task}" for task in ("sft", "dpo", "rm", "kto", "kd", "prm", "ppo", "ppo_ray")
-    ),
-    "cookbook": ("llama_cookbook.finetuning", "llama_recipes.finetuning"),
-}
-
-# Scripts whose names say nothing: words that such a script holds, and a pattern for its line where it isn't here.
-SCRIPTS = {
-    "llamafactory": ((b"run_exp()",), r"\bsrc/train(_bash\.py|\.py \S+\.(ya?ml|json)\b)| --finetuning_type\b"),
-    "swift": ((b"swift", b"sft_main()"), r" --(tuner|train|sft)_type\b"),
-    "openrlhf": ((b"openrlhf", b"get_strategy(args)"), r" --micro_train_batch_size\b"),
-    "cookbook": ((b"llama_", b"finetuning import main"), r" --(enable_fsdp|batch_size_training)\b"),
-    "torchtune": ((b"torchtune", b"@config.parse"), r"_(distributed|single_device)\.py .*--config "),
-}
+NEVER_A_PLUGIN = ("torch", *MAIN_COMMANDS)  # so none is looked for
 
 
-def read_framework_launch(words: Sequence[str], context: Context) -> Launch | None:
-    """The launch that a framework's own command makes; None for any other line. Raises `Refused`."""
-    command = Program(script=words[0], kind="executable", arguments=tuple(words[1:]))
-    if PYTHON.match(PurePath(words[0]).name):
-        command = python_program(words[1:])
-    reader = None if {"-h", "--help"} & set(words) else _reader_of_command(command)
-    if reader is None or not hasattr(reader, "launch"):
+class FrameworkReader(NamedTuple):
+    module: ModuleType
+    descriptor: Framework | None  # None for a plugin's
+
+
+def read_framework_launch(argv: Sequence[str], context: Context) -> Launch | None:
+    """Return the launch that a framework's own command makes; None for any other line. Raises `Refused`."""
+    if PYTHON.match(PurePath(argv[0]).name):
+        command = python_program(argv[1:])
+    else:
+        command = Program(script=argv[0], kind="executable", arguments=tuple(argv[1:]))
+    if "-h" in argv or "--help" in argv:
         return None
-    launch: Launch | None = reader.launch(command, context)
-    return replace(launch, job=replace(launch.job, framework=reader.NAME)) if launch and launch.job else launch
+    reader = _reader_of_command(command)
+    if reader is None or not hasattr(reader.module, "launch"):
+        return None
+    launch: Launch | None = reader.module.launch(command, context)
+    if launch is None or launch.job is None:
+        return launch
+    return replace(launch, job=replace(launch.job, framework=reader.module.NAME))
 
 
 def read_recipe(job: Job, context: Context) -> Recipe | None:
-    """What a framework's job trains; None where the job is no framework's."""
+    """Return what a framework's job trains; None where the job is no framework's."""
     program, arguments = job.program, list(job.program.arguments)
     if program.script is None:
         return None
     if reader := _reader_of_command(program):
-        task = arguments.pop(0) if reader.__name__.startswith(__name__) else ""
+        task = arguments.pop(0) if reader.descriptor else ""
     elif reader := _reader_of_program(program, context):
         task = _dotted(program).rpartition(".")[2]
     else:
         return None
     try:
-        recipe: Recipe | None = reader.recipe(task, arguments, job, context)
+        recipe: Recipe | None = reader.module.recipe(task, arguments, job, context)
     except Refused as refusal:
-        return Recipe(framework=reader.NAME, problems=(refusal.problem,))
+        recipe = Recipe(framework=reader.module.NAME, problems=(refusal.problem,))
+    if recipe and reader.descriptor:
+        return replace(recipe, own_layout=reader.descriptor.own_layout)
     return recipe
 
 
 def training_commands() -> dict[str, list[str]]:
-    """Each framework's commands and modules, with the subcommands that train. For a plugin's, any does."""
+    """Return each framework's commands and modules, with the subcommands that train. For a plugin's, any does."""
     plugins: dict[str, list[str]] = {name: [] for name in entry_points(GROUP)}
-    return plugins | {name: verbs.split() for names, verbs in FRAMEWORKS.values() for name in names.split()}
+    return plugins | {name: list(framework.training_verbs) for name, framework in FRAMEWORK_COMMANDS.items()}
 
 
-def _reader_of_command(command: Program) -> ModuleType | None:
+def _reader_of_command(command: Program) -> FrameworkReader | None:
     name = PurePath(command.script or "").name
-    for reader, (names, verbs) in FRAMEWORKS.items():
-        if name in names.split():
-            return _builtin(reader) if set(command.arguments[:1]) & set(verbs.split()) else None
-    if command.kind == "file" or name.partition(".")[0] in LAUNCHERS:
+    for key, framework in FRAMEWORKS.items():
+        if name in framework.commands:
+            trains = bool(command.arguments) and command.arguments[0] in framework.training_verbs
+            return _builtin(key) if trains else None
+    if command.kind == "file" or name.partition(".")[0] in NEVER_A_PLUGIN:
         return None
-    return importlib.import_module(target) if (target := entry_points(GROUP).get(name)) else None
+    target = entry_points(GROUP).get(name)
+    if target is None:
+        return None
+    return FrameworkReader(importlib.import_module(target), None)
 
 
-def _reader_of_program(program: Program, context: Context) -> ModuleType | None:
+def _reader_of_program(program: Program, context: Context) -> FrameworkReader | None:
     dotted = "." + _dotted(program)
-    for reader, endings in PROGRAMS.items():
-        if dotted.endswith(tuple("." + ending for ending in endings)):
-            return _builtin(reader)
+    for key, framework in FRAMEWORKS.items():
+        if any(dotted.endswith("." + ending) for ending in framework.programs):
+            return _builtin(key)
     if program.kind != "file":
         return None
     try:
         source = read_bytes(context.environ.path(str(program.script)))
-        found = (name for name, (marks, _) in SCRIPTS.items() if all(mark in source for mark in marks))
     except BadFile:
-        line = " ".join((str(program.script), *program.arguments))
-        found = (name for name, (_, pattern) in SCRIPTS.items() if re.search(pattern, line))
+        return _reader_of_line(" ".join((str(program.script), *program.arguments)))
     except Unavailable:
         return None
-    return next(map(_builtin, found), None)
+    for key, framework in FRAMEWORKS.items():
+        if framework.script_marks and all(mark in source for mark in framework.script_marks):
+            return _builtin(key)
+    return None
+
+
+def _reader_of_line(line: str) -> FrameworkReader | None:
+    for key, framework in FRAMEWORKS.items():
+        if framework.script_line and re.search(framework.script_line, line):
+            return _builtin(key)
+    return None
 
 
 def _dotted(program: Program) -> str:
-    script = str(program.script)
-    return script if program.kind == "module" else script.removesuffix(".py").replace("/", ".")
+    if program.kind == "module":
+        return str(program.script)
+    return str(program.script).removesuffix(".py").replace("/", ".")
 
 
-def _builtin(name: str) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{name}")
+def _builtin(key: str) -> FrameworkReader:
+    return FrameworkReader(importlib.import_module(f"{__name__}.{key}"), FRAMEWORKS[key])

@@ -52,24 +52,21 @@ def launch_alone(command: Program, context: Context, launcher: Launcher | str, *
 def launch_on_ray(command: Program, context: Context, name: str) -> Launch:
     job = unknown_job(["ray"], context)
     doubt = "Ray may place the workers on other nodes"
-    return Launch(
-        job=replace(
-            job, launcher=replace(job.launcher, name=name, known=True, is_framework=True), program=command, doubt=doubt
-        )
-    )
+    launcher = replace(job.launcher, name=name, known=True, is_framework=True)
+    return Launch(job=replace(job, launcher=launcher, program=command, doubt=doubt))
 
 
 def torchrun_flags(env: Mapping[str, str], variables: Mapping[str, str]) -> list[str]:
-    """torchrun's flags from those of these variables that are set."""
+    """Return torchrun's flags from those of these variables that are set."""
     for flag, name in variables.items():
-        if name in env and (not env[name].strip() or (flag in ("master_port", "node_rank") and not _whole(env[name]))):
+        if name in env and not _is_valid(flag, env[name]):
             fix = f"Give it a value, or remove it:\n  unset {name}"
             raise Refused(f"{name} can't be {quote(env[name])}", cause=f"It becomes torchrun's --{flag}.", fix=fix)
     return [f"--{flag}={env[name]}" for flag, name in variables.items() if name in env]
 
 
 def require_port(env: Mapping[str, str], nodes: int) -> None:
-    """For a framework that picks a free port unless it is given one."""
+    """Refuse several nodes without a port, for a framework that picks a free one unless it is given one."""
     if nodes > 1 and "MASTER_PORT" not in env:
         raise Refused(
             f"{nodes} nodes, but no MASTER_PORT",
@@ -78,5 +75,7 @@ def require_port(env: Mapping[str, str], nodes: int) -> None:
         )
 
 
-def _whole(text: str) -> bool:
-    return text.strip().isdecimal()
+def _is_valid(flag: str, value: str) -> bool:
+    if flag in ("master_port", "node_rank"):
+        return value.strip().isdecimal()
+    return bool(value.strip())

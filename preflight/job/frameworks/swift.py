@@ -3,33 +3,35 @@
 import contextlib
 from typing import Any
 
+from preflight.core.edits import prose
 from preflight.core.text import count, quote
 from preflight.facts.command import Problem
 from preflight.facts.job import Job, Launch, Program
 from preflight.facts.recipe import Recipe
 from preflight.job import vocabulary
-from preflight.job.arguments import truth
+from preflight.job.arguments import CONFIG_SUFFIXES, truth
 from preflight.job.context import Context
 from preflight.job.frameworks import launching
 from preflight.job.frameworks.settings import Settings
-from preflight.job.frameworks.translation import Translation
+from preflight.job.frameworks.translation import FieldTable, Translation
+from preflight.knowledge import versions
 from preflight.system.files import BadFile, read_json
 
 NAME = "ms-swift"
 LAUNCHER = launching.framework_launcher(NAME, launching.TORCHRUN_BY_VARIABLES)
 VARIABLES = {name: name.upper() for name in ("nproc_per_node", "master_port", "nnodes", "node_rank", "master_addr")}
-FIELDS = {
-    "model": ("model model_id_or_path", None),
+FIELDS: FieldTable = {
+    "model": (("model", "model_id_or_path"), None),
     "model_revision": ("model_revision", None),
-    "micro_batch": ("per_device_train_batch_size batch_size micro_batch_size", 1),
+    "micro_batch": (("per_device_train_batch_size", "batch_size", "micro_batch_size"), 1),
     "seq_len": ("max_length", None),
     "packed": ("packing", False),
     "attention": ("attn_impl", None),
-    "fused_loss": ("use_liger_kernel use_liger", False),
+    "fused_loss": (("use_liger_kernel", "use_liger"), False),
     "lora_rank": ("lora_rank", 8),
     "lora_targets": ("target_modules", "all-linear"),
     "double_quantization": ("bnb_4bit_use_double_quant", True),
-    "weights_dtype": ("torch_dtype dtype", "auto"),
+    "weights_dtype": (("torch_dtype", "dtype"), "auto"),
 }
 TRAINER_DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(vocabulary.TRAINER_DEFAULTS),
@@ -40,9 +42,17 @@ TRAINER_DEFAULTS: dict[str, Any] = {
     "report_to": "tensorboard",
     "output_dir": "output",
 }
-TUNER = "tuner_type train_type sft_type"
-FREEZING = "freeze_parameters freeze_parameters_ratio freeze_parameters_regex lisa_activated_layers"
-PRESETS = ("zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
+TUNER = ("tuner_type", "train_type", "sft_type")
+FREEZING = ("freeze_parameters", "freeze_parameters_ratio", "freeze_parameters_regex", "lisa_activated_layers")
+# The DeepSpeed configs that it ships, each with its stage and what it offloads.
+PRESETS = {
+    "zero0": (0, "none"),
+    "zero1": (1, "none"),
+    "zero2": (2, "none"),
+    "zero3": (3, "none"),
+    "zero2_offload": (2, "optimizer"),
+    "zero3_offload": (3, "all"),
+}
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 OBJECTIVES = {"simpo": "orpo", "cpo": "orpo", "rm": "reward", "gkd": "distill"}
 FSDP2 = {
@@ -58,8 +68,9 @@ def launch(command: Program, context: Context) -> Launch:
     settings = _read(list(command.arguments[1:]), context)
     if settings.on("use_ray"):
         return launching.launch_on_ray(command, context, NAME)
-    if isinstance(own := settings.get("ENV"), dict):
-        env = {str(name): str(value) for name, value in own.items()} | env
+    from_file = settings.get("ENV")
+    if isinstance(from_file, dict):
+        env = {str(name): str(value) for name, value in from_file.items()} | env
     context = context.with_variables(env)
     if "NPROC_PER_NODE" not in env and "NNODES" not in env:
         return launching.launch_alone(command, context, LAUNCHER)
@@ -70,21 +81,16 @@ def launch(command: Program, context: Context) -> Launch:
 
 def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recipe:
     settings = _read(arguments, context)
-    made = Translation(NAME, settings)
     megatron = str(job.program.script).endswith("megatron")
+    made = Translation(NAME, settings)
     made.use_trainer(TRAINER_DEFAULTS)
     made.take(FIELDS)
     if not (settings.on("use_hf") or truth(job.env.get("USE_HF"))):
         made.put("model_hub", "ModelScope")
-    bits = vocabulary.positive(settings.get("quant_bits quantization_bit"))
-    made.tune(settings.word(TUNER, "full" if megatron else "lora"), TUNER, bits)
-    made.spell("tuning", "train_type" if (context.version("ms-swift") or (4,)) < (4,) else TUNER)
-    kind = settings.word("rlhf_type", "dpo") if task == "rlhf" else "sft"
+    kind = settings.word("rlhf_type", default="dpo") if task == "rlhf" else "sft"
     made.put("objective", OBJECTIVES.get(kind, kind), "rlhf_type")
-    if not settings.find("bf16 fp16"):  # then it follows the weights, and fp32 ones get fp16 autocast
-        weights = made.values.get("weights_dtype", "auto")
-        precision = "bf16" if weights in ("bf16", "auto") else "fp16"
-        made.put("precision", precision, "torch_dtype dtype", sure=weights != "auto")
+    _read_tuning(made, usual="full" if megatron else "lora")
+    _read_precision(made)
     _read_deepspeed(made)
     _read_fsdp(made)
     made.load_on_device(job)
@@ -94,72 +100,103 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
             "Ray": settings.on("use_ray"),
             "vLLM": settings.on("use_vllm"),
             "Unsloth": settings.word("tuner_backend") == "unsloth",
-            "a low-memory optimizer": settings.on("use_galore optimizer"),
-            "frozen layers": settings.on(FREEZING),
+            "a low-memory optimizer": settings.on("use_galore", "optimizer"),
+            "frozen layers": settings.on(*FREEZING),
             "sequence parallelism": settings.several("sequence_parallel_size"),
             "tensor parallelism": settings.several("deepspeed_autotp_size"),
         }
     )
-    if not (megatron or settings.on("use_ray") or job.per_task or job.env.get("SWIFT_SINGLE_DEVICE_MODE") == "1"):
+    one_gpu_each = job.per_task or job.env.get("SWIFT_SINGLE_DEVICE_MODE") == "1"
+    if not (one_gpu_each or megatron or settings.on("use_ray")):
         _read_placement(made, job, certain=task != "rlhf" and job.framework == NAME)
     return made.recipe()
 
 
-def _read(words: list[str], context: Context) -> Settings:
-    """Flags overrule a file that stands first. The file of version 3's --config overrules flags."""
+def _read(argv: list[str], context: Context) -> Settings:
+    """Read the settings. Flags overrule a file that stands first; the file of version 3's --config overrules flags."""
     settings = Settings(context)
-    if words and words[0].endswith((".yaml", ".yml", ".json")) and not words[0].startswith("-"):
-        settings.read_file(words[0])
-    settings.read_flags(words)
+    if argv and argv[0].endswith(CONFIG_SUFFIXES) and not argv[0].startswith("-"):
+        settings.read_file(argv[0])
+    settings.read_flags(argv)
     if config := vocabulary.text(settings.get("config")):
         settings.read_file(config)
     return settings
 
 
-def _read_deepspeed(made: Translation) -> None:
-    """--deepspeed takes a path, JSON, or the name of a file that swift ships."""
-    name = made.settings.word("deepspeed").removeprefix("default-").replace("-", "_")
-    if name.startswith("{") and isinstance(made.arguments.get("deepspeed"), str):
-        made.hand_on("deepspeed", True, "deepspeed")  # swift repairs JSON that we can't read
-    if name not in PRESETS:
+def _read_tuning(made: Translation, usual: str) -> None:
+    settings = made.settings
+    bits = vocabulary.positive(settings.get("quant_bits", "quantization_bit"))
+    made.tune(settings.word(*TUNER, default=usual), *TUNER, bits=bits)
+    newest = "tuner_type" if versions.SWIFT_SAYS_TUNER_TYPE.holds_for(settings.context.python) else "train_type"
+    key = next((key for key in TUNER if settings.find(key)), newest)
+    made.offer("tuning", "lora", {key: "lora"})
+    made.offer("tuning", "qlora", {key: "lora", "quant_method": "bnb", "quant_bits": 4})
+
+
+def _read_precision(made: Translation) -> None:
+    """Let an unset precision follow the weights. fp32 ones get fp16 autocast."""
+    if made.settings.find("bf16", "fp16"):
         return
-    stage, device = int(name[4]), {"device": "cpu" if name.endswith("offload") else "none", "pin_memory": True}
+    weights = made.value("weights_dtype", "auto")
+    precision = "bf16" if weights in ("bf16", "auto") else "fp16"
+    made.put("precision", precision, "torch_dtype", "dtype", sure=weights != "auto")
+
+
+def _read_deepspeed(made: Translation) -> None:
+    """Read --deepspeed, which takes a path, JSON, or the name of a file that swift ships."""
+    name = made.settings.word("deepspeed").removeprefix("default-").replace("-", "_")
+    if name in PRESETS:
+        made.hand_on("deepspeed", _preset_config(*PRESETS[name]))
+    elif name.startswith("{") and isinstance(made.argument("deepspeed"), str):
+        made.hand_on("deepspeed", True)  # swift repairs JSON that we can't read
+    if (name in PRESETS or not name) and not made.settings.on("fsdp"):
+        for preset, (stage, offload) in PRESETS.items():
+            made.offer("zero", (f"zero{stage}", offload), {"deepspeed": preset})
+
+
+def _preset_config(stage: int, offload: str) -> dict[str, Any]:
+    device = {"device": "none" if offload == "none" else "cpu", "pin_memory": True}
     zero: dict[str, Any] = {"stage": stage, "offload_optimizer": device, "overlap_comm": False}
     if stage == 3:
         zero |= {"offload_param": device, "stage3_gather_16bit_weights_on_model_save": True}
-        zero |= dict.fromkeys(("reduce_bucket_size", "stage3_prefetch_bucket_size"), "auto")
+        zero |= {"reduce_bucket_size": "auto", "stage3_prefetch_bucket_size": "auto"}
     else:
-        zero |= dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), 2e8)
-    precision = {kind: {"enabled": "auto"} for kind in ("fp16", "bf16")}
-    config = {"zero_optimization": zero, **dict.fromkeys(BATCH_KEYS, "auto"), **precision}
-    made.hand_on("deepspeed", config, "deepspeed")
+        zero |= {"reduce_bucket_size": 2e8, "allgather_bucket_size": 2e8}
+    precision = {"fp16": {"enabled": "auto"}, "bf16": {"enabled": "auto"}}
+    return {"zero_optimization": zero, **dict.fromkeys(BATCH_KEYS, "auto"), **precision}
 
 
 def _read_fsdp(made: Translation) -> None:
-    """--fsdp takes the same three forms. Its one preset is fsdp2."""
-    if not (given := made.arguments.get("fsdp")):
+    """Read --fsdp, which takes the same three forms. Its one preset is fsdp2."""
+    if versions.SWIFT_HAS_FSDP_PRESET.holds_for(made.settings.context.python):
+        made.offer("strategy", "fsdp", {"fsdp": "fsdp2"})
+    else:
+        made.presets["strategy", "fsdp"] = (prose(f"shard the model with FSDP, in {NAME}'s own way"),)
+    given = made.argument("fsdp")
+    if not given:
         return
-    with contextlib.suppress(BadFile):
-        given = read_json(made.settings.context.environ.path(given)) if isinstance(given, str) else given
+    if isinstance(given, str):
+        with contextlib.suppress(BadFile):
+            given = read_json(made.settings.context.environ.path(given))
     content = given if isinstance(given, dict) else {"fsdp_config": FSDP2}
-    made.hand_on("fsdp", content.get("fsdp", "full_shard auto_wrap"), "fsdp")
+    made.hand_on("fsdp", content.get("fsdp", "full_shard auto_wrap"))
     made.hand_on("fsdp_config", content.get("fsdp_config"), "fsdp")
 
 
 def _read_placement(made: Translation, job: Job, certain: bool) -> None:
-    """swift shares all the visible GPUs among the ranks, and splits the model over each rank's share."""
+    """Note spare GPUs. swift shares all the visible ones among the ranks, and splits the model over each share."""
     gpus, ranks = made.settings.context.visible_gpus(job.env), job.nproc_per_node
     if not gpus or not ranks or gpus <= ranks:
         return
     made.leave_out({"a model split across GPUs": True})
     if gpus % ranks:
         cause = "Swift gives each rank an equal share of the visible GPUs, and stops where it can't."
-    elif made.settings.on("deepspeed fsdp"):
+    elif made.settings.on("deepspeed", "fsdp"):
         cause = "Swift would split the model over the spare GPUs, which it refuses to do under DeepSpeed or FSDP."
     else:
         return
-    devices = job.env.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")[:ranks]
-    fix = f"Show it one GPU for each rank:\n  CUDA_VISIBLE_DEVICES={quote(','.join(devices))} NPROC_PER_NODE={ranks}"
-    made.problems.append(
-        Problem(summary=f"{count(ranks, 'rank')} on {gpus} visible GPUs", cause=cause, fix=fix, certain=certain)
-    )
+    visible = job.env.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus))))
+    devices = ",".join(visible.split(",")[:ranks])
+    fix = f"Show it one GPU for each rank:\n  CUDA_VISIBLE_DEVICES={quote(devices)} NPROC_PER_NODE={ranks}"
+    summary = f"{count(ranks, 'rank')} on {gpus} visible GPUs"
+    made.problems.append(Problem(summary=summary, cause=cause, fix=fix, certain=certain))

@@ -2,30 +2,34 @@
 
 import os
 
+from preflight.core.edits import Line, Spelling
 from preflight.facts.job import VISIBLE_DEVICES, Job, Launch, Program
 from preflight.facts.recipe import Recipe
 from preflight.job import vocabulary
 from preflight.job.context import Context, Refused
 from preflight.job.frameworks import launching
 from preflight.job.frameworks.settings import Settings, find_installed
-from preflight.job.frameworks.translation import Translation
+from preflight.job.frameworks.translation import FieldTable, Translation
 from preflight.job.launchers.accelerate import GRAMMAR
 from preflight.job.launchers.descriptors import ACCELERATE
+from preflight.knowledge import versions
 
 NAME = "trl"
 LAUNCHER = launching.framework_launcher(NAME, {**ACCELERATE.options, "devices": VISIBLE_DEVICES})
 # What the script declares doesn't reach accelerate, though accelerate has a flag of that name.
 THE_SCRIPTS = ("gradient_accumulation_steps", "debug", "fp16", "env", "tp_size")
-_FSDP = "--use_fsdp --fsdp_auto_wrap_policy=TRANSFORMER_BASED_WRAP --fsdp_state_dict_type=FULL_STATE_DICT"
+_FSDP = ("--use_fsdp", "--fsdp_auto_wrap_policy=TRANSFORMER_BASED_WRAP", "--fsdp_state_dict_type=FULL_STATE_DICT")
 # The files of trl/accelerate_configs as flags, for where TRL's own copy is not seen.
+PRESET_RANKS = 8
+EVERY_PRESET = (f"--num_processes={PRESET_RANKS}", "--mixed_precision=bf16")
 PRESETS = {
-    "single_gpu": "--num_processes=1",
-    "multi_gpu": "--multi_gpu",
-    "fsdp1": f"{_FSDP} --fsdp_version=1",
-    "fsdp2": f"{_FSDP} --fsdp_version=2",
-    **{f"zero{stage}": f"--use_deepspeed --zero_stage={stage}" for stage in (1, 2, 3)},
+    "single_gpu": ("--num_processes=1",),
+    "multi_gpu": ("--multi_gpu",),
+    "fsdp1": (*_FSDP, "--fsdp_version=1"),
+    "fsdp2": (*_FSDP, "--fsdp_version=2"),
+    **{f"zero{stage}": ("--use_deepspeed", f"--zero_stage={stage}") for stage in (1, 2, 3)},
 }
-FIELDS = {
+FIELDS: FieldTable = {
     "model": ("model_name_or_path", None),
     "model_revision": ("model_revision", None),
     "packed": ("packing", False),
@@ -39,64 +43,112 @@ OBJECTIVES = {"rloo": "grpo"}
 
 def launch(command: Program, context: Context) -> Launch:
     settings = _read(list(command.arguments[1:]), context)
-    if isinstance(env := settings.get("env"), dict):
-        variables = {str(name): str(value) for name, value in env.items()}
+    from_file = settings.get("env")
+    if isinstance(from_file, dict):
+        variables = {str(name): str(value) for name, value in from_file.items()}
         context = context.with_variables({**context.environ.variables, **variables})
     line = ["accelerate", "launch", *_config_flags(settings)]
     for flag in GRAMMAR.flags:
-        if flag.name not in THE_SCRIPTS and (settings.find if flag.kind else settings.on)(flag.name):
-            line += [f"--{flag.name}={settings.get(flag.name)}" if flag.kind else f"--{flag.name}"]
+        if flag.name in THE_SCRIPTS:
+            continue
+        if flag.kind and settings.find(flag.name):
+            line.append(f"--{flag.name}={settings.get(flag.name)}")
+        elif settings.on(flag.name):
+            line.append(f"--{flag.name}")
     return launching.launch_through(line, command, context, LAUNCHER)
 
 
 def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recipe:
     settings = _read(arguments, context)
-    made = Translation(NAME, settings)
-    version = context.version("trl")
-    defaults = {name: value for since, name, value in vocabulary.TRL_DEFAULTS if (version or since) >= since}
+    defaults = vocabulary.trl_defaults(context.python)
     if settings.on("fp16"):
         defaults["bf16"] = False
+    if task in ("grpo", "rloo"):
+        defaults["max_length"] = None
+    made = Translation(NAME, settings)
     made.use_trainer(defaults | {"learning_rate": None})
     made.take(FIELDS)
-    made.take({"seq_len": ("max_length max_seq_length", None if task in ("grpo", "rloo") else defaults["max_length"])})
-    fp32 = (version or vocabulary.TRL_LOADS_FP32) >= vocabulary.TRL_LOADS_FP32
-    made.take({"weights_dtype": ("dtype torch_dtype", "fp32" if fp32 else None)})
-    chunked = task == "sft" and settings.get("loss_type", defaults.get("loss_type")) == "chunked_nll"
-    newer = version is None or version >= vocabulary.TRL_FUSES_LOSSES
-    always_fused = newer and task.upper() in vocabulary.TRL_FUSING_TRAINERS
-    fused = always_fused or chunked or settings.on("use_liger_kernel use_liger")
-    made.put("fused_loss", fused, "use_liger_kernel use_liger loss_type")
-    made.spell("fused_loss", "use_liger_kernel")
-    bits = 4 if settings.on("load_in_4bit") else 8 if settings.on("load_in_8bit") else None
-    made.tune("lora" if settings.on("use_peft") or bits else "full", "use_peft", bits)
+    made.take({"seq_len": (("max_length", "max_seq_length"), defaults["max_length"])})
+    usual_dtype = "fp32" if versions.TRL_LOADS_FP32.holds_for(context.python) else None
+    dtype_keys = ("dtype", "torch_dtype") if usual_dtype else ("torch_dtype", "dtype")
+    made.take({"weights_dtype": (dtype_keys, usual_dtype)})
     made.put("objective", OBJECTIVES.get(task, task))
+    _read_loss(made, task, defaults.get("loss_type"))
+    _read_tuning(made)
     made.leave_out({"vLLM": settings.on("use_vllm"), "activation offloading": settings.on("activation_offloading")})
-    if version is None:  # these defaults depend on it
-        for name in ("bf16", "gradient_checkpointing", "weights_dtype", "fused_loss"):
-            if name in made.sources and made.sources[name].kind == "default":
-                made.sources[name] = made.guess()
+    if versions.seen_version("trl", context.python) is None:
+        made.doubt_defaults("bf16", "gradient_checkpointing", "weights_dtype", "fused_loss")
+    if job.framework and versions.TRL_HAS_PRESETS.holds_for(context.python):
+        _offer_presets(made, job)
     return made.recipe()
 
 
-def _read(words: list[str], context: Context) -> Settings:
+def _read_loss(made: Translation, task: str, usual_loss: str | None) -> None:
+    settings = made.settings
+    chunked = task == "sft" and settings.get("loss_type", default=usual_loss) == "chunked_nll"
+    fuses_all = versions.TRL_FUSES_LOSSES.holds_for(settings.context.python)
+    always_fused = fuses_all and task.upper() in vocabulary.TRL_FUSING_TRAINERS
+    fused = always_fused or chunked or settings.on("use_liger_kernel", "use_liger")
+    made.put("fused_loss", fused, "use_liger_kernel", "use_liger", "loss_type")
+    made.spell("fused_loss", "use_liger_kernel")
+
+
+def _read_tuning(made: Translation) -> None:
+    settings = made.settings
+    bits = None
+    if settings.on("load_in_4bit"):
+        bits = 4
+    elif settings.on("load_in_8bit"):
+        bits = 8
+    made.tune("lora" if bits or settings.on("use_peft") else "full", "use_peft", bits=bits)
+    made.offer("tuning", "lora", {"use_peft": True})
+    made.offer("tuning", "qlora", {"use_peft": True, "load_in_4bit": True})
+
+
+def _offer_presets(made: Translation, job: Job) -> None:
+    """Let a fix shard by a preset, unless that would undo the user's own file, sharding or precision."""
+    settings = made.settings
+    if settings.find("config_file") or settings.word("accelerate_config", default="multi_gpu") not in PRESETS:
+        return
+    made.accelerate = Spelling("flag")
+    if settings.on("fsdp", "deepspeed", "use_fsdp", "use_deepspeed") or not made.argument("bf16"):
+        return
+    ranks: tuple[Line, ...] = ()
+    if job.world_size not in (None, PRESET_RANKS) and not settings.find("num_processes"):
+        ranks = (Line("launcher flag", "--num_processes", job.world_size),)
+    preset = made.spelling("accelerate_config")
+    if not settings.find("accelerate_config"):
+        preset = Spelling("flag", "--accelerate_config")
+    made.presets["strategy", "fsdp"] = (preset.line("fsdp2"), *ranks)
+    made.presets["fsdp_offload", True] = (Line("flag", "--fsdp_offload_params", "true"),)
+    made.presets["cpu_ram_efficient_loading", True] = ()  # the preset has it
+    for name in ("zero1", "zero2", "zero3"):
+        made.presets["zero", (name, "none")] = (preset.line(name), *ranks)
+
+
+def _read(argv: list[str], context: Context) -> Settings:
+    """Read the file of --config, and the flags over it."""
     typed, settings = Settings(context), Settings(context)
-    typed.read_flags(words)
+    typed.read_flags(argv)
     if config := vocabulary.text(typed.get("config")):
         settings.read_file(config)
-    settings.read_flags(words)
+    settings.read_flags(argv)
     return settings
 
 
 def _config_flags(settings: Settings) -> list[str]:
+    """Return accelerate's flags for --accelerate_config, which is a file or a preset."""
     name = vocabulary.text(settings.get("accelerate_config"))
     if name is None:
         return []
     path = settings.context.environ.path(name)
     found = path if os.path.isfile(path) else find_installed(f"trl/accelerate_configs/{name}.yaml", settings.context)
+    if found and name == "single_gpu":
+        return [f"--config_file={found}", *PRESETS[name]]  # its file says 8
     if found:
-        return [f"--config_file={found}", *["--num_processes=1"] * (name == "single_gpu")]  # its file says 8
+        return [f"--config_file={found}"]
     if name in PRESETS:
-        return ["--num_processes=8", "--mixed_precision=bf16", *PRESETS[name].split()]
+        return [*EVERY_PRESET, *PRESETS[name]]
     raise Refused(
         f"{name} is neither a file nor one of TRL's presets",
         fix=f"Give --accelerate_config a file's path, or one of {', '.join(PRESETS)}.",

@@ -12,7 +12,7 @@ def read_checkpointing(evidence: ScriptEvidence) -> None:
     field = "gradient_checkpointing"
     found = []
     if where := evidence.reader.sets_checkpointing:
-        found.append(Setting(not evidence.is_probably_off(vocabulary.NAMES[field][1]), Source("guess", where)))
+        found.append(Setting(not evidence.is_probably_off(vocabulary.NAMES[field].names), Source("guess", where)))
     for call in evidence.calls:
         turns_on = _turns_checkpointing_on(call)
         if call.name == "gradient_checkpointing_disable":

@@ -33,9 +33,8 @@ class ScriptEvidence:
         """The calls of any of these functions, methods or classes."""
         return [call for call in self.calls if call.name in names]
 
-    def is_probably_off(self, names: str) -> bool:
+    def is_probably_off(self, wanted: tuple[str, ...]) -> bool:
         """Whether the script looks at one of these switches, whose value was not seen and is not on by default."""
-        wanted = names.split()
         read = {name: value for name, value in self.reader.switches.items() if name in wanted}
         if all(values.truth(value) is not None for value in read.values()):
             return False
@@ -46,7 +45,7 @@ class ScriptEvidence:
 
     def is_likely(self, call: LibraryCall, field: str) -> bool:
         """Whether the call is reached, taking a switch for this field as off where its value was not seen."""
-        return call.reach.certain or not self.is_probably_off(vocabulary.NAMES[field][1])
+        return call.reach.certain or not self.is_probably_off(vocabulary.NAMES[field].names)
 
     def take(
         self, field: str, call: LibraryCall, value: Any, read: Read = None, sure: bool = True, key: str = ""

@@ -175,7 +175,7 @@ def _read_fsdp(evidence: ScriptEvidence, call: LibraryCall) -> None:
 def _read_lengths(evidence: ScriptEvidence) -> None:
     """Record the length of sequences. The data decides how long the batches really are, so these are guesses."""
     defaults = evidence.reader.parsers.defaults
-    if length := vocabulary.first(defaults, vocabulary.NAMES["seq_len"][1], vocabulary.positive):
+    if length := vocabulary.first(defaults, vocabulary.NAMES["seq_len"].names, vocabulary.positive):
         evidence.values["seq_len"] = length.guessed()
     if cut := _cut_at_block_size(evidence):
         evidence.take("packed", cut, False, sure=False)

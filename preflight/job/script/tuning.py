@@ -56,7 +56,7 @@ def _adapter_is_unasked(evidence: ScriptEvidence, adapter: LibraryCall) -> bool:
 
 
 def _read_quantization(evidence: ScriptEvidence, load: LibraryCall, adapter: LibraryCall, sure: bool) -> None:
-    if evidence.is_probably_off(f"{vocabulary.FOUR_BITS} {vocabulary.EIGHT_BITS}"):
+    if evidence.is_probably_off(vocabulary.FOUR_BITS + vocabulary.EIGHT_BITS):
         evidence.doubt("tuning")
         return
     given = load.get("quantization_config")

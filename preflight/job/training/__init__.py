@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from preflight.core.edits import OPPOSITES
 from preflight.core.text import quote
 from preflight.facts.command import Problem
 from preflight.facts.job import Job
@@ -14,7 +13,7 @@ from preflight.facts.request import Environ, Options
 from preflight.facts.script import Script
 from preflight.facts.training import Arguments, DeepSpeed, Dialect, Setting, Source, Training
 from preflight.job import vocabulary
-from preflight.job.arguments import file_settings
+from preflight.job.arguments import file_settings, negated
 from preflight.job.training import deepspeed, fields, fsdp, reconcile
 from preflight.job.training.draft import Draft
 from preflight.knowledge import versions
@@ -73,7 +72,7 @@ def _given_to_script(arguments: Arguments, script: Script | None) -> dict[str, S
     typed |= arguments.flags
     honoured = _honoured_names(script)
     given = {name: each.guessed(name not in honoured) for name, each in typed.items()}
-    given |= {name.removeprefix("no_"): _negated(each) for name, each in given.items() if name.startswith("no_")}
+    given |= {name.removeprefix("no_"): negated(each) for name, each in given.items() if name.startswith("no_")}
     if script is None:
         return given
     if script.arguments_complete:  # then a flag that the Trainer doesn't get has no effect on it
@@ -92,13 +91,6 @@ def _honoured_names(script: Script | None) -> frozenset[str]:
     if script.trainer:
         honoured -= {"batch_size", *vocabulary.TRAINER_DEFAULTS}
     return honoured
-
-
-def _negated(setting: Setting) -> Setting:
-    """Return what --no_x says of x."""
-    if setting.spelling is None:
-        return Setting(False, setting.source)
-    return Setting(False, setting.source, dataclasses.replace(setting.spelling, words=OPPOSITES))
 
 
 def _config_problems(arguments: Arguments, draft: Draft) -> list[Problem]:

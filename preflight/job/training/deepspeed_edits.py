@@ -25,7 +25,8 @@ def write(writer: Writer, strategy: str | None, offload: str | None) -> list[Lin
     if new_strategy == "ddp":
         return [writer.in_own_way("train without sharding")]
     has_file = bool(training.deepspeed and training.deepspeed.path)
-    if not has_file and (preset := writer.preset("zero", (new_strategy, new_offload))):
+    preset = writer.preset("zero", (new_strategy, new_offload))
+    if preset and not has_file:
         return preset
     stage = int(new_strategy.removeprefix("zero"))
     if training.deepspeed is None:
@@ -48,6 +49,8 @@ def write_key(writer: Writer, key: str, value: Any) -> Line:
     if _built_by_accelerate(writer):
         line = writer.accelerate(ACCELERATE_NAMES[key], value) if key in ACCELERATE_NAMES else None
         return line or writer.in_prose(f"DeepSpeed's {key}", value)
+    if writer.framework:  # it builds the config, or ships it
+        return writer.in_prose(f"DeepSpeed's {key}", value)
     return Line("json key", key, value, "the DeepSpeed config")
 
 

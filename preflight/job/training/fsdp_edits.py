@@ -4,6 +4,7 @@ from preflight.core.edits import Line
 from preflight.job.training.writer import ACCELERATE_LAUNCH, Writer
 
 LEAN_LOAD = {"cpu_ram_efficient_loading": True, "sync_module_states": True}
+FRAMEWORK_SETTINGS = ("strategy", "fsdp_offload")  # a framework with such a preset has its own way to shard
 LEAN_LOAD_FILE = "fsdp-lean.json"
 
 
@@ -14,7 +15,7 @@ def write(writer: Writer, *, shard: bool, offload: str | None, lean_load: bool) 
     by_trainer = bool(training.arguments.get("fsdp"))
     if has_accelerate and training.strategy == "fsdp" and not by_trainer:
         lines = _in_accelerate(writer, shard, offload, lean_load)
-    elif ("strategy", "fsdp") in training.dialect.presets:
+    elif any(setting in FRAMEWORK_SETTINGS for setting, _ in training.dialect.presets):
         lines = _in_framework(writer, shard, offload, lean_load)
     elif writer.argument_spelling("fsdp") and (by_trainer or training.strategy != "fsdp"):
         lines = _in_trainer(writer, shard, offload, lean_load)

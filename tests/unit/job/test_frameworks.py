@@ -14,9 +14,10 @@ from preflight.facts.gpus import Gpu, Gpus
 from preflight.facts.python import Package, PythonEnv
 from preflight.facts.request import Environ, Options
 from preflight.job.arguments import read_arguments
-from preflight.job.command import FRAMEWORKS, read_command
+from preflight.job.command import read_command
 from preflight.job.context import Context, Refused
 from preflight.job.frameworks import read_framework_launch, read_recipe
+from preflight.job.frameworks.descriptors import FRAMEWORKS
 from preflight.job.frameworks.settings import Settings
 from preflight.job.launchers import read_launch
 from preflight.job.training import read_training
@@ -278,9 +279,14 @@ def test_litgpt_finds_its_own_download(folder):
     assert read("litgpt finetune org/m", folder).training.model == "checkpoints/org/m"
 
 
+def values_of(settings):
+    return {name: each.value for name, each in settings.items()}
+
+
 def test_a_file_as_windows_saves_it(folder):
     (folder / "saved.yaml").write_text(FILES["lf.yaml"], encoding="utf-8-sig", newline="\r\n")
-    assert read("lmf train saved.yaml", folder).recipe.values == read("lmf train lf.yaml", folder).recipe.values
+    saved, clean = (read(f"lmf train {name}", folder).recipe for name in ("saved.yaml", "lf.yaml"))
+    assert values_of(saved.settings) == values_of(clean.settings)
 
 
 def test_references_cannot_blow_up(folder):
@@ -314,10 +320,10 @@ def test_flags_and_overrides_give_back_the_last_value_typed(pairs):
     overrides.read_overrides([f"{key}={value}" for key, value in pairs])
     spaced.read_flags([word for key, value in pairs for word in (f"--{key}", str(value))])
     joined.read_flags([f"--{key}={value}" for key, value in pairs])
-    assert overrides.values == spaced.values == joined.values == dict(pairs)
+    assert values_of(overrides.found) == values_of(spaced.found) == values_of(joined.found) == dict(pairs)
 
 
-STARTS = [[names.split()[0], verb] for names, verbs in FRAMEWORKS.values() for verb in verbs.split()]
+STARTS = [[each.commands[0], verb] for each in FRAMEWORKS.values() for verb in each.training_verbs]
 STARTS += [["torchrun", "-m", name] for name in ("openrlhf.cli.train_sft", "llama_cookbook.finetuning")]
 NAMES = (
     "config deepspeed fsdp fsdp_config devices model base_model adapter stage bf16 dtype launcher lora_rank env ENV "

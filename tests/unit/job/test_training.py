@@ -12,7 +12,7 @@ from preflight.core.edits import Spelling
 from preflight.facts.job import AccelerateSettings
 from preflight.facts.recipe import Recipe
 from preflight.facts.request import Options
-from preflight.facts.training import Dialect, Fsdp, Source
+from preflight.facts.training import Dialect, Fsdp, Setting, Source
 from tests.support.edits import spelt
 from tests.support.scripts import HEAD, LOAD, TRAIN, TRAINER, Project
 
@@ -181,7 +181,9 @@ def test_precedence(project):
 def test_a_recipe_takes_the_place_of_flags(project):
     arguments = {"bf16": True, "per_device_train_batch_size": 2, "deepspeed": json.loads(ZERO3)}
     dialect = Dialect(fields={"micro_batch": Spelling("yaml key", "mb", "f.yaml")})
-    recipe = Recipe(framework="f", arguments=arguments, values={"micro_batch": 4}, dialect=dialect)
+    source = Source("file", "f.yaml")
+    given = {name: Setting(value, source) for name, value in arguments.items()}
+    recipe = Recipe(framework="f", arguments=given, settings={"micro_batch": Setting(4, source)}, dialect=dialect)
     read = project.read(TRAINER, line="--fp16", recipe=recipe).training
     assert (read.precision, read.strategy, read.micro_batch, spelt(read, "micro_batch", 7)) == (
         "bf16",
