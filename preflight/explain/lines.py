@@ -22,14 +22,14 @@ _HOST = re.compile(r"([\w.-]{1,63}):\d+:\d+ \[\d+\] |srun: error: ([\w.-]+): tas
 
 
 @dataclass(frozen=True)
-class Line:
+class LogLine:
     text: str
     rank: int | None = None
     host: str | None = None
     writer: str = ""  # its prefixes, which tell interleaved ranks apart
 
 
-def parse(raw: bytes | bytearray) -> Line:
+def parse(raw: bytes | bytearray) -> LogLine:
     """Take a line's prefixes off, and read its rank and host from them or from its text."""
     text = _ESCAPE.sub("", raw.decode(errors="replace"))
     text = text.replace("\xa0", " ").rstrip()
@@ -40,7 +40,7 @@ def parse(raw: bytes | bytearray) -> Line:
         start = prefix.end()
     text = text[start:]
     host = fields.get("host") or _host_in(text)
-    return Line(text, _rank_in(fields, text), host, writer=" ".join(fields.values()))
+    return LogLine(text, _rank_in(fields, text), host, writer=" ".join(fields.values()))
 
 
 def _rank_in(prefixes: dict[str, str], text: str) -> int | None:
@@ -64,6 +64,6 @@ def _host_in(text: str) -> str | None:
     return found[1] or found[2]
 
 
-def split(raw: bytes) -> list[Line]:
+def split(raw: bytes) -> list[LogLine]:
     """Parse each line as a terminal would have left it: a carriage return starts it again."""
     return [parse(line.rstrip(b"\r").rpartition(b"\r")[2]) for line in raw.split(b"\n")]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from preflight.core.text import KiB, MiB
 from preflight.explain import lines
 from preflight.explain.catalog import Signature, signature_named, signatures
-from preflight.explain.lines import Line
+from preflight.explain.lines import LogLine
 from preflight.explain.phrases import find_phrases, signatures_by_phrase
 
 BLOCK = MiB
@@ -43,7 +43,7 @@ class Sighting:
     log: "Log"
     offset: int  # where its line begins
     number: int
-    line: Line
+    line: LogLine
     column: int
     warning: bool  # logged as something that the program goes on after
     moment: Moment
@@ -90,7 +90,7 @@ class Log:
             log=self,
             offset=self._dropped + self._start + 1,
             number=self.lines + 1,
-            line=Line("", rank),
+            line=LogLine("", rank),
             column=0,
             warning=False,
             moment=self.moment,
@@ -126,7 +126,7 @@ class Log:
         self._dropped += end - self._start
         del self._buffer[: end - self._start]
 
-    def _note(self, signature: Signature, line: Line, column: int, first: int) -> None:
+    def _note(self, signature: Signature, line: LogLine, column: int, first: int) -> None:
         """Record a line that begins at `first` in the buffer."""
         self._advance(signature, line)
         only_shows_phase = signature.phase and not signature.mark
@@ -155,7 +155,7 @@ class Log:
         )
         self._keep(sighting, wording)
 
-    def _advance(self, signature: Signature, line: Line) -> None:
+    def _advance(self, signature: Signature, line: LogLine) -> None:
         """Move `moment` on by what this line shows."""
         phase, step, steps = self.moment.phase, self.moment.step, self.moment.steps
         if signature.mark == "start":
@@ -194,7 +194,7 @@ def _line_around(data: bytearray, at: int) -> tuple[int, int]:
     return first, last
 
 
-def _matches(signature: Signature, line: Line, data: bytearray, first: int, last: int) -> bool:
+def _matches(signature: Signature, line: LogLine, data: bytearray, first: int, last: int) -> bool:
     if line.text.startswith("│"):  # a rich traceback quotes the code around each frame
         return False
     if not signature.fits(line.text):
@@ -204,7 +204,7 @@ def _matches(signature: Signature, line: Line, data: bytearray, first: int, last
     return bool(re.search(signature.near.encode(), data[max(first - NEAR, 0) : last]))
 
 
-def _reads_as_warning(line: Line, column: int) -> bool:
+def _reads_as_warning(line: LogLine, column: int) -> bool:
     return bool(_WARNING.search(line.text, 0, column)) or "etrying" in line.text
 
 

@@ -79,7 +79,7 @@ def _start_of(error: Sighting) -> Sighting | None:
     return None
 
 
-def _body(start: Sighting) -> list[tuple[int, lines.Line]]:
+def _body(start: Sighting) -> list[tuple[int, lines.LogLine]]:
     """List the numbered lines that the same rank wrote after "Traceback"."""
     numbered = enumerate(lines.split(start.context)[1:], start.number + 1)
     return [(number, line) for number, line in numbered if line.writer == start.line.writer]

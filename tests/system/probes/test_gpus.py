@@ -66,7 +66,7 @@ def test_native_code_agrees_with_torch(cuda):
     codes = set(cuda.DEVICE_REQUIREMENT) - {101}  # renamed 110 in CUDA 13
     for code in codes:
         for device in codes:
-            ours = TorchKernels((f"sm_{code}",)).native(divmod(device, 10))
+            ours = TorchKernels((f"sm_{code}",)).native(divmod(device, 10), cuda=(13, 0))  # the table of a CPU build
             assert ours == (device in cuda.DEVICE_REQUIREMENT[code]), (code, device)
 
 
