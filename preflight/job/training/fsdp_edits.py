@@ -1,6 +1,8 @@
 """Writes a change to the settings that `fsdp.py` reads, for whoever configures FSDP in this job."""
 
 from preflight.core.edits import Line
+from preflight.facts.training import Training
+from preflight.job import vocabulary
 from preflight.job.training.writer import ACCELERATE_LAUNCH, Writer
 
 LEAN_LOAD = {"cpu_ram_efficient_loading": True, "sync_module_states": True}
@@ -70,10 +72,7 @@ def _in_trainer(writer: Writer, shard: bool, offload: str | None, lean_load: boo
     training = writer.training
     lines = []
     if shard or offload:
-        words = "full_shard auto_wrap"
-        if (offload or training.offload) == "all":
-            words += " offload"
-        lines.append(writer.argument("fsdp", words))
+        lines.append(writer.argument("fsdp", _trainers_words(training, shard, offload or training.offload)))
     if not lean_load:
         return lines
     config = training.arguments.get("fsdp_config")
@@ -82,6 +81,16 @@ def _in_trainer(writer: Writer, shard: bool, offload: str | None, lean_load: boo
     is_file = isinstance(config, str) and not config.startswith("{")
     where = config if is_file else "fsdp_config"
     return [*lines, *(Line("json key", key, value, where) for key, value in LEAN_LOAD.items())]
+
+
+def _trainers_words(training: Training, shard: bool, offload: str) -> str:
+    """Return the value of `fsdp`. A change of the offload alone keeps the job's way of sharding."""
+    words = [word for word in vocabulary.names(training.arguments.get("fsdp")) or () if word != "offload"]
+    if shard or not words:
+        words = ["full_shard", "auto_wrap"]
+    if offload == "all":
+        words.append("offload")
+    return " ".join(words)
 
 
 def _in_prose(writer: Writer, shard: bool, offload: str | None, lean_load: bool) -> list[Line]:
