@@ -8,7 +8,7 @@ from preflight.core.text import count, listing, quote, size
 from preflight.facts.disk import DataFiles
 from preflight.facts.model import Damage, HubAnswer, ModelFiles, ModelUse
 
-WHERE = "A relative path counts from the folder that you launch in."
+RELATIVE_PATHS = "A relative path counts from the folder that you launch in."
 
 
 @check("model-files")
@@ -16,9 +16,10 @@ def model_files(files: ModelFiles, use: ModelUse, answer: HubAnswer | None) -> I
     """The model's files and the data are there and whole."""
     to_fetch = [each for each in files.damage if files.download and each.kind in ("missing", "no-weights")]
     damage = [each for each in files.damage if each not in to_fetch]
+    hub_has_it = bool(answer and answer.outcome == "available")
     if damage:
         yield _damaged(damage, files, use)
-    elif to_fetch and not (answer and answer.outcome == "available") and not use.described:
+    elif to_fetch and not hub_has_it and not use.described:
         yield _unfinished(to_fetch, files, use, answer)
     elif files.download:
         yield skipped(f"{files.name} is yet to be downloaded")
@@ -48,19 +49,27 @@ def model_files(files: ModelFiles, use: ModelUse, answer: HubAnswer | None) -> I
 
 
 def _damaged(damage: Sequence[Damage], files: ModelFiles, use: ModelUse) -> Finding:
+    """Report the first fault, and name the others."""
     first = damage[0]
-    whole = first.kind in ("absent", "no-weights")
-    summary = f"{files.name if whole else first.path.name} {first.detail}"
-    if whole and not use.weights and (use.described or first.kind == "no-weights"):
+    concerns_folder = first.kind in ("absent", "no-weights")
+    subject = files.name if concerns_folder else first.path.name
+    summary = f"{subject} {first.detail}"
+    may_be_unused = not use.weights and (use.described or first.kind == "no-weights")
+    if concerns_folder and may_be_unused:
         return unknown(summary, cause="The job is not seen to load weights from there.")
     certain = any(_surely_read(each, use) for each in damage) and not _in_parts(files)
     cause = "Every rank would stop in from_pretrained." if certain else "If the job loads it, every rank would stop."
     if files.adapter and first.path.parent != files.adapter:
         cause += f" {files.name} is the base model of the adapter in {files.adapter}."
-    if others := [each.path.name for each in damage[1:]]:
-        cause += f" Also at fault: {listing(others, 3)}."
+    cause += _also_at_fault([each.path.name for each in damage[1:]])
     data = {"files": [{"path": str(each.path), "kind": each.kind} for each in damage]}
-    return flagged(summary, certain=certain, cause=cause, fix=_mend(damage, files, use), data=data)
+    return flagged(summary, certain=certain, cause=cause, fix=_fix_for(damage, files, use), data=data)
+
+
+def _also_at_fault(names: Sequence[str]) -> str:
+    if not names:
+        return ""
+    return f" Also at fault: {listing(names, 3)}."
 
 
 def _in_parts(files: ModelFiles) -> bool:
@@ -69,7 +78,7 @@ def _in_parts(files: ModelFiles) -> bool:
 
 
 def _surely_read(damage: Damage, use: ModelUse) -> bool:
-    """A config or a tokenizer may come from elsewhere, and a download may end before the job reads it."""
+    """Whether the job surely meets this fault. A config or tokenizer may come from elsewhere; a download may end."""
     name = damage.path.name
     if name == "config.json":
         return use.config
@@ -78,15 +87,16 @@ def _surely_read(damage: Damage, use: ModelUse) -> bool:
     return use.weights and damage.kind != "unfinished"
 
 
-def _mend(damage: Sequence[Damage], files: ModelFiles, use: ModelUse) -> str:
+def _fix_for(damage: Sequence[Damage], files: ModelFiles, use: ModelUse) -> str:
     first = damage[0]
     if first.kind in ("absent", "no-weights") and files.lookalike:
         return f"Did you mean this folder?\n  {quote(files.lookalike)}"
     if first.kind == "no-weights":
         return "Name the folder that holds config.json and the weights, as save_pretrained writes them."
     if files.cache and first.kind != "forbidden":
-        top = files.model and files.model.folder
-        part = f"{first.path.parent.name}/" if _in_parts(files) and first.path.parent != top else ""
+        part = ""
+        if files.model and files.model.parts and first.path.parent != files.model.folder:
+            part = f"{first.path.parent.name}/"
         names = [part + each.path.name for each in damage if each.path.parent == first.path.parent]
         return f"Download it again:\n  {files.download_command(use.tool, *names)} --force-download"
     return _usual_fix(first)
@@ -95,7 +105,7 @@ def _mend(damage: Sequence[Damage], files: ModelFiles, use: ModelUse) -> str:
 def _usual_fix(damage: Damage) -> str:
     folder = quote(damage.path.parent)
     fixes = {
-        "absent": f"Correct the path. {WHERE}",
+        "absent": f"Correct the path. {RELATIVE_PATHS}",
         "lfs": f"It was cloned without git-lfs. Install that, then:\n  git -C {folder} lfs pull",
         "forbidden": f"Ask its owner to run:\n  chmod -R a+rX {folder}",
         "unfinished": "Let the download end, or start it again.",
@@ -104,31 +114,35 @@ def _usual_fix(damage: Damage) -> str:
 
 
 def _unfinished(lacking: Sequence[Damage], files: ModelFiles, use: ModelUse, answer: HubAnswer | None) -> Finding:
+    """Judge a cache that lacks files which the Hub may not supply."""
     offline = bool(answer and answer.outcome == "offline")
     names = listing(("the weights" if each.kind == "no-weights" else each.path.name for each in lacking), 3)
     if not use.weights and any(each.kind == "no-weights" for each in lacking):
         return unknown(f"the cache has no usual weights of {files.name}; the job may load other files")
     if answer and answer.outcome == "unasked":
         return unknown(f"the cache lacks {names}, which the job would fetch; the Hub was not asked: {answer.detail}")
+    obstacle = "the job is offline" if offline else "the Hub may not supply that"
     return flagged(
         f"the download of {files.name} is unfinished",
         certain=offline and use.hub and use.weights and not _in_parts(files),
         fault="environment",
-        cause=f"The cache lacks {names}, and " + ("the job is offline." if offline else "the Hub may not supply that."),
+        cause=f"The cache lacks {names}, and {obstacle}.",
         fix=f"Finish it where the Hub can be reached:\n  HF_HUB_OFFLINE=0 {files.download_command(use.tool)}",
     )
 
 
 @check("model-files")
 def data_files(data: DataFiles) -> Iterator[Finding]:
-    for faults, certain in ((data.damage, True), (data.doubtful, False)):
-        if faults:
-            others = f" Also at fault: {listing((each.path for each in faults[1:]), 3)}." if faults[1:] else ""
-            yield flagged(
-                f"{faults[0].path.name} {faults[0].detail}",
-                certain=certain,
-                cause=f"The job would stop when it reads its data from {faults[0].path}.{others}",
-                fix=_usual_fix(faults[0]),
-            )
+    if data.damage:
+        yield _damaged_data(data.damage, certain=True)
+    if data.doubtful:
+        yield _damaged_data(data.doubtful, certain=False)
     if data.found:
         yield passed(f"{count(len(data.found), 'data file')} found")
+
+
+def _damaged_data(faults: Sequence[Damage], certain: bool) -> Finding:
+    first, *others = faults
+    cause = f"The job would stop when it reads its data from {first.path}."
+    cause += _also_at_fault([str(each.path) for each in others])
+    return flagged(f"{first.path.name} {first.detail}", certain=certain, cause=cause, fix=_usual_fix(first))

@@ -69,8 +69,11 @@ class Shape:
 
     def lora_parameters(self, rank: int, targets: tuple[str, ...] = ()) -> int:
         widths = sum((linear.inputs + linear.outputs) * linear.copies for linear in self.adapted(targets))
-        ends = sum(name in targets for name in ("embed_tokens", "lm_head")) * (self.vocabulary + self.hidden)
-        return rank * (self.layers * widths + ends)
+        parameters = rank * self.layers * widths
+        for name in ("embed_tokens", "lm_head"):
+            if name in targets:
+                parameters += rank * (self.vocabulary + self.hidden)
+        return parameters
 
     def trainable(self, training: Training) -> int:
         """The parameters that get gradients, and that a checkpoint holds."""

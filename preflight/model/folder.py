@@ -4,15 +4,16 @@ import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from preflight.core.plugins import Unavailable
 from preflight.core.text import KiB, MiB, listing
 from preflight.facts.model import Damage, DamageKind, Model, ModelFiles
-from preflight.model.headers import LFS_POINTER, Damaged, Tensor, read_shard
+from preflight.model.headers import LFS_POINTER, Damaged, Tensor, absence, read_shard
 from preflight.model.pipeline import DIFFUSERS_WEIGHTS, PIPELINE_INDEXES, entry_of_part
-from preflight.model.weights import ENTRY_FILES, described, format_of
+from preflight.model.weights import ENTRY_FILES, format_of, with_counts
 from preflight.system.files import CONFIG_LIMIT, BadFile, read_bytes, read_json
 
 INDEX_LIMIT = 64 * MiB
@@ -41,45 +42,50 @@ class Folder:
             self.unread.append(f"{path} can't be listed: {error.strerror}")
 
     def files(self, name: str) -> ModelFiles:
-        """The full model that is here."""
+        """Read the full model that is here."""
         if parts := self._diffusers_parts():
             return self._pipeline(name, parts)
         config = self.json("config.json")
-        explicit = config.get("transformers_weights")
-        entry = self._first((explicit,) if isinstance(explicit, str) else ENTRY_FILES)
-        shards, tensors = self._weights(entry) if entry else ((), {})
-        kind = format_of(entry) if entry else None
-        model = described(
-            Model(name=name, origin="folder", folder=self.path, config=config, format=kind, shards=shards), tensors
-        )
-        return self._result(name, model if config or model.parameters else None)
+        model = Model(name=name, origin="folder", folder=self.path, config=config)
+        named_in_config = config.get("transformers_weights")
+        entry = self._entry_file((named_in_config,) if isinstance(named_in_config, str) else ENTRY_FILES)
+        tensors: dict[str, Tensor] = {}
+        if entry:
+            shards, tensors = self._weights(entry)
+            model = replace(model, format=format_of(entry), shards=shards)
+        model = with_counts(model, tensors)
+        if not config and not model.parameters:
+            return self._result(name, None)
+        return self._result(name, model)
 
     def adapter(self) -> ModelFiles:
         """The adapter that is here, under the name of its base model."""
         base = self.json(ADAPTER_CONFIG).get("base_model_name_or_path")
-        if entry := self._first(ADAPTER_WEIGHTS):
+        if entry := self._entry_file(ADAPTER_WEIGHTS):
             self._weights(entry)
         return self._result(base if isinstance(base, str) else "", None)
 
     def is_adapter(self) -> bool:
-        return ADAPTER_CONFIG in self.names and not ("config.json" in self.names and self.names & {*ENTRY_FILES})
+        """Whether it holds an adapter, and no full model beside that."""
+        has_full_model = "config.json" in self.names and not self.names.isdisjoint(ENTRY_FILES)
+        return ADAPTER_CONFIG in self.names and not has_full_model
 
     def json(self, name: str, limit: int = CONFIG_LIMIT) -> dict[str, Any]:
-        """A JSON object; empty if it is damaged."""
+        """Read a JSON object; empty if it is damaged."""
         path = self.path / name
-        with self._noting():
+        with self._recording_faults():
             try:
-                if isinstance(content := read_json(path, limit), dict):
-                    return content
-                raise BadFile("is not a JSON object")
+                content = read_json(path, limit)
             except BadFile as fault:
                 self._refuse_pointer(path)
-                kind: DamageKind = "corrupt" if os.path.exists(path) else "missing"
-                raise Damaged("forbidden" if "permission" in str(fault) else kind, path, str(fault)) from None
+                raise Damaged(_kind_of_damage(path), path, str(fault)) from None
+            if not isinstance(content, dict):
+                raise Damaged("corrupt", path, "is not a JSON object")
+            return content
         return {}
 
     def _diffusers_parts(self) -> list["Folder"]:
-        """The folders with the weights of a diffusers model: this one, or its subfolders. None for any other model."""
+        """The folders with the weights of a diffusers model: this one, or its subfolders. Empty for other models."""
         if self.names & {*ENTRY_FILES}:
             return []
         if self._has_diffusers_weights():
@@ -98,7 +104,7 @@ class Folder:
         return any(name.startswith(DIFFUSERS_WEIGHTS) for name in self.names)
 
     def _pipeline(self, name: str, parts: list["Folder"]) -> ModelFiles:
-        """A part without weights is no fault, since a script may leave it out or take it from elsewhere."""
+        """Read a diffusers model. A part without weights is no fault: a script may take it from elsewhere."""
         shards: list[int] = []
         tensors: dict[str, Tensor] = {}
         weighted = []
@@ -115,7 +121,7 @@ class Folder:
         model = Model(name=name, origin="folder", folder=self.path, shards=tuple(shards), parts=tuple(weighted))
         return ModelFiles(
             name=name,
-            model=described(model, tensors),
+            model=with_counts(model, tensors),
             damage=tuple(damage for part in parts for damage in part.damage),
             unread=tuple(reason for part in parts for reason in part.unread),
             tokenizer=True,  # it is a part like the others, which a script names itself
@@ -124,8 +130,10 @@ class Folder:
     def _result(self, name: str, model: Model | None) -> ModelFiles:
         vocabularies = sorted(file for file in self.names if file.endswith(VOCABULARIES))
         # tokenizer.json is preferred, so the others may be pointers without harm.
-        for file in ["tokenizer.json"] if "tokenizer.json" in vocabularies else vocabularies:
-            with self._noting():
+        if "tokenizer.json" in vocabularies:
+            vocabularies = ["tokenizer.json"]
+        for file in vocabularies:
+            with self._recording_faults():
                 self._refuse_pointer(self.path / file)
         tokenizer = bool(vocabularies) or self._needs_no_vocabulary()
         return ModelFiles(
@@ -140,15 +148,20 @@ class Folder:
             return True
         return "auto_map" in settings or str(settings.get("tokenizer_class")).lower().startswith(BYTEWISE)
 
-    def _first(self, entries: tuple[str, ...]) -> str | None:
-        found = [name for name in entries if os.path.isfile(self.path / name)]
-        if entry := next(iter(found or [name for name in entries if name in self.names]), None):
-            return entry
-        shards = [name for name in self.names if name.startswith(("model-0", "pytorch_model-0"))]
+    def _entry_file(self, entries: tuple[str, ...]) -> str | None:
+        """The first of these files that is here. Where none is, record why."""
+        for name in entries:
+            if os.path.isfile(self.path / name):
+                return name
+        for name in entries:
+            if name in self.names:  # such as a link to nothing
+                return name
+        shards = sorted(name for name in self.names if name.startswith(("model-0", "pytorch_model-0")))
         if shards:
-            self.damage.append(
-                Damage("missing", self.path / entries[1 if "safetensors" in shards[0] else -1], "is missing")
-            )
+            index = entries[-1]
+            if "safetensors" in shards[0] and len(entries) > 1:
+                index = entries[1]
+            self.damage.append(Damage("missing", self.path / index, "is missing"))
         elif not self.unread:
             held = f"only {listing(sorted(self.names), 4)}" if self.names else "it is empty"
             self.damage.append(Damage("no-weights", self.path, f"has no {entries[0]} ({held})"))
@@ -160,36 +173,52 @@ class Folder:
         sizes = []
         tensors: dict[str, Tensor] = {}
         for name in names:
-            with self._noting():
+            with self._recording_faults():
                 if f"{name}.aria2" in self.names:
                     raise Damaged("unfinished", self.path / name, "is still being downloaded")
                 length, found = read_shard(self.path / name)
                 sizes.append(length)
                 tensors |= found
-        return (tuple(sizes), tensors) if len(sizes) == len(names) else ((), {})
+        if len(sizes) < len(names):
+            return (), {}
+        return tuple(sizes), tensors
 
     def _indexed(self, entry: str) -> list[str]:
-        faults = len(self.damage) + len(self.unread)
+        """The shards that an index names."""
+        faults_before = len(self.damage) + len(self.unread)
         match self.json(entry, INDEX_LIMIT):
             case {"weight_map": dict(places), "metadata": dict()} if set(map(type, places.values())) == {str}:
                 return sorted(set(places.values()))
-        if faults == len(self.damage) + len(self.unread):
+        if faults_before == len(self.damage) + len(self.unread):
             self.damage.append(Damage("corrupt", self.path / entry, "lacks its weight_map or metadata"))
         return []
 
     @contextmanager
-    def _noting(self) -> Iterator[None]:
+    def _recording_faults(self) -> Iterator[None]:
+        """Add a fault that the block raises to `damage` or `unread`, and go on."""
         try:
             yield
         except Damaged as fault:
             self.damage.append(fault.damage)
-        except Unavailable as trouble:
-            self.unread.append(trouble.reason)
+        except Unavailable as error:
+            self.unread.append(error.reason)
 
     @staticmethod
     def _refuse_pointer(path: Path) -> None:
+        """Raise `Damaged` if the file is a Git LFS pointer."""
         try:
             if read_bytes(path, KiB).startswith(LFS_POINTER):
                 raise Damaged("lfs", path, "is a Git LFS pointer")
         except (BadFile, Unavailable):
             return
+
+
+def _kind_of_damage(path: Path) -> DamageKind:
+    """Why a file could not be read as JSON."""
+    if absence(path).kind == "forbidden":
+        return "forbidden"
+    if not os.path.exists(path):
+        return "missing"
+    if os.path.isfile(path) and not os.access(path, os.R_OK):
+        return "forbidden"
+    return "corrupt"

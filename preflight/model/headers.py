@@ -5,7 +5,7 @@ import math
 import os
 import stat
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from preflight.core.plugins import Unavailable
 from preflight.core.text import MiB, size
@@ -14,7 +14,9 @@ from preflight.facts.model import Damage, DamageKind
 REFUSED_HEADER = 100_000_000  # safetensors' own limit [tensor.rs MAX_HEADER_SIZE]
 HEADER_LIMIT = 24 * MiB  # ours: room for about 200,000 tensors in one file
 LFS_POINTER = b"version https://git-lfs"
-ZIP_START, ZIP_END, ZIP_TAIL = b"PK\3\4", b"PK\5\6", 22 + 0xFFFF
+ZIP_START = b"PK\3\4"
+ZIP_END = b"PK\5\6"
+ZIP_TAIL = 22 + 0xFFFF  # the last record, and its longest comment
 
 
 class Tensor(NamedTuple):
@@ -36,7 +38,8 @@ def read_shard(path: Path) -> tuple[int, dict[str, Tensor]]:
         if not stat.S_ISREG(status.st_mode):
             raise Damaged("corrupt", path, "is not a regular file")
         with open(path, "rb", buffering=0) as file:
-            _refuse_impostor(path, start := file.read(64))
+            start = file.read(64)
+            _refuse_impostor(path, start)
             if path.suffix == ".safetensors":
                 return status.st_size, _read_safetensors(path, file, status.st_size)
             _check_archive(path, file, start, status.st_size)
@@ -50,6 +53,7 @@ def read_shard(path: Path) -> tuple[int, dict[str, Tensor]]:
 
 
 def _refuse_impostor(path: Path, start: bytes) -> None:
+    """Raise `Damaged` if a file's first bytes show that it holds no weights."""
     if not start:
         raise Damaged("truncated", path, "is empty")
     if start.startswith(LFS_POINTER):
@@ -61,7 +65,7 @@ def _refuse_impostor(path: Path, start: bytes) -> None:
 
 
 def _check_archive(path: Path, file: BinaryIO, start: bytes, length: int) -> None:
-    """torch.save writes a zip archive, whose directory comes last. The older plain pickle has no end to check."""
+    """Raise `Damaged` if the zip archive of torch.save lacks its end. The older plain pickle has none to check."""
     if start.startswith(ZIP_START):
         file.seek(max(length - ZIP_TAIL, 0))
         if ZIP_END not in file.read(ZIP_TAIL):
@@ -69,6 +73,7 @@ def _check_archive(path: Path, file: BinaryIO, start: bytes, length: int) -> Non
 
 
 def _read_safetensors(path: Path, file: BinaryIO, length: int) -> dict[str, Tensor]:
+    """Read the header, and compare the file's length with what it promises."""
     file.seek(0)
     claimed = int.from_bytes(file.read(8), "little")
     if claimed > REFUSED_HEADER:
@@ -91,17 +96,32 @@ def _read_safetensors(path: Path, file: BinaryIO, length: int) -> dict[str, Tens
 
 def parse_header(text: bytes) -> dict[str, Tensor]:
     """The tensors of a safetensors header. Raises ValueError for what is not one."""
-    tensors = {}
     try:
-        for name, entry in json.loads(text.decode()).items():
-            if name != "__metadata__":
-                dtype, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
-                numbers = all(type(number) is int and 0 <= number < 2**64 for number in (*shape, begin, end))
-                if not (numbers and isinstance(dtype, str) and len(shape) <= 64 and begin <= end):
-                    raise ValueError(name)
-                tensors[name] = Tensor(dtype, math.prod(shape), end - begin)
-                if tensors[name].elements > 8 * (end - begin):
-                    raise ValueError(name)
+        entries = json.loads(text.decode())
+        return {name: _tensor(name, entry) for name, entry in entries.items() if name != "__metadata__"}
     except (AttributeError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(error) from None
-    return tensors
+
+
+def _tensor(name: str, entry: Any) -> Tensor:
+    dtype = entry["dtype"]
+    shape = entry["shape"]
+    begin, end = entry["data_offsets"]
+    all_are_sizes = all(type(number) is int and 0 <= number < 2**64 for number in (*shape, begin, end))
+    if not all_are_sizes or not isinstance(dtype, str) or len(shape) > 64 or begin > end:
+        raise ValueError(name)
+    tensor = Tensor(dtype, math.prod(shape), end - begin)
+    if tensor.elements > 8 * tensor.size:  # no type takes less than a bit
+        raise ValueError(name)
+    return tensor
+
+
+def absence(path: Path) -> Damage:
+    """Say why a path can't be found."""
+    try:
+        os.stat(path)
+    except PermissionError:
+        return Damage("forbidden", path, "can't be read: permission denied")
+    except (OSError, ValueError):
+        pass
+    return Damage("absent", path, "is a link to nothing" if os.path.islink(path) else "does not exist")

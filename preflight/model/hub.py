@@ -10,7 +10,7 @@ from preflight.facts.request import Deadline
 from preflight.model.folder import ADAPTER_CONFIG
 from preflight.model.pipeline import DIFFUSERS_WEIGHTS, PIPELINE_INDEXES, plain_shards
 from preflight.model.settings import HubSettings
-from preflight.model.weights import described, format_of, main_dtype, quantized_bits
+from preflight.model.weights import format_of, main_dtype, quantized_bits, with_counts
 from preflight.system.web import Reply, get_all, get_anonymously, host_of
 
 # By X-Error-Code, then by status [huggingface_hub utils/_http.py hf_raise_for_status]. Without a token that may see
@@ -26,33 +26,41 @@ WEIGHTS = (r"model(-\d+-of-\d+)?\.safetensors", r"model.*-of-\d+\.safetensors", 
 
 
 def ask(name: str, revision: str, settings: HubSettings, deadline: Deadline) -> tuple[HubAnswer, str | None]:
-    """The answer, and the base model if this is an adapter."""
-    at = quote(revision, safe="")
-    files, api = f"{name}/resolve/{at}", f"api/models/{name}"
-    config, info, tree = get(settings, deadline, f"{files}/config.json", f"{api}/revision/{at}", f"{api}/tree/{at}")
+    """Ask about a model. Gives the answer, and the base model if this is an adapter."""
+    revision = quote(revision, safe="")
+    files_path = f"{name}/resolve/{revision}"
+    info_path = f"api/models/{name}/revision/{revision}"
+    tree_path = f"api/models/{name}/tree/{revision}"
+    config, info, tree = get(settings, deadline, f"{files_path}/config.json", info_path, tree_path)
     sizes = _sizes(tree.json())
     answer = answer_from(name, config, settings)
-    if config.status == 404 and sizes:  # a mirror may not send the error code
+
+    # A mirror may send no error code, so that a missing config.json looks like a missing repository.
+    if config.status == 404 and sizes:
         answer = replace(answer, outcome="available", detail="")
-    if answer.outcome == "no-repository" and config.status == 404 and "x-error-code" not in config.headers:
-        (index,) = get(settings, deadline, f"{files}/model_index.json")  # nor list the files
+    is_bare_404 = config.status == 404 and "x-error-code" not in config.headers
+    if answer.outcome == "no-repository" and is_bare_404:  # nor may it list the files
+        (index,) = get(settings, deadline, f"{files_path}/model_index.json")
         if index.status == 200:
-            answer, sizes = answer_from(name, index, settings), {"model_index.json": len(index.body)}
+            answer = answer_from(name, index, settings)
+            sizes = {"model_index.json": len(index.body)}
+
     if sizes.keys() & PIPELINE_INDEXES:
-        (whole_tree,) = get(settings, deadline, f"{api}/tree/{at}?recursive=true")
-        sizes = _sizes(whole_tree.json())
-        return replace(answer, model=_pipeline(name, sizes, plain_shards(sizes))), None
+        (whole_tree,) = get(settings, deadline, f"{tree_path}?recursive=true")
+        return replace(answer, model=_pipeline(name, _sizes(whole_tree.json()))), None
     if any(path.startswith(DIFFUSERS_WEIGHTS) for path in sizes):  # one part, in a repository of its own
         sizes = {f"model/{path}": size for path, size in sizes.items()}
-        return replace(answer, model=_pipeline(name, sizes, plain_shards(sizes))), None
+        return replace(answer, model=_pipeline(name, sizes)), None
     if ADAPTER_CONFIG in sizes and "config.json" not in sizes:
-        match get(settings, deadline, f"{files}/{ADAPTER_CONFIG}")[0].json():
+        (adapter,) = get(settings, deadline, f"{files_path}/{ADAPTER_CONFIG}")
+        match adapter.json():
             case {"base_model_name_or_path": str(base)}:
                 return answer, base
     return replace(answer, model=_model(name, config.json(), info.json(), sizes)), None
 
 
 def get(settings: HubSettings, deadline: Deadline, *paths: str) -> list[Reply]:
+    """Fetch these paths from the job's endpoint, with its token where that may be sent."""
     urls = [f"{settings.endpoint}/{path}" for path in paths]
     if settings.foreign_route():
         return get_anonymously(urls, settings.environ, settings.user_variables, deadline)
@@ -61,9 +69,12 @@ def get(settings: HubSettings, deadline: Deadline, *paths: str) -> list[Reply]:
 
 
 def answer_from(name: str, reply: Reply, settings: HubSettings) -> HubAnswer:
+    """Say what a reply means for the job."""
     message = reply.headers.get("x-error-message", "")
     outcome = OUTCOMES.get(reply.headers.get("x-error-code", "")) or OUTCOMES.get(reply.status, "unreachable")
-    detail = reply.error or f"HTTP {reply.status}" + (f": {message[:200]}" if message else "")
+    detail = reply.error or f"HTTP {reply.status}"
+    if message and not reply.error:
+        detail += f": {message[:200]}"
     if message == BAD_TOKEN:
         outcome = "refused"
     elif outcome == "refused" and not message:  # the Hub gives its reasons, so this is a firewall's
@@ -73,10 +84,11 @@ def answer_from(name: str, reply: Reply, settings: HubSettings) -> HubAnswer:
     elif reply.status == 200 and reply.body.lstrip().startswith(b"<"):
         outcome, detail = "unreachable", "a web page came instead, as from a login portal"
     withheld = settings.withheld()
+    unseen_variable = settings.unseen_route()
     if withheld and outcome in NEED_A_TOKEN:
         outcome, detail = "unasked", withheld
-    elif outcome != "available" and (variable := settings.unseen_route()):
-        outcome, detail = "unasked", f"the script computes {variable}; export it to have that way tried"
+    elif outcome != "available" and unseen_variable:
+        outcome, detail = "unasked", f"the script computes {unseen_variable}; export it to have that way tried"
     source = "" if withheld else settings.token()[1]
     return HubAnswer(
         name=name,
@@ -89,27 +101,34 @@ def answer_from(name: str, reply: Reply, settings: HubSettings) -> HubAnswer:
 
 
 def _sizes(tree: Any) -> dict[str, int]:
+    """The size of each file in a repository's listing."""
+    if not isinstance(tree, list):
+        return {}
     sizes = {}
-    for entry in tree if isinstance(tree, list) else ():
+    for entry in tree:
         match entry:
             case {"path": str(path), "size": int(length)}:
                 sizes[path] = length
     return sizes
 
 
-def _pipeline(name: str, sizes: dict[str, int], shards: list[str]) -> Model:
+def _pipeline(name: str, sizes: dict[str, int]) -> Model:
+    shards = plain_shards(sizes)
     parts = tuple(dict.fromkeys(shard.partition("/")[0] for shard in shards))
     return Model(name=name, origin="hub", shards=tuple(sizes[shard] for shard in shards), parts=parts or ("unlisted",))
 
 
 def _model(name: str, config: Any, info: Any, sizes: dict[str, int]) -> Model | None:
-    """A gated model's listing is public, so its size is known even where its config is not."""
-    config = config if isinstance(config, dict) else {}
-    shards = next(filter(None, (sorted(filter(re.compile(each).fullmatch, sizes)) for each in WEIGHTS)), [])
+    """Describe a model from the replies. A gated one's listing is public, so its size is known without its config."""
+    if not isinstance(config, dict):
+        config = {}
+    shards = _weight_files(sizes)
     counts = {}
     match info:
         case {"safetensors": {"parameters": dict(by_dtype)}}:
             counts = {dtype: number for dtype, number in by_dtype.items() if isinstance(number, int)}
+    if not config and not counts:
+        return None
     model = Model(
         name=name,
         origin="hub",
@@ -119,4 +138,13 @@ def _model(name: str, config: Any, info: Any, sizes: dict[str, int]) -> Model | 
         format=format_of(shards[0]) if shards else None,
         shards=tuple(sizes[shard] for shard in shards),
     )
-    return described(model) if config or counts else None
+    return with_counts(model)
+
+
+def _weight_files(sizes: dict[str, int]) -> list[str]:
+    """The files of the first layout in `WEIGHTS` that the repository has."""
+    for pattern in WEIGHTS:
+        files = sorted(path for path in sizes if re.fullmatch(pattern, path))
+        if files:
+            return files
+    return []

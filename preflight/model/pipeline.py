@@ -28,4 +28,7 @@ def plain_shards(paths: Iterable[str]) -> list[str]:
         if found := _PLAIN_SHARD.fullmatch(path):
             part, suffix = found.groups()
             parts[part][suffix].append(path)
-    return [path for part in parts.values() for path in part["safetensors"] or part["bin"]]
+    shards = []
+    for by_suffix in parts.values():
+        shards += by_suffix["safetensors"] or by_suffix["bin"]
+    return shards

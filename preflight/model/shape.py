@@ -36,7 +36,7 @@ DEFAULTS: dict[str, Config] = {
 
 
 def shape_of(model: Model) -> Shape:
-    """Exact for the families in `FAMILIES`; any other keeps its true count and takes a look-alike's shape."""
+    """Build a model's shape: exact for `FAMILIES`, and for any other a look-alike's with the true count."""
     if model.parts:
         raise Unavailable(f"{model.name} is a diffusers model, whose memory is not modelled")
     config = model.config
@@ -47,8 +47,7 @@ def shape_of(model: Model) -> Shape:
             if alike.modelled:
                 return alike
         else:
-            parts = (config.get(key) for key in ("text_config", "llm_config", "language_config"))
-            alike = _look_alike(next((part for part in parts if isinstance(part, Mapping)), config))
+            alike = _look_alike(_language_part(config))
     except LookupError as missing:
         if not model.parameters:
             raise Unavailable(
@@ -60,7 +59,17 @@ def shape_of(model: Model) -> Shape:
     )
 
 
+def _language_part(config: Config) -> Config:
+    """The config of a multimodal model's language model; any other config as it is."""
+    for key in ("text_config", "llm_config", "language_config"):
+        part = config.get(key)
+        if isinstance(part, Mapping):
+            return part
+    return config
+
+
 def _size(config: Config, name: str, default: int | None = None) -> int:
+    """Read a size under any of its names. Raises LookupError where there is none, and no default."""
     keys = NAMES.get(name, (name,))
     for value in map(config.get, keys):
         if type(value) is int and 0 < value < LARGEST:
@@ -72,7 +81,8 @@ def _size(config: Config, name: str, default: int | None = None) -> int:
 
 def _base(config: Config) -> Shape:
     """What all families share. The maps and the count are yet to come."""
-    hidden, heads = _size(config, "hidden"), _size(config, "heads")
+    hidden = _size(config, "hidden")
+    heads = _size(config, "heads")
     activation = config.get("hidden_activation") or config.get("hidden_act") or config.get("activation_function")
     return Shape(
         parameters=0,
@@ -94,16 +104,24 @@ def _base(config: Config) -> Shape:
     )
 
 
-def _count(shape: Shape, *linears: Linear, norms: int, other: int = 0) -> Shape:
-    """`norms` is the parameters of one layer's norms; `other`, those outside the layers and the two embeddings."""
-    layer = norms + sum(linear.weights + linear.bias * linear.outputs * linear.copies for linear in linears)
+def _with_linears(shape: Shape, *linears: Linear, norms: int, other: int = 0) -> Shape:
+    """Add the maps and count the parameters.
+
+    `norms` is the parameters of one layer's norms; `other`, those outside the layers and the two embeddings.
+    """
+    layer = norms
+    for linear in linears:
+        layer += linear.weights
+        if linear.bias:
+            layer += linear.outputs * linear.copies
     final_norm = shape.hidden * (2 if shape.norm == "layer" else 1)
     total = shape.layers * layer + shape.embedding * (1 if shape.tied else 2) + final_norm + other
     return replace(shape, linears=linears, parameters=total)
 
 
 def _attention(shape: Shape, bias: bool, out_bias: bool, out: str = "o_proj") -> tuple[Linear, ...]:
-    query, key = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+    query = shape.heads * shape.head_size
+    key = shape.kv_heads * shape.head_size
     return (
         Linear("self_attn.q_proj", "qkv", shape.hidden, query, bias),
         Linear("self_attn.k_proj", "qkv", shape.hidden, key, bias),
@@ -112,11 +130,13 @@ def _attention(shape: Shape, bias: bool, out_bias: bool, out: str = "o_proj") ->
     )
 
 
-def _gated_mlp(place: str, hidden: int, inner: int, bias: bool = False, *experts: int) -> tuple[Linear, ...]:
+def _gated_mlp(
+    place: str, hidden: int, inner: int, bias: bool = False, copies: int = 1, active: int = 1
+) -> tuple[Linear, ...]:
     return (
-        Linear(f"{place}.gate_proj", "up", hidden, inner, bias, *experts),
-        Linear(f"{place}.up_proj", "up", hidden, inner, bias, *experts),
-        Linear(f"{place}.down_proj", "down", inner, hidden, bias, *experts),
+        Linear(f"{place}.gate_proj", "up", hidden, inner, bias, copies, active),
+        Linear(f"{place}.up_proj", "up", hidden, inner, bias, copies, active),
+        Linear(f"{place}.down_proj", "down", inner, hidden, bias, copies, active),
     )
 
 
@@ -126,7 +146,7 @@ def _mlp(config: Config, hidden: int) -> tuple[Linear, ...]:
     if not experts:
         return _gated_mlp("mlp", hidden, _size(config, "inner"), bool(config.get("mlp_bias")))
     inner = _size(config, "moe_intermediate_size", 0) or _size(config, "inner")
-    routed = _gated_mlp("mlp.experts", hidden, inner, False, experts, _size(config, "num_experts_per_tok", 2))
+    routed = _gated_mlp("mlp.experts", hidden, inner, copies=experts, active=_size(config, "num_experts_per_tok", 2))
     maps = (Linear("mlp.gate", "router", hidden, experts), *routed)
     if shared := _size(config, "shared_expert_intermediate_size", 0):
         maps += (
@@ -138,22 +158,36 @@ def _mlp(config: Config, hidden: int) -> tuple[Linear, ...]:
 
 def _llama(config: Config) -> Shape:
     """Llama, and the families that differ from it only in biases, norms and experts."""
-    shape, family = _base(config), str(config.get("model_type"))
+    shape = _base(config)
+    family = str(config.get("model_type"))
     bias = bool(config.get("attention_bias"))
-    maps = *_attention(shape, bias or family.startswith("qwen2"), bias), *_mlp(config, shape.hidden)
-    norms = normed = shape.hidden * (4 if family in ("gemma2", "gemma3_text") else 2)
-    if family in ("qwen3", "qwen3_moe", "gemma3_text", "olmo2"):  # queries and keys are normed too
-        width = (shape.heads + shape.kv_heads) * shape.head_size
-        norms, normed = norms + (width if family == "olmo2" else 2 * shape.head_size), normed + width
-    shape = replace(shape, normed=normed, norm="rms_fp32" if family.startswith(("gemma", "olmo2")) else "rms")
+    attention = _attention(shape, bias=bias or family.startswith("qwen2"), out_bias=bias)
+
+    norms_in_layer = 4 if family in ("gemma2", "gemma3_text") else 2
+    norm_parameters = norms_in_layer * shape.hidden
+    normed_values = norms_in_layer * shape.hidden
+    # Some norm their queries and keys too: across all heads, or with one weight that the heads share.
+    queries_and_keys = (shape.heads + shape.kv_heads) * shape.head_size
+    if family == "olmo2":
+        norm_parameters += queries_and_keys
+        normed_values += queries_and_keys
+    elif family in ("qwen3", "qwen3_moe", "gemma3_text"):
+        norm_parameters += 2 * shape.head_size
+        normed_values += queries_and_keys
+    if family.startswith(("gemma", "olmo2")):
+        shape = replace(shape, norm="rms_fp32")
+
     mixed_layers = bool(config.get("mlp_only_layers")) or config.get("decoder_sparse_step", 1) != 1
-    return replace(_count(shape, *maps, norms=norms), modelled=not mixed_layers)
+    shape = replace(shape, normed=normed_values, modelled=not mixed_layers)
+    return _with_linears(shape, *attention, *_mlp(config, shape.hidden), norms=norm_parameters)
 
 
 def _phi3(config: Config) -> Shape:
-    shape, inner = _base(config), _size(config, "inner")
-    hidden, query = shape.hidden, shape.heads * shape.head_size
-    return _count(
+    shape = _base(config)
+    inner = _size(config, "inner")
+    hidden = shape.hidden
+    query = shape.heads * shape.head_size
+    return _with_linears(
         replace(shape, default_targets=("qkv_proj",)),
         Linear("self_attn.qkv_proj", "qkv", hidden, query + 2 * shape.kv_heads * shape.head_size),
         Linear("self_attn.o_proj", "attention_out", query, hidden),
@@ -166,8 +200,9 @@ def _phi3(config: Config) -> Shape:
 def _classic(config: Config, qkv: str, out: str, up: str, down: str, *, rotary: bool) -> Shape:
     """LayerNorm, one map for queries, keys and values, and an MLP with no gate."""
     shape = replace(_base(config), norm="layer", gated=False, default_targets=(qkv.split(".")[-1],))
-    hidden, inner = shape.hidden, _size(config, "inner", 4 * shape.hidden)
-    return _count(
+    hidden = shape.hidden
+    inner = _size(config, "inner", 4 * shape.hidden)
+    return _with_linears(
         shape,
         Linear(qkv, "qkv", hidden, 3 * hidden, True),
         Linear(out, "attention_out", hidden, hidden, True),
@@ -189,10 +224,11 @@ def _gpt_neox(config: Config) -> Shape:
 
 def _opt(config: Config) -> Shape:
     shape = replace(_base(config), norm="layer", gated=False)
-    hidden, inner = shape.hidden, _size(config, "inner")
+    hidden = shape.hidden
+    inner = _size(config, "inner")
     maps = Linear("fc1", "up", hidden, inner, True), Linear("fc2", "down", inner, hidden, True)
     positions = hidden * ((shape.context or 2048) + 2)
-    shape = _count(shape, *_attention(shape, True, True, "out_proj"), *maps, norms=4 * hidden, other=positions)
+    shape = _with_linears(shape, *_attention(shape, True, True, "out_proj"), *maps, norms=4 * hidden, other=positions)
     plain = _size(config, "word_embed_proj_dim", hidden) == hidden  # opt-350m has a narrower embedding
     return replace(shape, modelled=plain)
 
@@ -213,9 +249,23 @@ def _typical(parameters: int) -> Shape:
     return _look_alike({**widths, "vocab_size": min(max(parameters // (1024 * heads), 1), 128_000)})
 
 
-LLAMAS = "llama mistral mixtral qwen2 qwen2_moe qwen3 qwen3_moe gemma gemma2 gemma3_text granite olmo2 smollm3"
+LLAMAS = (
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen2_moe",
+    "qwen3",
+    "qwen3_moe",
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "granite",
+    "olmo2",
+    "smollm3",
+)
 FAMILIES: dict[str, Callable[[Config], Shape]] = {
-    **dict.fromkeys(LLAMAS.split(), _llama),
+    **dict.fromkeys(LLAMAS, _llama),
     "phi3": _phi3,
     "gpt2": _gpt2,
     "gpt_neox": _gpt_neox,

@@ -28,7 +28,7 @@ def format_of(file: str) -> Format:
     return "safetensors" if ".safetensors" in file else "bin"
 
 
-def described(model: Model, tensors: Mapping[str, Tensor] | None = None) -> Model:
+def with_counts(model: Model, tensors: Mapping[str, Tensor] | None = None) -> Model:
     """Add what follows from a model's config and its tensors, or else the size of its files."""
     config = model.config
     bits = quantized_bits(config)
@@ -45,10 +45,14 @@ def described(model: Model, tensors: Mapping[str, Tensor] | None = None) -> Mode
 
 def main_dtype(counts: Mapping[str, int]) -> Dtype | None:
     """The floating type that holds the most, from counts by safetensors' names."""
-    return HEADER_DTYPES.get(max(HEADER_DTYPES.keys() & counts.keys(), key=counts.__getitem__, default=""))
+    floating = [name for name in HEADER_DTYPES if name in counts]
+    if not floating:
+        return None
+    return HEADER_DTYPES[max(floating, key=lambda name: counts[name])]
 
 
 def quantized_bits(config: Mapping[str, Any]) -> int | None:
+    """The bits of a weight, if the checkpoint itself is quantised."""
     match config.get("quantization_config"):
         case {"load_in_4bit": True}:
             return 4
@@ -64,7 +68,10 @@ def quantized_bits(config: Mapping[str, Any]) -> int | None:
 
 
 def _counts(tensors: Mapping[str, Tensor], config: Mapping[str, Any], bits: int | None) -> Counter[str]:
-    left_out = BUFFERS + (SCALES if bits else ())
+    """Count the parameters by dtype, without buffers, scales and tied copies."""
+    left_out: tuple[str, ...] = BUFFERS
+    if bits:
+        left_out += SCALES
     if "shared.weight" in tensors or "model.shared.weight" in tensors:
         left_out += ("coder.embed_tokens.weight",)
     if config.get("tie_word_embeddings") is True:
@@ -74,7 +81,8 @@ def _counts(tensors: Mapping[str, Tensor], config: Mapping[str, Any], bits: int 
         if name.endswith(left_out):
             continue
         # bitsandbytes may pack into a floating type, for FSDP's sake.
-        if bits and (tensor.dtype in ("U8", "I32", "U32") or f"{name}.absmax" in tensors):
+        is_packed = tensor.dtype in ("U8", "I32", "U32") or f"{name}.absmax" in tensors
+        if bits and is_packed:
             counts["packed"] += tensor.size * 8 // bits
         else:
             counts[tensor.dtype] += tensor.elements

@@ -12,8 +12,7 @@ from preflight.facts.request import Environ
 from preflight.facts.script import Script
 from preflight.facts.training import Training
 from preflight.job.vocabulary import DATA_SUFFIXES
-from preflight.model.headers import LFS_POINTER
-from preflight.model.locate import absence
+from preflight.model.headers import LFS_POINTER, absence
 
 OPTIONAL = ("eval", "valid", "test")  # such files may be opened only when asked for
 # A script that imports one of these may fetch or unpack its data before it reads it.
@@ -23,7 +22,9 @@ PARQUET_END = (b"PAR1", b"PARE")
 
 @probe
 def data_files(training: Training, job: Job, environ: Environ, script: Script | None) -> DataFiles:
-    opened = training.certain("data_files") and not (script and script.changes_folder)
+    """Look at each data file. A fault is `damage` only where the job surely opens that file."""
+    changes_folder = bool(script and script.changes_folder)
+    opened = training.certain("data_files") and not changes_folder
     optional = [value for name, value in training.arguments.items() if name.startswith(OPTIONAL)]
     may_fetch = bool(script and script.imports & FETCHERS)
     found, damage, doubtful = [], [], []
@@ -63,6 +64,7 @@ def _lies_nearby(name: str, training: Training, job: Job, environ: Environ) -> b
 
 
 def _fault_of(path: Path) -> Damage | None:
+    """What a file's first and last bytes show to be wrong with it."""
     if not os.path.isfile(path):
         return None
     try:
@@ -76,4 +78,6 @@ def _fault_of(path: Path) -> Damage | None:
         return Damage("lfs", path, "is a Git LFS pointer")
     if not start:
         return Damage("truncated", path, "is empty")
-    return Damage("truncated", path, "is cut short") if start.startswith(b"PAR1") and end not in PARQUET_END else None
+    if start.startswith(b"PAR1") and end not in PARQUET_END:
+        return Damage("truncated", path, "is cut short")
+    return None

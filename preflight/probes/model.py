@@ -10,6 +10,7 @@ from preflight.facts.recipe import Recipe
 from preflight.facts.request import Deadline, Environ, Options
 from preflight.facts.script import Script
 from preflight.facts.training import Training
+from preflight.knowledge import versions
 from preflight.model.locate import locate
 from preflight.model.settings import ROUTE_VARIABLES, HubSettings
 
@@ -18,48 +19,74 @@ HUB_PREFIXES = ("HF_", "HUGGING", "TRANSFORMERS_CACHE", "TRANSFORMERS_OFFLINE", 
 # Keywords of from_pretrained that pick other files, and that reach the Hub in another way.
 OTHER_FILES = {"**", "subfolder", "variant", "use_safetensors", "gguf_file", "from_tf", "from_flax", "vocab_file"}
 OTHER_ROUTE = {"**", "token", "use_auth_token", "proxies"}
-HF_COMMAND = (0, 34)  # huggingface-cli before
 
 
 @probe(portable=True)
 def hub_settings(
     training: Training, environ: Environ, job: Job, script: Script | None, python: PythonEnv | None
 ) -> HubSettings:
-    scripted = {name: value for name, value in script.environment.items() if value is not None} if script else {}
-    tokens = (training.arguments.get(name) for name in TOKEN_ARGUMENTS)
+    """Gather what decides where the job's models come from."""
+    variables = dict(job.env)
+    computed = []
+    if script:
+        for name, value in script.environment.items():
+            if value is None:
+                computed.append(name)
+            else:
+                variables[name] = value
+    transformers = python.installed("transformers") if python else None
     return HubSettings(
-        replace(environ, variables={**job.env, **scripted}),
-        python.version("transformers") if python else None,
-        training.model_cache_dir,
-        next((token for token in tokens if isinstance(token, str) and token.startswith("hf_")), None),
+        environ=replace(environ, variables=variables),
+        transformers=transformers.release if transformers else None,
+        cache_dir=training.model_cache_dir,
+        own_token=_token_in_arguments(training),
         other_hub=training.model_hub,
         user_variables=environ.variables,
-        computed=tuple(name for name in script.environment if name not in scripted) if script else (),
+        computed=tuple(computed),
     )
+
+
+def _token_in_arguments(training: Training) -> str | None:
+    for name in TOKEN_ARGUMENTS:
+        token = training.arguments.get(name)
+        if isinstance(token, str) and token.startswith("hf_"):
+            return token
+    return None
 
 
 @probe
 def model_use(training: Training, script: Script | None, recipe: Recipe | None, python: PythonEnv | None) -> ModelUse:
-    """Not portable, so that the files of this machine don't judge a job that runs on another."""
+    """Say what the job is seen to load by the model's name.
+
+    Not portable, so that the files of this machine don't judge a job that runs on another.
+    """
     name = training.model or ""
-    seen, described = training.certain("model"), False
-    if training.is_option("model"):
-        own = script.values.get("model") if script else None
-        seen = bool(own and own.certain and own.value == name)
-        described = bool(own and own.value not in (None, name))
-    if (recipe and recipe.own_layout) or (script and script.changes_folder and not name.startswith("/")):
-        seen = False
+    in_script = script.values.get("model") if script else None
+    described = False
+    if training.is_option("model"):  # --model is ours, so the script must load that name too
+        surely_loaded = bool(in_script and in_script.certain and in_script.value == name)
+        described = bool(in_script and in_script.value not in (None, name))
+    else:
+        surely_loaded = training.certain("model")
+    has_own_layout = bool(recipe and recipe.own_layout)
+    may_mean_another_folder = bool(script and script.changes_folder) and not name.startswith("/")
+    tool = "hf" if versions.HUB_COMMAND_IS_HF.holds_for(python) else "huggingface-cli"
+    if not surely_loaded or has_own_layout or may_mean_another_folder:
+        return ModelUse(described=described, tool=tool)
+
     calls = [call for call in script.pretrained if call.name == name] if script else []
-    keywords = {keyword for call in calls if not call.tokenizer for keyword in call.keywords}
-    installed = bool(python and python.version("transformers"))  # its version decides which cache is used
-    hub = python.version("huggingface-hub") if python else None
+    keywords: set[str] = set()
+    for call in calls:
+        if not call.tokenizer:
+            keywords |= call.keywords
+    cache_is_known = bool(python and python.installed("transformers"))  # its version decides which is used
     return ModelUse(
         described=described,
-        weights=seen and not keywords & OTHER_FILES,
-        config=seen and not keywords & {"config", "**"},
-        tokenizer=seen and any(call.tokenizer and not call.keywords & OTHER_FILES for call in calls),
-        hub=seen and installed and not keywords & OTHER_ROUTE and not _may_redirect(training, script),
-        tool="huggingface-cli" if hub and hub < HF_COMMAND else "hf",
+        weights=keywords.isdisjoint(OTHER_FILES),
+        config=keywords.isdisjoint({"config", "**"}),
+        tokenizer=any(call.tokenizer and call.keywords.isdisjoint(OTHER_FILES) for call in calls),
+        hub=cache_is_known and keywords.isdisjoint(OTHER_ROUTE) and not _may_redirect(training, script),
+        tool=tool,
     )
 
 
@@ -76,6 +103,7 @@ def _may_redirect(training: Training, script: Script | None) -> bool:
 
 @probe(portable=True)
 def model_files(training: Training, settings: HubSettings) -> ModelFiles:
+    """Find what this machine holds of the model."""
     if not training.model:
         raise Unavailable("the command names no model", "pass --model")
     return locate(training.model, settings, training.model_revision)
@@ -83,6 +111,7 @@ def model_files(training: Training, settings: HubSettings) -> ModelFiles:
 
 @probe(portable=True)
 def hub_answer(files: ModelFiles, settings: HubSettings, options: Options, deadline: Deadline) -> HubAnswer:
+    """Ask the Hub about a model that the job would download, or about its base if it is an adapter."""
     if not files.download:
         return HubAnswer(name=files.name, outcome="unasked", detail="another machine has it", model=_portable(files))
     if answer := settings.forbids(files.name, options):
@@ -99,14 +128,20 @@ def hub_answer(files: ModelFiles, settings: HubSettings, options: Options, deadl
 
 
 def _portable(files: ModelFiles) -> Model | None:
-    return files.model and replace(files.model, folder=None)
+    """The model without this machine's path."""
+    if files.model is None:
+        return None
+    return replace(files.model, folder=None)
 
 
 @probe(portable=True)
 def model(training: Training, files: ModelFiles, answer: HubAnswer | None) -> Model:
-    told = answer.model if answer else None
-    candidates = (told, files.model) if files.download and told and told.config else (files.model, told)
-    if found := next(filter(None, candidates), None):
+    """Describe the model from its files here, or from the Hub where that knows more."""
+    from_hub = answer.model if answer else None
+    found = files.model or from_hub
+    if files.download and from_hub and from_hub.config:
+        found = from_hub
+    if found:
         return replace(found, name=training.model or found.name)
     if files.download:
         reason = f"{files.name} is not a folder, in the cache or to be had from the Hub"

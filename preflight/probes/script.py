@@ -12,7 +12,7 @@ from preflight.facts.request import Deadline, Environ
 from preflight.facts.script import Script
 from preflight.facts.training import Arguments
 
-PATIENCE = 3.0  # seconds
+TIMEOUT = 3.0  # seconds
 
 
 @probe(portable=True)
@@ -25,6 +25,7 @@ def script(
     recipe: Recipe | None,
     spawn: Spawn | None,
 ) -> Script:
+    """Read the script of a job that no framework runs."""
     if recipe or job.framework:
         raise NotApplicable("a framework runs the job")
     if job.program.script is None:
@@ -38,7 +39,7 @@ def script(
 
 @probe(portable=True)
 def spawn(launch: Launch, environ: Environ, deadline: Deadline, python: PythonEnv | None, gpus: Gpus | None) -> Spawn:
-    """A first reading of the script, since `Job` depends on it and `Script` on `Job`."""
+    """Find the ranks that the script starts, in a first reading: `Job` depends on this, and `Script` on `Job`."""
     job = launch.job
     if job is None or job.launcher.starts_ranks or job.per_task or job.framework or not job.program.script:
         raise NotApplicable("no script is left to start the ranks")
@@ -55,4 +56,4 @@ def spawn(launch: Launch, environ: Environ, deadline: Deadline, python: PythonEn
 
 
 def _until(deadline: Deadline) -> float:
-    return time.monotonic() + deadline.allowance(PATIENCE)
+    return time.monotonic() + deadline.allowance(TIMEOUT)
