@@ -6,204 +6,242 @@ Follows DeepSpeed 0.20 (runtime/config.py), accelerate 1.16 (DeepSpeedPlugin) an
 
 import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
+from preflight.core.edits import DeepSpeedKey, Fix, TrainerArgument
 from preflight.core.findings import Finding, flagged, passed, skipped, unknown
 from preflight.core.plugins import check
 from preflight.core.text import listing, shorten
 from preflight.facts.job import Job
 from preflight.facts.python import PythonEnv
-from preflight.facts.training import DeepSpeed, Setting, Training
+from preflight.facts.training import DeepSpeed, Training
+from preflight.knowledge import versions
 
-TOTAL, MICRO, STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
-PLUGIN_SINCE = (4, 30)  # from here the Trainer hands the config to accelerate
-# The keys that must equal one of the Trainer's arguments.
-MIRRORED = {
-    MICRO: "per_device_train_batch_size",
-    STEPS: "gradient_accumulation_steps",
-    "gradient_clipping": "max_grad_norm",
-    "optimizer.params.lr": "learning_rate",
-    "optimizer.params.eps": "adam_epsilon",
-    "optimizer.params.weight_decay": "weight_decay",
-    "scheduler.params.warmup_max_lr": "learning_rate",
-}
+from .._issues import reporter
+from ._trainer import BATCH_KEYS, MICRO, MIRRORED, STEPS, TOTAL, WARMUP, TrainerValue, trainer_values
 
 
-class Expected(NamedTuple):
-    """The Trainer's value for a key."""
+@dataclass(frozen=True, kw_only=True)
+class ConfigInUse:
+    """DeepSpeed's config, and how it reaches DeepSpeed."""
 
-    value: Any
-    name: str
-    certain: bool
+    used: DeepSpeed
+    by_plugin: bool  # it goes through accelerate's DeepSpeedPlugin
+    trainer: dict[str, TrainerValue]  # empty where no Trainer compares
+    sure: bool  # DeepSpeed gets it as we read it
+
+    @property
+    def name(self) -> str:
+        if self.used.path:
+            return self.used.path.name
+        if self.used.reader == "accelerate":
+            return "accelerate's config"
+        return "the config"
 
 
 @check("deepspeed-config")
 def config_is_consistent(job: Job, training: Training, python: PythonEnv | None) -> Iterator[Finding]:
     """DeepSpeed's batch sizes add up, and its values agree with the Trainer's."""
     used = training.deepspeed
-    if used is None or (used.config and not (used.path or used.reader)):
+    if used is None or (used.config and not used.path and not used.reader):
         yield skipped("the job has no DeepSpeed config")
         return
     if not used.config and not used.path:
         yield unknown("DeepSpeed's config was not read")
         return
-    version = python and python.version("transformers")
     by_trainer = used.reader == "trainer" or (used.reader == "accelerate" and training.uses_trainer)
-    by_plugin = used.reader == "accelerate" or (by_trainer and (version or PLUGIN_SINCE) >= PLUGIN_SINCE)
-    expected = _expected(job, training) if by_trainer else {}
-    sure = training.certain("deepspeed") and not job.framework
-    findings = [
-        *_refusals(used, by_plugin, sure),
-        *(
-            list(_batch(job, training, used, expected, by_plugin, sure))
-            or _mismatches(used, expected, sure, only_batch=True)
-        ),
-        *_mismatches(used, expected, sure, only_batch=False),
-    ]
-    yield from findings or [_no_conflict(job, training, used, expected)]
+    trainer_has_plugin = by_trainer and versions.TRAINER_USES_ACCELERATE.holds_for(python)
+    config = ConfigInUse(
+        used=used,
+        by_plugin=used.reader == "accelerate" or trainer_has_plugin,
+        trainer=trainer_values(job, training) if by_trainer else {},
+        sure=training.certain("deepspeed") and not job.framework,
+    )
+
+    of_the_batch = list(_batch(job, training, config))
+    if not of_the_batch:  # else a mismatch would be the same fault again
+        of_the_batch += _mismatches(config, [key for key in config.trainer if key in BATCH_KEYS])
+    findings = [*_refusals(config), *of_the_batch]
+    findings += _mismatches(config, [key for key in config.trainer if key not in BATCH_KEYS])
+    yield from findings
+    if not findings:
+        yield _no_conflict(job, training, config)
 
 
-def _no_conflict(job: Job, training: Training, used: DeepSpeed, expected: dict[str, Expected]) -> Finding:
-    """Says what was compared, and no more."""
+known_issues = reporter("deepspeed-config")
+
+
+def _no_conflict(job: Job, training: Training, config: ConfigInUse) -> Finding:
+    """Say what was compared, and no more."""
+    used = config.used
     fixed = [key for key in (TOTAL, *MIRRORED) if used.get(key) not in (None, "auto")]
     if not training.certain("deepspeed"):
         return passed("no conflict in the config as it was read; the job may change it")
     if TOTAL in fixed and (job.world_size is None or training.unmodelled):
         return unknown(f"{TOTAL} was not checked: the ranks that share a batch are not known")
-    if expected:
-        unseen = [key for key in fixed if key not in expected]
+    if config.trainer:
+        unseen = [key for key in fixed if key not in config.trainer]
         if unseen:
             return unknown(f"the Trainer's value for {unseen[0]} was not seen")
         return passed("no conflict with the Trainer's arguments that were read")
-    if all(isinstance(used.get(key), int) for key in (TOTAL, MICRO, STEPS)) and not used.get("elasticity.enabled"):
+    if all(isinstance(used.get(key), int) for key in BATCH_KEYS) and not used.get("elasticity.enabled"):
         return passed("its batch sizes add up")
     return passed("no conflict within the config")
 
 
-def _name(used: DeepSpeed) -> str:
-    return used.path.name if used.path else "accelerate's config" if used.reader == "accelerate" else "the config"
-
-
-def _refusals(used: DeepSpeed, by_plugin: bool, sure: bool) -> Iterator[Finding]:
-    name, stage = _name(used), used.get("zero_optimization.stage")
-    if by_plugin and "zero_optimization" not in used.config:
-        fix = f'Add to {name}:\n  "zero_optimization": {{"stage": 0}}'
+def _refusals(config: ConfigInUse) -> Iterator[Finding]:
+    """Yield what DeepSpeed or accelerate refuses in the config by itself."""
+    used = config.used
+    if config.by_plugin and "zero_optimization" not in used.config:
         yield flagged(
-            f"{name} lacks zero_optimization",
-            certain=sure,
+            f"{config.name} lacks zero_optimization",
+            certain=config.sure,
             cause="Under accelerate, that section is required.",
-            fix=fix,
+            fix=["Add it:", DeepSpeedKey("zero_optimization", {"stage": 0})],
         )
+    stage = used.get("zero_optimization.stage")
     if isinstance(stage, int) and not 0 <= stage <= 3:
-        fix = f'Choose one in {name}:\n  "stage": 3'
-        yield flagged(f"{name} asks for ZeRO stage {stage}", certain=sure, cause="The stages are 0 to 3.", fix=fix)
-    if used.get("fp16.enabled") is True and used.get("bf16.enabled") is True:
-        fix = f'Turn one off in {name}:\n  "fp16": {{"enabled": false}}'
-        yield flagged(f"{name} enables both fp16 and bf16", certain=sure, cause="DeepSpeed takes one.", fix=fix)
-    if (
-        used.reader == "deepspeed"
-        and sure
-        and (keys := [key for key in (TOTAL, MICRO, STEPS) if used.get(key) == "auto"])
-    ):
         yield flagged(
-            f'{name} says "auto", but nothing fills it in',
-            certain=sure,
-            cause=f'Only the Trainer and accelerate replace "auto". The script hands {name} to deepspeed.initialize, '
-            f"which would stop at {listing(keys)}.",
-            fix=f'Write a number for each "auto", as in:\n  "{keys[0]}": 1',
+            f"{config.name} asks for ZeRO stage {stage}",
+            certain=config.sure,
+            cause="The stages are 0 to 3.",
+            fix=["Choose one:", DeepSpeedKey("zero_optimization.stage", 3)],
+        )
+    if used.get("fp16.enabled") is True and used.get("bf16.enabled") is True:
+        yield flagged(
+            f"{config.name} enables both fp16 and bf16",
+            certain=config.sure,
+            cause="DeepSpeed takes one.",
+            fix=["Turn one off:", DeepSpeedKey(f"{_unwanted_half(config)}.enabled", False)],
+        )
+    automatic = [key for key in BATCH_KEYS if used.get(key) == "auto"]
+    if automatic and used.reader == "deepspeed" and config.sure:
+        numbers = [DeepSpeedKey(key, _in_place_of_auto(used, key)) for key in automatic]
+        yield flagged(
+            f'{config.name} says "auto", but nothing fills it in',
+            certain=True,
+            cause=f'Only the Trainer and accelerate replace "auto". The script hands {config.name} to '
+            f"deepspeed.initialize, which would stop at {listing(automatic)}.",
+            fix=['Write a number for each "auto", or leave it to DeepSpeed, as in:', *numbers],
         )
 
 
-def _batch(
-    job: Job, training: Training, used: DeepSpeed, expected: dict[str, Expected], by_plugin: bool, sure: bool
-) -> Iterator[Finding]:
-    """DeepSpeed's own assertion, after "auto" is filled in."""
+def _unwanted_half(config: ConfigInUse) -> str:
+    fp16 = config.trainer.get("fp16.enabled")
+    if fp16 and fp16.value:
+        return "bf16"
+    return "fp16"
+
+
+def _in_place_of_auto(used: DeepSpeed, key: str) -> int | None:
+    """Return 1, or None to remove a key that DeepSpeed derives from the others."""
+    if key == TOTAL and used.get(MICRO) is not None:
+        return None
+    if key != TOTAL and isinstance(used.get(TOTAL), int):
+        return None
+    return 1
+
+
+def _batch(job: Job, training: Training, config: ConfigInUse) -> Iterator[Finding]:
+    """Make DeepSpeed's own assertion, after "auto" is filled in."""
+    used = config.used
     if used.get("elasticity.enabled"):  # DeepSpeed then picks all three
         return
-    name, ranks = _name(used), job.world_size
-    sizes = {key: used.config.get(key, 1 if key == STEPS and by_plugin else None) for key in (TOTAL, MICRO, STEPS)}
+    sizes: dict[str, Any] = {key: used.config.get(key) for key in BATCH_KEYS}
+    plugin_adds_steps = config.by_plugin and STEPS not in used.config
+    if plugin_adds_steps:
+        sizes[STEPS] = 1
     if sizes[TOTAL] is None and sizes[MICRO] is None:
-        if sure and used.reader:
-            value = '"auto"' if expected or by_plugin else 1
-            cause, fix = f"DeepSpeed needs {TOTAL} or {MICRO}.", f'Add to {name}:\n  "{MICRO}": {value}'
-            yield flagged(f"{name} gives no batch size", certain=True, cause=cause, fix=fix)
+        if config.sure and used.reader:
+            yield _no_batch_size(config)
         return
-    filled = [key for key in sizes if sizes[key] == "auto" and key in expected]
-    if TOTAL in filled and (STEPS in used.config or not by_plugin):
+
+    filled = [key for key in BATCH_KEYS if sizes[key] == "auto" and key in config.trainer]
+    if TOTAL in filled and not plugin_adds_steps:
         return  # it is the product of the Trainer's values, so only a mismatch with those can break it
-    sizes |= {key: expected[key].value for key in filled}
-    if not ranks or training.unmodelled or not all(isinstance(size, int | float | None) for size in sizes.values()):
+    for key in filled:
+        sizes[key] = config.trainer[key].value
+    ranks = job.world_size
+    are_numbers = all(isinstance(size, int | float | None) for size in sizes.values())
+    if not ranks or training.unmodelled or not are_numbers:
         return
     total, micro, steps = _completed(sizes[TOTAL], sizes[MICRO], sizes[STEPS], ranks)
     product = micro * steps * ranks
-    if total == product > 0:
+    if total == product and product > 0:
         return
-    repair = f'"{STEPS}": "auto"' if TOTAL in filled else f'"{TOTAL}": ' + ('"auto"' if expected else f"{product:g}")
+
+    if TOTAL in filled:
+        repair = DeepSpeedKey(STEPS, "auto")
+    elif config.trainer:
+        repair = DeepSpeedKey(TOTAL, "auto")
+    else:
+        repair = DeepSpeedKey(TOTAL, product)
+    values_are_sure = all(config.trainer[key].certain for key in filled)
     yield flagged(
         f"{TOTAL} is {total:g}, but {micro:g} x {steps:g} x {ranks} is {product:g}",
-        certain=sure and job.min_nodes == job.nnodes and all(expected[key].certain for key in filled),
+        certain=config.sure and values_are_sure and job.min_nodes == job.nnodes,
         cause=f"It must equal the micro batch ({micro:g}) x accumulation steps ({steps:g}) x ranks ({ranks}). "
         "DeepSpeed asserts that only after the model has loaded.",
-        fix=f"Set in {name}:\n  {repair}",
+        fix=["Set:", repair],
         data={TOTAL: total, MICRO: micro, STEPS: steps, "world_size": ranks},
     )
 
 
+def _no_batch_size(config: ConfigInUse) -> Finding:
+    can_be_filled = config.trainer or config.by_plugin
+    return flagged(
+        f"{config.name} gives no batch size",
+        certain=True,
+        cause=f"DeepSpeed needs {TOTAL} or {MICRO}.",
+        fix=["Add one:", DeepSpeedKey(MICRO, "auto" if can_be_filled else 1)],
+    )
+
+
 def _completed(total: Any, micro: Any, steps: Any, ranks: int) -> tuple[float, float, float]:
-    """DeepSpeed derives what is missing by integer division, and a result of 0 fails its assertion too."""
+    """Derive what is missing as DeepSpeed does, by integer division. A result of 0 fails its assertion too."""
     if steps is None:
-        steps = max(total // micro // ranks, 1) if total and micro else 1
+        steps = 1
+        if total and micro:
+            steps = max(total // micro // ranks, 1)
     if micro is None:
-        micro = max(total // ranks // steps, 1) if steps else 1
-    return micro * steps * ranks if total is None else total, micro, steps
+        micro = 1
+        if steps:
+            micro = max(total // ranks // steps, 1)
+    if total is None:
+        total = micro * steps * ranks
+    return total, micro, steps
 
 
-def _expected(job: Job, training: Training) -> dict[str, Expected]:
-    def of(names: str, combine: Any = lambda value: value) -> Expected | None:
-        found: list[Setting] = [each for name in names.split() if (each := training.argument(name))]
-        known = len(found) == len(names.split()) and all(isinstance(each.value, int | float) for each in found)
-        value = combine(*(each.value for each in found)) if known else None
-        return Expected(value, names.split()[0], all(each.certain for each in found)) if known else None
-
-    found = {key: of(name) for key, name in MIRRORED.items()}
-    found["optimizer.params.betas"] = of("adam_beta1 adam_beta2", lambda *betas: list(betas))
-    found |= {f"{half}.enabled": of(f"{half} {half}_full_eval", lambda *on: any(on)) for half in ("fp16", "bf16")}
-    if job.world_size and not training.unmodelled:
-        found[TOTAL] = of(f"{MIRRORED[MICRO]} {STEPS}", lambda micro, steps: micro * steps * job.world_size)
-    if (steps := of("max_steps")) and steps.value > 0:
-        found["scheduler.params.total_num_steps"] = steps
-    if (steps := of("warmup_steps")) and isinstance(steps.value, int) and not training.arguments.get("warmup_ratio"):
-        found["scheduler.params.warmup_num_steps"] = steps
-    return {key: each for key, each in found.items() if each}
-
-
-def _mismatches(used: DeepSpeed, expected: dict[str, Expected], sure: bool, only_batch: bool) -> Iterator[Finding]:
-    values = {key: used.get(key) for key in expected if (key in (TOTAL, MICRO, STEPS)) == only_batch}
-    if only_batch and used.reader == "accelerate" and STEPS in values and values[STEPS] is None:
-        values[STEPS] = 1  # the plugin adds it before the Trainer compares
-    wrong = {key: value for key, value in values.items() if value not in (None, "auto", expected[key].value)}
-    if wrong.get(warmup := "scheduler.params.warmup_num_steps") == 1 and expected[warmup].value == 0:
-        del wrong[warmup]  # newer Trainers raise 0 to 1
+def _mismatches(config: ConfigInUse, keys: list[str]) -> Iterator[Finding]:
+    """Yield one finding for those of the keys in which the config and the Trainer differ."""
+    used, trainer = config.used, config.trainer
+    wrong = {}
+    for key in keys:
+        value = used.get(key)
+        if key == STEPS and value is None and used.reader == "accelerate":
+            value = 1  # the plugin adds it before the Trainer compares
+        if key == WARMUP and value == 1 and trainer[key].value == 0:
+            continue  # newer Trainers raise 0 to 1
+        if value not in (None, "auto", trainer[key].value):
+            wrong[key] = value
     if not wrong:
         return
-    pairs = [f"{key} is {_json(value)}, not {_json(expected[key].value)}" for key, value in wrong.items()]
+
+    fix: Fix
     if used.path or used.reader == "trainer":
-        fix = f"Let the Trainer fill them in. In {_name(used)}:\n" + "\n".join(map(_auto, wrong))
+        fix = ["Let the Trainer fill them in:", *[DeepSpeedKey(key, "auto") for key in wrong]]
     else:
-        fix = "Give the Trainer the same:\n  " + " ".join(f"--{expected[key].name} {wrong[key]}" for key in wrong)
+        fix = ["Give the Trainer the same:", *[TrainerArgument(trainer[key].argument, wrong[key]) for key in wrong]]
+    pairs = [f"{key} is {_json(value)}, not {_json(trainer[key].value)}" for key, value in wrong.items()]
     yield flagged(
-        shorten(f"{_name(used)} and the Trainer differ in {listing(wrong, 2)}", 90),
-        certain=sure and any(expected[key].certain for key in wrong),
+        shorten(f"{config.name} and the Trainer differ in {listing(wrong, 2)}", 90),
+        certain=config.sure and any(trainer[key].certain for key in wrong),
         cause=f"In the file, {'; '.join(pairs)} as the Trainer has it. It refuses that once the model has loaded.",
         fix=fix,
-        data={key: {"deepspeed": value, "trainer": expected[key].value} for key, value in wrong.items()},
+        data={key: {"deepspeed": value, "trainer": trainer[key].value} for key, value in wrong.items()},
     )
 
 
 def _json(value: Any) -> str:
     return shorten(json.dumps(value, default=str), 40)
-
-
-def _auto(key: str) -> str:
-    section, _, last = key.rpartition(".")
-    return f'  "{last}": "auto"' + (f"  (under {section})" if section else "")

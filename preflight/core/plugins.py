@@ -72,10 +72,10 @@ class Probe(Generic[P, Fact]):
 class Check(Generic[P]):
     """A function that turns facts into findings. Several may share one id."""
 
-    def __init__(self, function: Callable[P, Iterable[Finding]], id: str) -> None:
+    def __init__(self, function: Callable[P, Iterable[Finding]], id: str, needs: tuple[Need, ...] = ()) -> None:
         self.function = function
         self.id = id
-        self.needs = needs_of(function)
+        self.needs = needs or needs_of(function)  # they are given for a function that takes its facts as **keywords
         self.facts_needed = {need.fact for need in self.needs}
         self.description = (function.__doc__ or "").strip().partition("\n")[0]
 

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+# Any of these gives flash attention. With `kernels`, transformers takes one from the Hub; torch-npu is Ascend's.
+FLASH_PROVIDERS = ("flash-attn", "flash-attn-3", "flash-attn-4", "kernels", "torch-npu")
+
 
 class Unmet(NamedTuple):
     """A requirement of one installed package on another."""

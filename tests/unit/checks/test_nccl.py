@@ -3,7 +3,7 @@ import pytest
 from preflight.facts.cuda import CudaDriver
 from preflight.facts.nccl import NcclLibrary, NcclSearch
 from preflight.facts.node import Limits
-from preflight_checks.nccl import suits_the_node
+from preflight_checks.nccl import host_memory_is_allowed
 from tests.support.judging import cards, machine, status
 
 
@@ -17,4 +17,4 @@ def test_cumem_without_a_fallback_in_docker(version, nvlink, expected):
         machine(cards(4, nvlink), (12, 8)),
         CudaDriver(version=(12, 8), error=0),
     )
-    assert status(suits_the_node, *changes, Limits(numa_filtered=True)) == expected
+    assert status(host_memory_is_allowed, *changes, Limits(numa_filtered=True)) == expected
