@@ -7,8 +7,10 @@ from pathlib import Path
 
 from preflight.core.plugins import NotApplicable, Unavailable
 from preflight.facts.command import Command
+from preflight.facts.job import Launcher
 from preflight.facts.request import Environ, Options
-from preflight.job.command import LAUNCHERS, PYTHON
+from preflight.job.command import PYTHON
+from preflight.job.launchers.descriptors import LAUNCHERS
 from preflight.probes._programs import is_installed
 from preflight.probes._runners import FIX, runner_prefix
 from preflight.system.child import run_child
@@ -60,15 +62,23 @@ def _of_launcher(command: Command, search: str, environ: Environ) -> Path | None
     program = _which(command.inner[0], search, environ)
     if program is None:
         return None
-    if program.name == "torchrun" and environ.variables.get("PYTHON_EXEC"):
-        return _which(environ.variables["PYTHON_EXEC"], search, environ)
+    launcher = _launcher_of(program)
+    if launcher and environ.variables.get(launcher.python_variable):
+        return _which(environ.variables[launcher.python_variable], search, environ)
     if PYTHON.match(program.name):
         return program
     named = _named_interpreter(program)
     if PYTHON.match(os.path.basename(named)):
         return _which(named, search, environ)
-    if program.name in LAUNCHERS:
+    if launcher:
         return _which(str(program.parent / "python"), search, environ)
+    return None
+
+
+def _launcher_of(program: Path) -> Launcher | None:
+    for launcher in LAUNCHERS.values():
+        if program.name in launcher.commands:
+            return launcher
     return None
 
 

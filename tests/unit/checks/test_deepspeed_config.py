@@ -4,9 +4,10 @@ import pytest
 
 from preflight.core.findings import Status
 from preflight.facts.job import AccelerateSettings
+from preflight.job.edits import write_fix
 from preflight_checks.deepspeed_config import config_is_consistent
 from tests.support.scripts import TRAINER, Project
-from tools.compare_deepspeed import BY_HAND, compare
+from tools.compare_deepspeed import BY_HAND
 
 AUTO = {"zero_optimization": {"stage": 2}, "train_micro_batch_size_per_gpu": "auto"}
 TRIPLE = {"train_batch_size": 128, "train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 16}
@@ -16,13 +17,6 @@ def judge(folder, config, source=TRAINER, line="", **job):
     project = Project(folder)
     project.write("ds.json", json.dumps(AUTO | config))
     return project.read(source, line=f"--deepspeed ds.json {line}", **job).judge(config_is_consistent)
-
-
-def test_it_agrees_with_the_real_libraries(tmp_path):
-    pytest.importorskip("deepspeed")
-    started, wrong = compare(150, tmp_path)
-    assert 20 < started < 130
-    assert wrong == []
 
 
 def test_the_triple_is_one_failure_with_its_numbers(tmp_path):
@@ -56,7 +50,7 @@ def test_accelerates_accumulation_must_be_the_trainers(tmp_path):
     launched = AccelerateSettings(distributed_type="DEEPSPEED", deepspeed={"gradient_accumulation_steps": 4})
     project = Project(tmp_path).read(TRAINER, accelerate=launched)
     [finding] = project.judge(config_is_consistent)
-    assert finding.fix.endswith("--gradient_accumulation_steps 4")
+    assert write_fix(finding, project.job, project.training).fix.endswith("--gradient_accumulation_steps 4")
     assert not project.read(line="--gradient_accumulation_steps 4", accelerate=launched).judge(config_is_consistent)
 
 

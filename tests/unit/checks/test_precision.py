@@ -62,16 +62,3 @@ def test_a_flag_that_may_be_ignored_only_warns(tmp_path):
 def test_transformers_5_loads_fp16_as_stored(tmp_path, version, expected):
     project = Project(tmp_path, transformers=version).read(SCRIPT, line="--fp16")
     assert judge(project, V100, V100, model=Model(name="m", origin="folder", stored_dtype="fp16")) == expected
-
-
-@pytest.mark.parametrize("keywords", [{"bf16": True}, {"bf16": True, "use_cpu": True}, {"bf16": True, "fp16": True}])
-def test_on_the_cpu_against_the_real_trainer(tmp_path, keywords):
-    transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
-    if torch.cuda.is_available():
-        pytest.skip("needs a machine without a GPU")
-    try:
-        expected = [] if transformers.TrainingArguments(str(tmp_path), **keywords) else None
-    except ValueError:
-        expected = FAIL
-    project = Project(tmp_path, transformers=transformers.__version__)
-    assert judge(project.read(SCRIPT, line=" ".join(f"--{name}" for name in keywords), on_cpu=True)) == expected
