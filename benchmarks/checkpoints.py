@@ -15,7 +15,7 @@ from preflight.facts.training import DeepSpeed, Fsdp, Source, Training
 from preflight.facts.workload import Workload
 from preflight.knowledge.versions import release
 from preflight.model.shape import shape_of
-from preflight_checks._checkpoints import sizes_of
+from preflight_checks.disk._checkpoints import sizes_of
 
 CONFIG = {
     "model_type": "llama", "hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4,

@@ -1,8 +1,9 @@
-"""CPUs for the ranks and their loaders. Too few make a job slow, never stop it."""
+"""cpu: CPUs for the ranks and their loaders. Too few make a job slow, never stop it."""
 
 import math
 from collections.abc import Iterator
 
+from preflight.core.edits import Edit, Fix, Variable
 from preflight.core.findings import Finding, passed, warned
 from preflight.core.plugins import check
 from preflight.core.text import count
@@ -13,6 +14,8 @@ from preflight.facts.node import Cpus
 from preflight.facts.training import Training
 
 PER_CPU = 2  # loader workers and OpenMP threads mostly wait, so this many may share a CPU
+CPUS_FOR_A_RANK = 4  # the fewest that a fix asks for
+MOST_DIGITS = 5  # of a number of threads that is believed
 
 
 @check("cpu")
@@ -20,33 +23,71 @@ def enough_cpus(
     cpus: Cpus, host: Host, gpus: Gpus | None, job: Job | None, training: Training | None
 ) -> Iterator[Finding]:
     """Each rank has a CPU, and loader workers don't crowd them."""
-    usable = f"{cpus.usable:.3g} CPU{'s' * (cpus.usable != 1)}" if cpus.usable < 100 else f"{cpus.usable:.0f} CPUs"
     devices = len(gpus.devices) if gpus else 0
-    ranks = (job.nproc_per_node or 1) if job else devices if cpus.quota else 0
     workers = training.loader_workers if training else 0
-    threads = job.env.get("OMP_NUM_THREADS", "") if job else ""
-    share = math.floor(PER_CPU * cpus.usable / max(ranks, 1))
+    ranks = _ranks(job, cpus, devices)
+    threads = _openmp_threads(job)
+    usable = _describe(cpus.usable)
+    per_rank = cpus.usable / max(ranks, 1)
+    most = max(math.floor(PER_CPU * per_rank), PER_CPU)  # workers or threads, for each rank
+    advised = max(math.floor(per_rank), 1)
+    feeds_gpus = devices > 0 and not (job and job.on_cpu)
+    is_confined = cpus.usable < cpus.total
     data = {"usable": cpus.usable, "total": cpus.total, "ranks": ranks, "workers": workers}
-    if max(cpus.usable, 1) < ranks and cpus.usable < cpus.total and devices and not (job and job.on_cpu):
-        summary = f"{count(ranks, 'rank' if job else 'GPU')} share {usable}"
-        fix = _more_cpus(cpus, host, ranks * max(1 + workers, 4))
-    elif workers > max(share, PER_CPU):
-        summary = f"{count(ranks * workers, 'loader worker')} share {usable}"
-        fix = f"  --dataloader_num_workers {max(share // PER_CPU, 1)}"
-    elif threads.isdecimal() and len(threads) < 6 and int(threads) > max(share, PER_CPU):
-        summary = f"{count(ranks * int(threads), 'OpenMP thread')} share {usable}"
-        fix = f"  export OMP_NUM_THREADS={max(share // PER_CPU, 1)}"
-    else:
-        ranks_unseen = job is not None and job.nproc_per_node is None
-        yield passed(f"{usable}; the number of ranks was not seen" if ranks_unseen else usable, data=data)
+    fix: Fix
+    if feeds_gpus and is_confined and ranks > max(cpus.usable, 1):
+        crowd = count(ranks, "rank" if job else "GPU")
+        fix = _more_cpus(cpus, host, ranks * max(1 + workers, CPUS_FOR_A_RANK))
+    elif workers > most:
+        crowd = count(ranks * workers, "loader worker")
+        fix = [Edit("loader_workers", advised)]
+    elif threads > most:
+        crowd = count(ranks * threads, "OpenMP thread")
+        fix = [Variable("OMP_NUM_THREADS", advised)]
+    elif job and job.nproc_per_node is None:
+        yield passed(f"{usable}; the number of ranks was not seen", data=data)
         return
+    else:
+        yield passed(usable, data=data)
+        return
+    yield warned(f"{crowd} share {usable}", cause=_cause(cpus), fix=fix, fault="environment", data=data)
+
+
+def _ranks(job: Job | None, cpus: Cpus, devices: int) -> int:
+    """Count the ranks to judge by. With no job, a quota must serve one for each GPU."""
+    if job:
+        return job.nproc_per_node or 1
+    if cpus.quota:
+        return devices
+    return 0
+
+
+def _openmp_threads(job: Job | None) -> int:
+    """Read the number of threads that each rank is told to start: 0 if it is not told."""
+    threads = job.env.get("OMP_NUM_THREADS", "") if job else ""
+    if threads.isdecimal() and len(threads) <= MOST_DIGITS:
+        return int(threads)
+    return 0
+
+
+def _describe(cpus: float) -> str:
+    if cpus == 1:
+        return "1 CPU"
+    if cpus < 100:
+        return f"{cpus:.3g} CPUs"
+    return f"{cpus:.0f} CPUs"
+
+
+def _cause(cpus: Cpus) -> str:
+    cause = "A rank that waits for a CPU leaves its GPU idle, and holds up the others."
+    if cpus.usable >= cpus.total:
+        return cause
     bound = "the cgroup's quota" if cpus.usable < cpus.allowed else "the affinity mask"
-    why = f" The node has {cpus.total}, but {bound} allows no more." if cpus.usable < cpus.total else ""
-    cause = f"A rank that waits for a CPU leaves its GPU idle, and holds up the others.{why}"
-    yield warned(summary, cause=cause, fix=fix, fault="environment", data=data)
+    return f"{cause} The node has {cpus.total}, but {bound} allows no more."
 
 
 def _more_cpus(cpus: Cpus, host: Host, wanted: int) -> str:
+    """Say how to get more CPUs, from where the user is."""
     wanted = min(wanted, cpus.total)
     if host.slurm_job:
         return f"Ask for more, from both sbatch and srun:\n  --cpus-per-task={wanted}"

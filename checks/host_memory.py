@@ -1,9 +1,10 @@
-"""Whether the node's ranks fit in the RAM that this process may use."""
+"""host-memory: the node's ranks fit in the RAM that this process may use."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from preflight.core.findings import Finding, Status, flagged, passed
+from preflight.core.findings import Fault, Finding, Status, flagged, passed
 from preflight.core.plugins import check
 from preflight.core.text import GiB, count, size
 from preflight.facts.gpus import Gpus
@@ -12,14 +13,17 @@ from preflight.facts.job import Job
 from preflight.facts.workload import Workload
 from preflight.memory import host
 from preflight.memory.assumptions import assumptions
+from preflight.memory.budget import MemoryBudget, whole_budget
 from preflight.memory.estimate import Range, host_need
 from preflight.memory.room import least_free, share
 from preflight.memory.setup import loaded_dtype, setup_of
-from preflight.memory.suggest import MemoryBudget
+from preflight.memory.suggest import suggestions
 from preflight.memory.unfavourable import deciding_guesses, without
 from preflight.memory.unmodelled import affecting
 
-from ._memory import figures, host_room, needs, not_modelled, resting_on, settling, smallest_change, undecided
+from ._memory import FixSteps, figures, host_room, needs, not_modelled, offer, resting_on, settling, undecided
+
+KILL = "kill a rank: exitcode -9 (SIGKILL), no traceback"
 
 
 @check("host-memory")
@@ -27,39 +31,28 @@ def node_fits(
     job: Job, workload: Workload, memory: HostMemory, gpus: Gpus | None, machine: Host | None
 ) -> Iterator[Finding]:
     """Loading on every local rank, and offload, must fit in the available RAM and under every cgroup limit."""
-    need, free = host_need(workload), memory.headroom
-    needed = _modelled_phases(workload)
+    phases = _modelled_phases(workload)
     gap = not_modelled(workload, "load") or not_modelled(workload, "train")
-    if gap and not needed:
+    if gap and not phases:
         yield gap
         return
-    with_swap = memory.headroom_with_swap
-    phase = max(needed, key=lambda name: (needed[name].low > with_swap, needed[name].high))
-    peak = needed[phase]
+    free, with_swap = memory.headroom, memory.headroom_with_swap
+    phase = max(phases, key=lambda name: (phases[name].low > with_swap, phases[name].high))
+    peak = phases[phase]
     # A task may have a limit of its own, or share one.
     certain = peak.low > with_swap and workload.training.certain("model") and not job.per_task
+    doubt = undecided(workload)
     if peak.within(free) is Status.PASS:
-        summary = f"{phase} takes {share(peak.expected, free)}; {gap.summary}" if gap else share(peak.expected, free)
+        summary = share(peak.expected, free)
+        if gap:
+            summary = f"{phase} takes {summary}; {gap.summary}"
         finding = _only_if_guessed_right(workload, free) or passed(summary, notable=True)
-    elif not certain and (doubt := undecided(workload)):
+    elif doubt and not certain:
         finding = doubt
     else:
-        gpu = least_free(job, workload, gpus, memory)
-        change = smallest_change(workload, job, MemoryBudget(gpu, free), MemoryBudget(host=free))
-        ceiling = memory.binding.limit if memory.binding else memory.total
-        by_others = peak.high <= ceiling and ceiling - free > peak.high / 4
-        outcome = f"The kernel {'would' if certain else 'may'} kill a rank: exitcode -9 (SIGKILL), no traceback."
-        swap = ""
-        if memory.swap_free and with_swap >= max(peak.low, free + GiB):
-            swap = " Swap may carry it through, slowly."
-        finding = flagged(
-            f"{phase} {needs(peak, free)}; {host_room(memory)}",
-            certain=certain,
-            cause=f"{_reason(workload, phase)} {outcome}{swap}",
-            fix=settling(workload) * (not certain) + f"{change}\n{_more(peak, memory, machine, by_others)}".lstrip(),
-            fault="environment" if by_others or (memory.binding and peak.high <= memory.available) else "job",
-            transient=by_others,
-        )
+        fix = [*_smallest_change(job, workload, memory, gpus), _more_ram(peak, memory, machine)]
+        finding = _shortage(workload, memory, phase, peak, fix, certain)
+    need = host_need(workload)
     data = {**figures(peak, free), "load": need.load.expected, "train": need.train.expected}
     yield replace(finding, data=data, notes=tuple(assumptions(workload)))
 
@@ -73,6 +66,7 @@ def available_memory(job: Job | None, memory: HostMemory) -> Iterator[Finding]:
 
 
 def _modelled_phases(workload: Workload) -> dict[str, Range]:
+    """Give the need of each phase whose estimate holds for this job."""
     need, training = host_need(workload), workload.training
     phases = {}
     if not affecting(training, "load"):
@@ -90,35 +84,74 @@ def _only_if_guessed_right(workload: Workload, free: int) -> Finding | None:
     if not fields:
         return None
     summary = share(expected(without(workload, fields)), free)
-    return resting_on(workload, fields, summary, "the kernel may kill a rank: exitcode -9 (SIGKILL), no traceback")
+    return resting_on(workload, fields, summary, f"the kernel may {KILL}")
+
+
+def _shortage(workload: Workload, memory: HostMemory, phase: str, peak: Range, fix: FixSteps, certain: bool) -> Finding:
+    cause = f"{_reason(workload, phase)} The kernel {'would' if certain else 'may'} {KILL}."
+    if memory.swap_free and memory.headroom_with_swap >= max(peak.low, memory.headroom + GiB):
+        cause += " Swap may carry it through, slowly."
+    if not certain:
+        fix = settling(workload) + fix
+    held_by_others = _is_held_by_others(peak, memory)
+    only_the_cgroup_is_short = memory.binding is not None and peak.high <= memory.available
+    fault: Fault = "environment" if held_by_others or only_the_cgroup_is_short else "job"
+    return flagged(
+        f"{phase} {needs(peak, memory.headroom)}; {host_room(memory)}",
+        certain=certain,
+        cause=cause,
+        fix=fix,
+        fault=fault,
+        transient=held_by_others,
+    )
+
+
+def _is_held_by_others(need: Range, memory: HostMemory) -> bool:
+    """Tell whether the job would fit but for other processes, which hold a good part of what it needs."""
+    ceiling = memory.binding.limit if memory.binding else memory.total
+    return need.high <= ceiling and ceiling - memory.headroom > need.high / 4
 
 
 def _reason(workload: Workload, phase: str) -> str:
+    """Say what takes the RAM in this phase."""
     setup, ranks = setup_of(workload), count(workload.ranks, "rank")
+    offloaded, loading = sum(host.offloaded(setup)), host.loading(setup)
     if phase == "training" and workload.on_cpu:
         return f"{ranks} would train in host RAM."
-    if phase == "training" and (offloaded := sum(host.offloaded(setup))):
+    if phase == "training" and offloaded:
         return f"Offload keeps {size(offloaded)} in host RAM."
-    if phase == "loading" and host.preparing(setup) > host.loading(setup):
+    if phase == "loading" and host.preparing(setup) > loading:
         return "Before FSDP shards the weights, accelerate makes an fp32 copy of them on the host."
     if phase == "loading" and host.fills_zeros(workload):
         return "In this transformers, every rank holds a whole model in spite of cpu_ram_efficient_loading."
-    if phase == "loading" and (loading := host.loading(setup)):
+    if phase == "loading" and loading:
         loaders = host.loaders(setup)
-        each = f"{size(loading / loaders)}{' each' * (loaders > 1)}"
-        return f"{count(loaders, 'rank')} would load the model in {loaded_dtype(workload)}, at {each}."
+        amount = size(loading / loaders)
+        if loaders > 1:
+            amount += " each"
+        return f"{count(loaders, 'rank')} would load the model in {loaded_dtype(workload)}, at {amount}."
     return f"{ranks} would run, each with its own copy of torch."
 
 
-def _more(need: Range, memory: HostMemory, machine: Host | None, by_others: bool) -> str:
-    """How to get more RAM, from where the user is."""
+def _smallest_change(job: Job, workload: Workload, memory: HostMemory, gpus: Gpus | None) -> FixSteps:
+    """Offer what makes the whole job fit or, failing that, what lets it load and train in this RAM."""
+    whole = whole_budget(least_free(job, workload, gpus, memory), memory.headroom)
+    for budget in (whole, MemoryBudget(host=memory.headroom)):
+        for suggestion in suggestions(workload, job, budget):
+            if not suggestion.more_gpus:  # more ranks only take more of the host's RAM
+                return offer(suggestion, suggestion.host)
+    return []
+
+
+def _more_ram(need: Range, memory: HostMemory, machine: Host | None) -> str:
+    """Say how to get more RAM, from where the user is."""
     limit = memory.binding
-    if by_others:
+    if _is_held_by_others(need, memory):
         used = limit.used if limit else memory.total - memory.available
         return f"Other processes hold {size(used)}; to see which:\n  ps -eo rss,pid,user,args --sort=-rss | head"
     if not limit or need.expected > memory.available:
         return f"As it stands, the job needs a machine with about {size(need.high)} available."
-    wanted = -(-(need.high + limit.used) // GiB)
+    wanted = math.ceil((need.high + limit.used) / GiB)
     advice = f"The cgroup {limit.path} has a limit of {size(limit.limit)}. Ask for {wanted} GiB"
     if limit.throttles:
         return f"{advice}. That limit is memory.high, which stalls a job rather than kill it."

@@ -16,45 +16,56 @@ ANY_STAGE = ("save_checkpoint", "Accelerator.save_state")  # DeepSpeed writes ea
 @check("checkpoint-save")
 def all_ranks_gather(job: Job, training: Training, script: Script | None) -> Iterator[Finding]:
     """A save fits in memory, and no rank gathers the weights alone."""
-    fsdp = training.strategy == "fsdp" and training.fsdp.sharding != "none"
-    if not job.distributed or not (fsdp or training.deepspeed) or job.framework or not job.program.script:
+    by_fsdp = training.strategy == "fsdp" and training.fsdp.sharding != "none"
+    weights_are_sharded = by_fsdp or training.strategy == "zero3"
+    saves_may_be_collective = job.distributed and (by_fsdp or training.deepspeed)
+    runs_users_script = job.program.script and not job.framework
+    if not saves_may_be_collective or not runs_users_script:
         return
-    lone = [save for save in script.saves if save.guard] if script else []
+    if script is None:
+        if weights_are_sharded:
+            yield unknown("the script was not read, so its saves were not seen")
+        return
+    lone = [save for save in script.saves if save.guard]
     hanging = [save for save in lone if _is_collective(save, training)]
-    partial = [save for save in lone if save.call in OWN_PART and (fsdp or training.strategy == "zero3")]
+    partial = [save for save in lone if save.call in OWN_PART]
     if hanging:
         yield _hang(max(hanging, key=lambda save: save.certain), job, training, script)
-    elif partial:
+    elif partial and weights_are_sharded:
         yield _partial(partial[0], training, script)
-    elif script and script.unread:
+    elif script.unread:
         yield unknown("part of the script was not read, so not all its saves were seen")
-    elif script and script.saves:
+    elif script.saves:
         yield passed("no save that was read leaves a rank waiting")
-    elif script and script.trainer:
+    elif script.trainer:
         yield passed("no save was seen besides the Trainer's own")
-    elif script is None and (fsdp or training.strategy == "zero3"):
-        yield unknown("the script was not read, so its saves were not seen")
 
 
 def _is_collective(save: Save, training: Training) -> bool:
+    """Tell whether every rank must take part in this call."""
+    if training.strategy == "zero3":
+        return save.call not in OWN_PART
     if training.strategy != "fsdp":
-        return save.call in ANY_STAGE or (training.strategy == "zero3" and save.call not in OWN_PART)
+        return save.call in ANY_STAGE
     if save.call in OWN_PART:
         return training.fsdp.version == 1
-    return save.call not in BY_TRAINER or training.fsdp.state_dict_type == "full"
+    if save.call in BY_TRAINER:
+        return training.fsdp.state_dict_type == "full"
+    return True
 
 
-def _hang(save: Save, job: Job, training: Training, script: Script | None) -> Finding:
+def _hang(save: Save, job: Job, training: Training, script: Script) -> Finding:
     name = save.call.rpartition(".")[2]
-    settled = training.certain("strategy") and (training.strategy != "fsdp" or training.certain("fsdp"))
-    sharding = "FSDP" if training.strategy == "fsdp" else "DeepSpeed"
+    sharding, sharding_known = "DeepSpeed", training.certain("strategy")
+    if training.strategy == "fsdp":
+        sharding, sharding_known = "FSDP", sharding_known and training.certain("fsdp")
     if save.call in OWN_PART:
-        fix = f"Gather on every rank, before the condition at {save.guard}:\n{_recipe(training, script)}"
+        fix = f"Gather on every rank, before the condition at {save.guard}:\n{_gathering_code(training, script)}"
     else:
         fix = f"Move {name}() out of the condition at {save.guard}, so that every rank calls it."
     return flagged(
         f"{save.where}: not every rank reaches {name}()",
-        certain=save.certain and settled and job.world_size is not None,
+        certain=save.certain and sharding_known and job.world_size is not None,
         cause=f"Under {sharding} all ranks must take part in {name}(), but the condition at {save.guard} lets only "
         "some in. They would hang in an all-gather until the timeout, with the weights unsaved.",
         fix=fix,
@@ -62,21 +73,22 @@ def _hang(save: Save, job: Job, training: Training, script: Script | None) -> Fi
     )
 
 
-def _partial(save: Save, training: Training, script: Script | None) -> Finding:
+def _partial(save: Save, training: Training, script: Script) -> Finding:
     held = "that rank's shards" if training.strategy == "fsdp" else "empty placeholders"
     return warned(
         f"{save.where}: one rank saves weights that it lacks",
         cause=f"The model is sharded, so {save.call}() behind the condition at {save.guard} gives {held}, "
         "not the whole weights.",
-        fix=f"Gather on every rank, before that condition:\n{_recipe(training, script)}",
+        fix=f"Gather on every rank, before that condition:\n{_gathering_code(training, script)}",
         data={"call": save.call, "where": save.where, "guard": save.guard},
     )
 
 
-def _recipe(training: Training, script: Script | None) -> str:
-    if script and script.trainer:
+def _gathering_code(training: Training, script: Script) -> str:
+    """Give the code that gathers the weights, with the library that the script uses."""
+    if script.trainer:
         return "  trainer.save_model(folder)"
-    if script and script.uses_accelerate:
+    if script.uses_accelerate:
         return "  weights = accelerator.get_state_dict(model)"
     if training.strategy != "fsdp":
         return "  engine.save_16bit_model(folder)"

@@ -2,19 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 
+from preflight.core.edits import Fix
 from preflight.core.findings import Finding, flagged, passed, unknown
 from preflight.core.plugins import check
 from preflight.core.text import size
 from preflight.facts.gpus import Gpu, Gpus
 from preflight.facts.host import HostMemory
 from preflight.facts.job import Job
-from preflight.facts.script import Script
+from preflight.facts.script import Save, Script
+from preflight.facts.training import Training
 from preflight.facts.workload import Workload
 from preflight.knowledge import versions
 from preflight.memory import host
-from preflight.memory.estimate import bare_save_need, gpu_need, host_need
-from preflight.memory.plan import Plan
-from preflight.memory.room import cards, free_of, share
+from preflight.memory.estimate import Range, bare_save_need, gpu_need, host_need
+from preflight.memory.placement import NO_GATHER_ON_SAVE, SHARDED_STATE_DICT
+from preflight.memory.room import cards, share, total_of
 from preflight.memory.setup import setup_of
 from preflight.memory.unmodelled import affecting, has_gpu_floor
 
@@ -24,6 +26,10 @@ GATHER_ON_THE_HOST = """\
 Gather on rank 0's host instead, or save sharded state dicts. Before training, on the wrapped model:
   config = FullStateDictConfig(offload_to_cpu=True, rank0_only=True)
   FSDP.set_state_dict_type(model, StateDictType.FULL_STATE_DICT, config)"""
+NEWER_TRAINER = "Newer versions gather with offload_to_cpu:\n  pip install -U transformers"
+SAVE_SHARDED = "Save sharded state dicts, and join them later with `accelerate merge-weights`"
+KEEP_SHARDED = "Keep the checkpoint sharded, and join it on a larger machine with its zero_to_fp32.py:"
+SMALLER_FILES = 'Write smaller files:\n  model.save_pretrained(..., max_shard_size="2GB")'
 
 
 @check("checkpoint-save")
@@ -31,7 +37,7 @@ def save_fits_on_gpus(
     job: Job, workload: Workload, memory: HostMemory | None, gpus: Gpus | None, script: Script | None
 ) -> Iterator[Finding]:
     """What a save gathers must fit in the host's RAM, or on every GPU."""
-    if gpus and (finding := _gathered_on_gpus(job, workload, memory, gpus, script)):
+    if finding := _too_large_for_the_gpus(job, workload, memory, gpus, script):
         yield finding
 
 
@@ -39,10 +45,9 @@ def save_fits_on_gpus(
 def save_fits(
     job: Job, workload: Workload, memory: HostMemory, gpus: Gpus | None, script: Script | None
 ) -> Iterator[Finding]:
+    """What rank 0 gathers for a save must fit in the host's RAM."""
     training = workload.training
-    if script and not (script.saves or script.unread or training.uses_trainer or training.strategy != "ddp"):
-        return
-    if gpus and _gathered_on_gpus(job, workload, memory, gpus, script):
+    if not _may_save(training, script) or _too_large_for_the_gpus(job, workload, memory, gpus, script):
         return
     need, free = host_need(workload), memory.headroom
     if job.node_rank:
@@ -56,66 +61,87 @@ def save_fits(
     elif gpus and _cannot_train(workload, cards(job, workload, gpus, memory, None)):
         yield unknown("training itself doesn't fit on the GPUs")
     else:
-        weights, states = host.gathered(setup_of(workload))
-        gathers = f"gathers {size(weights)} of weights" if weights else "copies a whole file of weights from its GPU"
-        saves = training.uses_trainer and training.saves_checkpoints and training.certain("saves_checkpoints")
-        too_large = need.save.low > memory.headroom_with_swap and not affecting(training, "train")
-        yield flagged(
-            f"a save {needs(need.save, free)}; {host_room(memory)}",
-            certain=saves and too_large and training.certain("model") and not job.per_task,
-            cause=f"Rank 0 {gathers}{f' and {size(states)} of optimizer states' * bool(states)}. "
-            "The kernel may kill it (exitcode -9) at the first save.",
-            fix=_lighter_save(job, workload),
-            data=figures(need.save, free),
-        )
+        yield _too_large_for_the_host(job, workload, memory, need.save)
 
 
-def _gathered_on_gpus(
-    job: Job, workload: Workload, memory: HostMemory | None, gpus: Gpus, script: Script | None
-) -> Finding | None:
+def _may_save(training: Training, script: Script | None) -> bool:
+    if script is None or script.saves or script.unread:
+        return True
+    return training.uses_trainer or training.strategy != "ddp"
+
+
+def _too_large_for_the_host(job: Job, workload: Workload, memory: HostMemory, need: Range) -> Finding:
     training = workload.training
-    if training.strategy != "fsdp" or training.fsdp.version != 1 or workload.world == 1:
+    gathered = host.gathered(setup_of(workload))
+    action = "copies a whole file of weights from its GPU"
+    if gathered.weights:
+        action = f"gathers {size(gathered.weights)} of weights"
+    if gathered.optimizer:
+        action += f" and {size(gathered.optimizer)} of optimizer states"
+    surely_saves = training.uses_trainer and training.saves_checkpoints and training.certain("saves_checkpoints")
+    surely_too_large = need.low > memory.headroom_with_swap and not affecting(training, "train")
+    return flagged(
+        f"a save {needs(need, memory.headroom)}; {host_room(memory)}",
+        certain=surely_saves and surely_too_large and training.certain("model") and not job.per_task,
+        cause=f"Rank 0 {action}. The kernel may kill it (exitcode -9) at the first save.",
+        fix=_lighter_save(workload),
+        data=figures(need, memory.headroom),
+    )
+
+
+def _lighter_save(workload: Workload) -> Fix:
+    strategy = workload.training.strategy
+    if strategy == "fsdp" and workload.described:  # no option of ours says how it saves
+        return f"{SAVE_SHARDED}."
+    if strategy == "fsdp":
+        return [f"{SAVE_SHARDED}:", SHARDED_STATE_DICT]
+    if strategy == "zero3":
+        return [KEEP_SHARDED, NO_GATHER_ON_SAVE]
+    return SMALLER_FILES
+
+
+def _too_large_for_the_gpus(
+    job: Job, workload: Workload, memory: HostMemory | None, gpus: Gpus | None, script: Script | None
+) -> Finding | None:
+    """Report a save that builds the whole model on every GPU, if that is more than they have."""
+    training = workload.training
+    sharded_by_fsdp_1 = training.strategy == "fsdp" and training.fsdp.version == 1 and workload.world > 1
+    if gpus is None or not sharded_by_fsdp_1 or affecting(training, "save"):
         return None
-    if affecting(training, "save"):
+    save = _first_bare_save(script)
+    if save:
+        caller, fix = f"The call of {save.call}() at {save.where}", GATHER_ON_THE_HOST
+    elif training.uses_trainer and not versions.TRAINER_USES_ACCELERATE.holds_for(workload):
+        caller, fix = "This version of the Trainer", NEWER_TRAINER
+    else:
         return None
-    save = next((save for save in script.saves if save.bare), None) if script else None
-    old_trainer = training.uses_trainer and not versions.TRAINER_USES_ACCELERATE.holds_for(workload)
     used = cards(job, workload, gpus, memory, None)
-    if not used or not (save or old_trainer):
+    if not used:
         return None
-    need, room = bare_save_need(workload), min(gpu.total or free_of(gpu) for gpu in used)
+    need, room = bare_save_need(workload), min(map(total_of, used))
     if need.expected <= room or _cannot_train(workload, used):
         return None
-    caller = f"The call of {save.call}() at {save.where}" if save else "This version of the Trainer"
+    surely_called = save is not None and save.certain
     job_known = training.certain("model") and training.certain("strategy") and not training.unmodelled
     gpus_known = gpus.order_known(job.env) and not gpus.wsl
     return flagged(
         f"a save {needs(need, room)} on each GPU of {size(room)}",
-        certain=bool(save and save.certain) and job_known and gpus_known and need.low > room,
+        certain=surely_called and job_known and gpus_known and need.low > room,
         cause=f'{caller} builds the whole model on every GPU, beside its shards. The run would end in "CUDA '
         'out of memory" with nothing saved.',
-        fix=GATHER_ON_THE_HOST if save else "Newer versions gather with offload_to_cpu:\n  pip install -U transformers",
+        fix=fix,
         data=figures(need, room),
     )
 
 
+def _first_bare_save(script: Script | None) -> Save | None:
+    if script is None:
+        return None
+    return next((save for save in script.saves if save.bare), None)
+
+
 def _cannot_train(workload: Workload, used: Sequence[Gpu]) -> bool:
-    """That is gpu-memory's to report, as is what others hold, and its fix changes the save too."""
-    if not has_gpu_floor(workload.training):
+    """Tell whether the job is too large even for idle GPUs. gpu-memory reports that, and its fix changes the save."""
+    if not used or not has_gpu_floor(workload.training):
         return False
-    return any(gpu_need(workload).free.low > (gpu.total or free_of(gpu)) for gpu in used[:1])
-
-
-def _lighter_save(job: Job, workload: Workload) -> str:
-    if workload.training.strategy == "fsdp":
-        line = "export FSDP_STATE_DICT_TYPE=SHARDED_STATE_DICT"
-        if workload.training.arguments.get("fsdp") and versions.TRAINER_USES_FSDP_2.holds_for(workload):
-            line = '"state_dict_type": "SHARDED_STATE_DICT"  # in fsdp_config'
-        line = Plan(workload, job).accelerate("fsdp_state_dict_type", "SHARDED_STATE_DICT") or line
-        return f"Save sharded state dicts, and join them later with `accelerate merge-weights`:\n  {line}"
-    if workload.training.strategy == "zero3":
-        return (
-            "Keep the checkpoint sharded, and join it on a larger machine with its zero_to_fp32.py:\n"
-            '  "stage3_gather_16bit_weights_on_model_save": false'
-        )
-    return 'Write smaller files:\n  model.save_pretrained(..., max_shard_size="2GB")'
+    return gpu_need(workload).free.low > total_of(used[0])

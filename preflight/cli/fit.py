@@ -15,9 +15,9 @@ from preflight.facts.job import Job
 from preflight.facts.processes import GpuHolders, Processes
 from preflight.facts.workload import Workload
 from preflight.memory.breakdown import Breakdown, breakdown
+from preflight.memory.budget import whole_budget
 from preflight.memory.hardware import parse_gpus, parse_size
 from preflight.memory.room import least_free
-from preflight.memory.suggest import MemoryBudget
 from preflight.report import fit
 from preflight.settings import Misuse
 from preflight.settings.table import HARDWARE, JOB, MACHINE, REPORT
@@ -37,14 +37,17 @@ def app(call: Call) -> int:
       preflight fit -- torchrun --nproc_per_node=8 train.py --bf16
       preflight fit --model 7B --gpus 2x24GiB --tuning lora --seq-len 2048
     """
-    if not call.words and "model" not in call.options.job and "model" not in call.options.job_defaults:
+    names_a_model = "model" in call.options.job or "model" in call.options.job_defaults
+    if not call.words and not names_a_model:
         raise Misuse("fit needs a launch command after --, or --model.")
     gpus, ram = call.values.get("gpus"), call.values.get("ram")
     call = replace(call, options=replace(call.options, only=CHECKS))
     inspection = call.prepare(_named_hardware(gpus, ram))
     engine = inspection.engine
     engine.gather(Gpus)
-    if not call.words and not (engine.known(Gpus) or Gpus()).devices:  # asked on a laptop, about some GPU
+    found = engine.known(Gpus)
+    has_gpus = found is not None and bool(found.devices)
+    if not call.words and not has_gpus:  # asked on a laptop, about some GPU
         engine.give(Gpus, Gpus(devices=(Gpu(index=0),)))
         if ram is None:
             engine.give(HostMemory, NotApplicable("pass --ram"))
@@ -53,11 +56,15 @@ def app(call: Call) -> int:
         return call.conclude(report)
     code = call.decide(exit_code(report, call.format))
     answer = _breakdown(engine)
-    call.emit(fit.as_json(report, answer) if call.format == "json" else fit.as_table(report, answer, call.verbose))
+    if call.format == "json":
+        call.emit(fit.as_json(report, answer))
+    else:
+        call.emit(fit.as_table(report, answer, call.verbose))
     return code
 
 
 def _named_hardware(gpus: str | None, ram: str | None) -> dict[type, object]:
+    """Make the facts that --gpus and --ram stand in for."""
     given: dict[type, object] = {}
     if gpus is not None:  # another machine: nothing of this one's counts
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
@@ -81,4 +88,5 @@ def _breakdown(engine: Engine) -> Breakdown | None:
     if not workload or not job:
         return None
     free = least_free(job, workload, engine.known(Gpus), memory, engine.known(GpuHolders))
-    return breakdown(workload, job, MemoryBudget(free, memory.headroom if memory else None))
+    ram = memory.headroom if memory else None
+    return breakdown(workload, job, whole_budget(free, ram))

@@ -185,6 +185,11 @@ class Spelling:
         return replace(self, name=name, words=())
 
 
+def option_name(setting: str) -> str:
+    """Name our own option that describes a setting, as --micro-batch does micro_batch."""
+    return "--" + setting.replace("_", "-")
+
+
 def prose(text: str) -> Line:
     """A change that the job has no known way to say."""
     return Line("prose", text)

@@ -29,6 +29,8 @@ class Filesystem(NamedTuple):
 
 
 class OutputDisk(NamedTuple):
+    """Where the job writes its checkpoints."""
+
     room: Filesystem
     checkpoints: tuple[int, ...] = ()  # the size of each checkpoint-N that is there already
 
@@ -41,6 +43,8 @@ class CacheDisk(NamedTuple):
 
 
 class DataFiles(NamedTuple):
+    """The local data that the job names."""
+
     found: tuple[str, ...] = ()
     damage: tuple[Damage, ...] = ()
     doubtful: tuple[Damage, ...] = ()  # what the job may not open, or may look for elsewhere

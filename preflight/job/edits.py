@@ -10,7 +10,7 @@ The names that an `Edit` takes:
 
 - of the launcher: nproc_per_node, nnodes, master_port, devices and the rest of `launchers.edits.SETTINGS`;
 - strategy ("fsdp" for full sharding with a unit per layer, "zero1" to "zero3"), offload ("none", "optimizer", "all"),
-  and cpu_ram_efficient_loading (True);
+  cpu_ram_efficient_loading (True), and FSDP's state_dict_type ("sharded");
 - tuning ("lora", "qlora"), precision and weights_dtype ("bf16"...), device_map ("device", or None to remove it);
 - any plain field of `Training`, such as micro_batch, seq_len, attention, optimizer or output_dir.
 
@@ -30,6 +30,7 @@ from preflight.core.edits import (
     Line,
     TrainerArgument,
     Variable,
+    option_name,
     prose,
     texts,
 )
@@ -48,7 +49,7 @@ LAUNCHER_DESCRIPTIONS = {
     "master_port": "the master's port",
     "master_addr": "the master's address",
 }
-PLACEMENT_SETTINGS = ("strategy", "offload", "cpu_ram_efficient_loading")
+PLACEMENT_SETTINGS = ("strategy", "offload", "cpu_ram_efficient_loading", "state_dict_type")
 # What our own options can describe.
 OPTIONS = (
     "nnodes",
@@ -134,7 +135,7 @@ def _without_overruled(lines: list[Line], job: Job | None, settings: dict[str, A
 
 
 def _as_option(edit: Edit) -> Line:
-    return Line("option", "--" + edit.name.replace("_", "-"), edit.value)
+    return Line("option", option_name(edit.name), edit.value)
 
 
 def _write_launch(job: Job | None, settings: dict[str, Any]) -> list[Line]:
@@ -164,4 +165,5 @@ def _write_placement(writer: Writer, settings: dict[str, Any]) -> list[Line]:
         shard="strategy" in settings,
         offload=settings.get("offload"),
         lean_load=bool(settings.get("cpu_ram_efficient_loading")),
+        sharded_saves=settings.get("state_dict_type") == "sharded",
     )

@@ -1,57 +1,70 @@
-"""A job with changes made to it, and those changes in the words of its own launcher and script."""
+"""A job with changes made to it. Each change is typed edits; `preflight.job.edits` knows how a job says them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from preflight.core.text import quote
+from preflight.core.edits import AnyEdit, Edit
 from preflight.facts.job import Job
 from preflight.facts.training import Source
 from preflight.facts.workload import Workload
-from preflight.job.training.writer import Writer
+from preflight.job.edits import can_say
+from preflight.knowledge.versions import Change
 
 
-class Plan(NamedTuple):
-    """A job after some changes."""
+class Adjustment(NamedTuple):
+    """One change to a job."""
 
-    workload: Workload
-    job: Job
-    words: tuple[str, ...] = ()  # what was changed
-    lines: tuple[str, ...] = ()  # to paste
+    description: str  # as in "gradient checkpointing"
+    edits: tuple[AnyEdit, ...] = ()
+    upgrade: Change | None = None  # a package must be new enough to have this
     changes_result: bool = False  # the model that comes out is another
-
-    def after(self, words: str, *lines: str, result: bool = False, **fields: Any) -> "Plan":
-        """With no command, the lines are our own options."""
-        training = self.workload.training
-        if self.workload.described:
-            lines = tuple(_option(name, value) for name, value in fields.items() if name in OPTIONS) or lines
-        sources = {**training.sources, **dict.fromkeys(fields, Source("option"))}
-        workload = replace(self.workload, training=replace(training, **fields, sources=sources))
-        pasted = (*self.lines, *filter(None, lines))
-        return Plan(workload, self.job, (*self.words, words), pasted, self.changes_result or result)
-
-    def spelled(self, field: str, value: object) -> str:
-        """How this job sets a field of `Training`; empty where that is not known."""
-        spelling = Writer(self.job, self.workload.training).spelling(field)
-        return spelling.line(value).text if spelling else ""
-
-    def argument(self, name: str, value: str) -> str:
-        """How this job sets one of the Trainer's arguments; empty where it has no Trainer."""
-        line = Writer(self.job, self.workload.training).argument(name, value)
-        return line.text if line else ""
-
-    def accelerate(self, setting: str, value: str) -> str:
-        """How this job gives accelerate a setting; empty where another launcher starts it."""
-        settings = self.job.accelerate
-        if settings and settings.file and settings.distributed_type in ("FSDP", "DEEPSPEED"):
-            return f"{setting}: {value}  # in {quote(settings.file.name)}"
-        return f"accelerate launch --{setting} {value} ..." if settings else ""
+    splits_batch: bool = False  # it only takes the same batch in more steps
 
 
-Change = Callable[[Plan], Plan | None]
-OPTIONS = ("micro_batch", "seq_len", "gradient_checkpointing", "fused_loss", "strategy", "offload", "optimizer",
-           "tuning", "weights_dtype")  # fmt: skip
+class AdjustedJob(NamedTuple):
+    """A job after some adjustments."""
+
+    workload: Workload  # as it would then be
+    job: Job
+    original: Workload
+    adjustments: tuple[Adjustment, ...] = ()
+
+    @property
+    def edits(self) -> tuple[AnyEdit, ...]:
+        edits: list[AnyEdit] = []
+        for adjustment in self.adjustments:
+            edits += adjustment.edits
+        return tuple(edits)
+
+    def after(self, adjustment: Adjustment, **fields: Any) -> "AdjustedJob":
+        """Add an adjustment, which gives these fields of `Training` new values that are certain."""
+        sources = {**self.workload.training.sources, **dict.fromkeys(fields, Source("option"))}
+        workload = self.workload.with_training(**fields, sources=sources)
+        return self._replace(workload=workload, adjustments=(*self.adjustments, adjustment))
+
+    def setting(self, description: str, *, changes_result: bool = False, **fields: Any) -> "AdjustedJob":
+        """Add an adjustment that does no more than set these fields of `Training`."""
+        edits = tuple(Edit(name, value) for name, value in fields.items())
+        return self.after(Adjustment(description, edits, changes_result=changes_result), **fields)
+
+    def with_workload(self, **fields: Any) -> "AdjustedJob":
+        return self._replace(workload=replace(self.workload, **fields))
+
+    def can_take(self, *edits: AnyEdit) -> bool:
+        """Tell whether the job has a known way to say these edits. One with no command may be any job."""
+        return self.original.described or can_say(edits, self.job, self.original.training)
 
 
-def _option(name: str, value: object) -> str:
-    return "--" + name.replace("_", "-") + ("" if value is True else f" {value}")
+Adjuster = Callable[[AdjustedJob], AdjustedJob | None]
+"""Makes one adjustment, or gives None where that doesn't apply."""
+
+
+def apply_all(plan: AdjustedJob, adjusters: Sequence[Adjuster]) -> AdjustedJob | None:
+    """Make these adjustments in turn. None if any doesn't apply."""
+    for adjust in adjusters:
+        adjusted = adjust(plan)
+        if adjusted is None:
+            return None
+        plan = adjusted
+    return plan

@@ -1,165 +1,177 @@
-"""`preflight fit`: each part as a bar against the room, and the changes that fit."""
+"""`preflight fit`: each part as a bar against what is free, and the changes that fit."""
 
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
+from preflight.core.edits import texts
 from preflight.core.findings import Finding, Status
 from preflight.core.text import listing, size
-from preflight.memory.breakdown import Breakdown
+from preflight.job.edits import lines_for
+from preflight.memory.breakdown import SEE_FIT, Breakdown
 from preflight.memory.estimate import GpuNeed
-from preflight.memory.room import share
+from preflight.memory.suggest import Suggestion
 from preflight.report import Report
+from preflight.report.fit_answer import answer_of, last_line
 from preflight.report.json import record
 from preflight.report.layout import advice, wrap
 from preflight.report.table import LABELS
 
 BAR = 50
 SHOWN = 5  # suggestions, without --verbose
-HOST_PHASES = {"load": "loading", "train": "training", "save": "saving"}
-PLACES = {"host-memory": "in host RAM", "checkpoint-save": "when it saves"}
-
-
-class Answer(NamedTuple):
-    verdict: str  # as in "Does not fit"
-    detail: str
 
 
 def as_json(report: Report, fit: Breakdown | None) -> str:
-    gpu: dict[str, Any] | None = None
-    host: dict[str, Any] | None = None
-    if fit and fit.gpu:
-        details = {"parts": fit.gpu.parts, "phase": fit.gpu.phase, "phases": fit.gpu.phases, "free": fit.room.gpu}
-        gpu = {"allocated": fit.gpu.allocated, **fit.gpu.free._asdict(), **details}
-    if fit:
-        needs = fit.host._asdict()
-        ranges = {phase: need._asdict() for phase, need in needs.items()}
-        host = {**{phase: need.expected for phase, need in needs.items()}, "ranges": ranges, "free": fit.room.host}
-    answer = {
-        "gpu": gpu,
-        "host": host,
-        "largest_micro_batch": fit and fit.largest_micro_batch,
-        "suggestions": [each._asdict() for each in fit.suggestions] if fit else [],
-        "assumptions": fit.assumptions if fit else [],
+    """Write `check`'s JSON with the breakdown added."""
+    answer: dict[str, Any] = {
+        "gpu": None,
+        "host": None,
+        "largest_micro_batch": None,
+        "suggestions": [],
+        "assumptions": [],
     }
+    if fit:
+        answer["gpu"] = _gpu_record(fit)
+        answer["host"] = _host_record(fit)
+        answer["largest_micro_batch"] = fit.largest_micro_batch
+        answer["suggestions"] = [_suggestion_record(suggestion, fit) for suggestion in fit.suggestions]
+        answer["assumptions"] = fit.assumptions
     return json.dumps(record(report) | answer, indent=2, default=str) + "\n"
 
 
 def as_table(report: Report, fit: Breakdown | None, verbose: bool) -> str:
+    """Write the breakdown for a terminal, with the answer first and last."""
     problems = [finding for finding in report.findings if finding.status.severity > Status.PASS.severity]
-    answer = _answer(problems, fit)
-    opening = [*wrap(f"{answer.verdict}: {answer.detail}", rest="  "), *wrap(report.title)]
+    answer = answer_of(problems, fit)
+    sections: list[Iterable[str]] = [wrap(f"{answer.verdict}: {answer.detail}", rest="  ") + wrap(report.title)]
     if fit is None:
-        distinct = {finding.summary: finding for finding in problems}.values()
-        return _joined(opening, [line for finding in distinct for line in _problem(finding, fit)])
-    return _joined(
-        opening,
-        _gpu(fit, fit.gpu, verbose) if fit.gpu else (),
-        _host(fit),
-        [line for note in fit.assumptions for line in wrap(note, "- ")],
-        _suggestions(fit, verbose),
-        [line for finding in problems for line in _problem(finding, fit)],
-        wrap(_last_line(answer, problems, fit), rest="  "),
-    )
+        distinct = {finding.summary: finding for finding in problems}
+        sections.append(_problems(distinct.values(), has_suggestions=False))
+        return _joined(sections)
+    if fit.gpu:
+        sections.append(_gpu_section(fit.gpu, fit.budget.gpu))
+    if fit.gpu and verbose:
+        sections.append(["Tensors at the peak of each phase", *_bars(fit.gpu.phases, fit.budget.gpu)])
+    sections.append(_host_section(fit))
+    sections.append(_assumptions(fit))
+    sections.append(_suggestions(fit, verbose))
+    sections.append(_problems(problems, has_suggestions=bool(fit.suggestions)))
+    sections.append(wrap(last_line(answer, problems, fit), rest="  "))
+    return _joined(sections)
 
 
-def _joined(*sections: Iterable[str]) -> str:
-    return "\n\n".join(filter(None, map("\n".join, sections))) + "\n"
+def _lines_to_paste(suggestion: Suggestion, fit: Breakdown) -> list[str]:
+    lines = lines_for(suggestion.edits, fit.job, fit.workload.training, described=fit.workload.described)
+    return [*suggestion.installs, *texts(lines)]
 
 
-def _bars(sizes: Mapping[str, int], room: int | None) -> Iterator[str]:
-    """A full bar is the room; ">" marks what goes past it."""
-    scale = room or max(*sizes.values(), 1)
-    for name, amount in sizes.items():
-        bar = "#" * min(math.ceil(BAR * amount / scale), BAR)
-        yield f"  {name:<15}{size(amount):>9}  " + (bar.ljust(BAR, ".") + ">" * (amount > room) if room else bar)
+def _gpu_record(fit: Breakdown) -> dict[str, Any] | None:
+    need = fit.gpu
+    if need is None:
+        return None
+    return {
+        "allocated": need.allocated,
+        **need.free._asdict(),
+        "parts": need.parts,
+        "phase": need.phase,
+        "phases": need.phases,
+        "free": fit.budget.gpu,
+    }
 
 
-def _against(room: int | None, option: str) -> str:
-    return f" (pass {option} to judge it)" if room is None else f", against {size(room)} free"
+def _host_record(fit: Breakdown) -> dict[str, Any]:
+    needs = fit.host._asdict()
+    expected = {phase: need.expected for phase, need in needs.items()}
+    ranges = {phase: need._asdict() for phase, need in needs.items()}
+    return {**expected, "ranges": ranges, "free": fit.budget.host}
 
 
-def _gpu(fit: Breakdown, need: GpuNeed, verbose: bool) -> Iterator[str]:
-    yield f"Each GPU at its peak, in the {need.phase}{_against(fit.room.gpu, '--gpus')}"
+def _suggestion_record(suggestion: Suggestion, fit: Breakdown) -> dict[str, Any]:
+    return {
+        "change": suggestion.change,
+        "lines": _lines_to_paste(suggestion, fit),
+        "gpu": suggestion.gpu,
+        "host": suggestion.host,
+        "changes_result": suggestion.changes_result,
+        "more_gpus": suggestion.more_gpus,
+        "ranks": suggestion.ranks,
+    }
+
+
+def _joined(sections: Iterable[Iterable[str]]) -> str:
+    paragraphs = ["\n".join(lines) for lines in sections]
+    return "\n\n".join(paragraph for paragraph in paragraphs if paragraph) + "\n"
+
+
+def _bars(sizes: Mapping[str, int], free: int | None) -> list[str]:
+    """Lay out a table of names, sizes and bars."""
+    from tabulate import tabulate  # a run in another format has no use for it
+
+    largest = max(*sizes.values(), 1)
+    rows = [(name, size(amount), _bar(amount, free, largest)) for name, amount in sizes.items()]
+    table = tabulate(rows, tablefmt="plain", disable_numparse=True, colalign=("left", "right", "left"))
+    return [f"  {line}" for line in table.splitlines()]
+
+
+def _bar(amount: int, free: int | None, largest: int) -> str:
+    """Draw an amount. A full bar is what is free, and ">" marks more; if that is not known, it is the largest row."""
+    if not free:
+        return "#" * math.ceil(BAR * amount / largest)
+    if amount > free:
+        return "#" * BAR + ">"
+    return ("#" * math.ceil(BAR * amount / free)).ljust(BAR, ".")
+
+
+def _against(free: int | None, option: str) -> str:
+    if free is None:
+        return f" (pass {option} to judge it)"
+    return f", against {size(free)} free"
+
+
+def _gpu_section(need: GpuNeed, free: int | None) -> Iterator[str]:
+    yield f"Each GPU at its peak, in the {need.phase}{_against(free, '--gpus')}"
     present = {name: amount for name, amount in need.parts.items() if amount}
-    yield from _bars(present | {"total": need.free.expected}, fit.room.gpu)
+    yield from _bars(present | {"total": need.free.expected}, free)
     yield f"  from {size(need.free.low)} to {size(need.free.high)}, of which {size(need.allocated)} is tensors"
-    if absent := [name for name in need.parts if name not in present]:
+    absent = [name for name in need.parts if name not in present]
+    if absent:
         yield f"  not held at that moment: {listing(absent)}"
-    if verbose:
-        yield "\nTensors at the peak of each phase"
-        yield from _bars(need.phases, fit.room.gpu)
 
 
-def _host(fit: Breakdown) -> Iterator[str]:
-    yield f"Host RAM of each node{_against(fit.room.host, '--ram')}"
-    yield from _bars({HOST_PHASES[name]: need.expected for name, need in fit.host._asdict().items()}, fit.room.host)
+def _host_section(fit: Breakdown) -> Iterator[str]:
+    yield f"Host RAM of each node{_against(fit.budget.host, '--ram')}"
+    need = fit.host
+    sizes = {"loading": need.load.expected, "training": need.train.expected, "saving": need.save.expected}
+    yield from _bars(sizes, fit.budget.host)
+
+
+def _assumptions(fit: Breakdown) -> Iterator[str]:
+    for sentence in fit.assumptions:
+        yield from wrap(sentence, "- ")
 
 
 def _suggestions(fit: Breakdown, verbose: bool) -> Iterator[str]:
-    if fit.suggestions:
-        yield "What would fit, from the smallest change"
-    for number, each in enumerate(fit.suggestions if verbose else fit.suggestions[:SHOWN], 1):
-        needs = f"{size(each.gpu)} per GPU, " * bool(fit.gpu) + f"{size(each.host)} of RAM"
-        yield from wrap(f"{each.change}: {needs}{'; changes the result' * each.changes_result}", f"{number:>3}. ")
-        yield from advice("\n".join(f"  {line}" for line in each.lines), "     ")
-    if len(fit.suggestions) > SHOWN and not verbose:
-        yield f"  and {len(fit.suggestions) - SHOWN} more with --verbose"
+    if not fit.suggestions:
+        return
+    yield "What would fit, from the smallest change"
+    shown = fit.suggestions if verbose else fit.suggestions[:SHOWN]
+    for number, suggestion in enumerate(shown, 1):
+        outcome = f"{size(suggestion.host)} of RAM"
+        if fit.gpu:
+            outcome = f"{size(suggestion.gpu)} per GPU, {outcome}"
+        if suggestion.changes_result:
+            outcome += "; changes the result"
+        yield from wrap(f"{suggestion.change}: {outcome}", f"{number:>3}. ")
+        yield from advice("\n".join(f"  {line}" for line in _lines_to_paste(suggestion, fit)), "     ")
+    if len(shown) < len(fit.suggestions):
+        yield f"  and {len(fit.suggestions) - len(shown)} more with --verbose"
 
 
-def _problem(finding: Finding, fit: Breakdown | None) -> Iterator[str]:
-    """With its fix, unless that is among the suggestions."""
-    yield from wrap(f"{finding.check}: {finding.summary}", f"{LABELS[finding.status]}  ")
-    suggested = fit and fit.suggestions and finding.fault == "job" and finding.check != "checkpoint-save"
-    if not suggested:
-        yield from advice(finding.fix.partition("\n`preflight fit`")[0], "      ")
-
-
-def _answer(problems: list[Finding], fit: Breakdown | None) -> Answer:
-    """Answer from the worst problem, and among equals from the GPU's."""
-    worst = max(problems, key=lambda each: (each.status.severity, each.check == "gpu-memory"), default=None)
-    if fit is None:
-        unseen = next((each for each in problems if each.status is Status.UNKNOWN), worst)
-        return Answer("Not known whether it fits", unseen.summary if unseen else "no job was estimated")
-    if worst and worst.status is Status.UNKNOWN:
-        if fit.gpu and fit.room.gpu is None and worst.check == "gpu-memory":
-            need = f"it needs about {size(fit.gpu.free.expected)} a GPU, as {fit.reading}; pass --gpus"
-            return Answer("Not known whether it fits", need)
-        return Answer("Not known whether it fits", worst.summary)
-    if worst and worst.check in PLACES:
-        verdict = "Does not fit" if worst.status is Status.FAIL else "May not fit"
-        return Answer(f"{verdict} {PLACES[worst.check]}", worst.summary)
-    if fit.gpu and fit.room.gpu is not None:
-        return _gpu_answer(worst, fit, fit.gpu, fit.room.gpu)
-    host = max(fit.host.load.expected, fit.host.train.expected)
-    if fit.room.host is None:
-        return Answer("Not known whether it fits", f"it needs about {size(host)} of host RAM; pass --ram")
-    return Answer("Fits", f"{share(host, fit.room.host)} of host RAM, as {fit.reading}")
-
-
-def _gpu_answer(problem: Finding | None, fit: Breakdown, need: GpuNeed, room: int) -> Answer:
-    detail = f"{share(need.free.expected, room)}, as {fit.reading}"
-    if problem is None:
-        return Answer("Fits", detail)
-    if problem.status is Status.FAIL or fit.least_as_read > room:
-        return Answer("Does not fit", detail)
-    if need.free.expected > room:
-        return Answer("Probably does not fit", detail)
-    if need.free.high > room:
-        return Answer("A tight fit", detail)
-    return Answer("May not fit", problem.summary)
-
-
-def _last_line(answer: Answer, problems: list[Finding], fit: Breakdown) -> str:
-    """Repeat the verdict where the eye ends, with the largest micro batch if that is what decides."""
-    verdict = answer.verdict
-    if not problems and fit.gpu and fit.room.host is None:
-        verdict += " the GPUs; the host's RAM was not judged"
-    if any(each.check == "host-memory" and each.status is Status.FAIL for each in problems):
-        return f"{verdict}."
-    if fit.largest_micro_batch:
-        return f"{verdict}. The largest micro batch is {fit.largest_micro_batch}, at {fit.tokens} tokens."
-    if fit.largest_micro_batch == 0 and any(each.status is not Status.UNKNOWN for each in problems):
-        return f"{verdict}, even with a micro batch of 1."
-    return f"{verdict}."
+def _problems(findings: Iterable[Finding], has_suggestions: bool) -> Iterator[str]:
+    """List findings, each with its fix unless that is among the suggestions."""
+    for finding in findings:
+        yield from wrap(f"{finding.check}: {finding.summary}", f"{LABELS[finding.status]}  ")
+        fix_was_suggested = has_suggestions and finding.fault == "job" and finding.check != "checkpoint-save"
+        if not fix_was_suggested:
+            yield from advice(finding.fix.removesuffix(SEE_FIT), "      ")

@@ -86,6 +86,8 @@ def _trainers_words(draft: Draft, flag: Setting, launched: bool) -> Config:
     """Return what the Trainer makes of `fsdp`, as in "full_shard auto_wrap"."""
     words = [word.lower() for word in vocabulary.names(flag.value) or ()]
     config: Config = {}
+    if not launched and "FSDP_STATE_DICT_TYPE" in draft.job.env:  # accelerate's plugin reads it under any launcher
+        config["state_dict_type"] = draft.job.env["FSDP_STATE_DICT_TYPE"]
     if sharding := [word for word in words if word in SHARDING]:
         config["reshard_after_forward"] = sharding[0]
     if "offload" in words:

@@ -8,26 +8,37 @@ from preflight.job.training.writer import ACCELERATE_LAUNCH, Writer
 LEAN_LOAD = {"cpu_ram_efficient_loading": True, "sync_module_states": True}
 FRAMEWORK_SETTINGS = ("strategy", "fsdp_offload")  # a framework with such a preset has its own way to shard
 LEAN_LOAD_FILE = "fsdp-lean.json"
+SHARDED = "SHARDED_STATE_DICT"
+SAVE_SHARDED = "save sharded state dicts"
 
 
-def write(writer: Writer, *, shard: bool, offload: str | None, lean_load: bool) -> list[Line]:
-    """The lines that shard fully with a unit per layer, set the offload, or let one rank load for all."""
+def write(writer: Writer, *, shard: bool, offload: str | None, lean_load: bool, sharded_saves: bool) -> list[Line]:
+    """The lines that shard fully with a unit per layer, set the offload, load on one rank, or save in shards."""
     training = writer.training
     has_accelerate = bool(writer.job and writer.job.accelerate)
     by_trainer = bool(training.arguments.get("fsdp"))
     if has_accelerate and training.strategy == "fsdp" and not by_trainer:
         lines = _in_accelerate(writer, shard, offload, lean_load)
+        if sharded_saves:
+            lines.append(writer.accelerate("fsdp_state_dict_type", SHARDED))
     elif any(setting in FRAMEWORK_SETTINGS for setting, _ in training.dialect.presets):
         lines = _in_framework(writer, shard, offload, lean_load)
+        if sharded_saves:
+            lines += writer.preset("state_dict_type", "sharded") or [writer.in_own_way(SAVE_SHARDED)]
     elif writer.argument_spelling("fsdp") and (by_trainer or training.strategy != "fsdp"):
-        lines = _in_trainer(writer, shard, offload, lean_load)
+        lines = _in_trainer(writer, shard, offload, lean_load, sharded_saves)
     elif has_accelerate and not writer.framework:
         lines = _start_in_accelerate(offload)
+        if sharded_saves:
+            lines.append(writer.accelerate("fsdp_state_dict_type", SHARDED))
     else:
         lines = [None]
     if all(lines):
         return [line for line in lines if line]
-    return _in_prose(writer, shard, offload, lean_load)
+    described = _in_prose(writer, shard, offload, lean_load)
+    if sharded_saves:
+        described.append(writer.in_own_way(SAVE_SHARDED))
+    return described
 
 
 def _in_accelerate(writer: Writer, shard: bool, offload: str | None, lean_load: bool) -> list[Line | None]:
@@ -68,19 +79,30 @@ def _in_framework(writer: Writer, shard: bool, offload: str | None, lean_load: b
     return lines
 
 
-def _in_trainer(writer: Writer, shard: bool, offload: str | None, lean_load: bool) -> list[Line | None]:
+def _in_trainer(
+    writer: Writer, shard: bool, offload: str | None, lean_load: bool, sharded_saves: bool
+) -> list[Line | None]:
     training = writer.training
     lines = []
     if shard or offload:
         lines.append(writer.argument("fsdp", _trainers_words(training, shard, offload or training.offload)))
-    if not lean_load:
+    keys: dict[str, object] = {}
+    if lean_load:
+        keys |= LEAN_LOAD
+    if sharded_saves:  # FSDP 1 takes this from a variable, and FSDP 2 from the config; a new job may get either
+        version = training.fsdp.version if training.strategy == "fsdp" else None
+        if version != 2:
+            lines.append(Line("variable", "FSDP_STATE_DICT_TYPE", SHARDED))
+        if version != 1:
+            keys["state_dict_type"] = SHARDED
+    if not keys:
         return lines
     config = training.arguments.get("fsdp_config")
     if not config:
-        return [*lines, Line("new file", LEAN_LOAD_FILE, LEAN_LOAD), writer.argument("fsdp_config", LEAN_LOAD_FILE)]
+        return [*lines, Line("new file", LEAN_LOAD_FILE, keys), writer.argument("fsdp_config", LEAN_LOAD_FILE)]
     is_file = isinstance(config, str) and not config.startswith("{")
     where = config if is_file else "fsdp_config"
-    return [*lines, *(Line("json key", key, value, where) for key, value in LEAN_LOAD.items())]
+    return [*lines, *(Line("json key", key, value, where) for key, value in keys.items())]
 
 
 def _trainers_words(training: Training, shard: bool, offload: str) -> str:

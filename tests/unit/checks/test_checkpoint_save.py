@@ -1,17 +1,22 @@
-"""checkpoint-save's reading of the script: a gather that only some ranks reach."""
-
-import os
-import subprocess
-import sys
+"""The `checkpoint-save` check: a gather that only some ranks reach, and one that is too large."""
 
 import pytest
 
 from preflight.core.findings import Status
+from preflight.facts.script import Save
+from preflight.facts.training import Fsdp
 from preflight_checks.checkpoint_save import all_ranks_gather
+from tests.support.edits import TRAINER_FLAGS
+from tests.support.memory import ram, saving
 from tests.support.scripts import HEAD, LOAD, TRAIN, TRAINER, Project
+from tests.support.workloads import workload
 
 FSDP, ZERO3, ZERO2 = "--fsdp 'full_shard auto_wrap'", "--deepspeed 3.json", "--deepspeed 2.json"
+
+
 SAVE = "trainer.model.state_dict()\n"
+
+
 FIRST = "if training.should_save:\n "
 
 
@@ -138,37 +143,24 @@ def test_an_unread_script_is_unknown(project):
     assert statuses(project.read("def (", line=FSDP)) == [Status.UNKNOWN]
 
 
-REAL = """
-    import datetime, torch
-    import torch.distributed as dist
-    from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-    dist.init_process_group("gloo")
-    group = dist.new_group(timeout=datetime.timedelta(seconds={patience}))
-    model = FSDP(torch.nn.Linear(4, 4), process_group=group, device_id=torch.device("cpu"))
-    dist.barrier()
-    {before}
-    if dist.get_rank() == 0:
-        torch.save({inside}, "weights.pt")
-    dist.barrier()
-    dist.destroy_process_group()
-"""
+def test_a_bare_state_dict_must_fit_on_every_gpu():
+    work, bare = workload("llama-13b", ranks=4, strategy="fsdp"), Save("state_dict", "train.py:9", certain=True)
+    assert saving(work, ram(500), bare).status is Status.FAIL
+    assert saving(work, ram(500), bare._replace(certain=False)).status is Status.WARN
+    assert saving(work, ram(500), bare._replace(offloaded=True)).status is Status.PASS
 
 
-@pytest.mark.parametrize("corrected", [False, True])
-def test_against_real_fsdp_on_gloo(project, corrected):
-    pytest.importorskip("torch")
-    before, inside = ("weights = model.state_dict()", "weights") if corrected else ("", "model.state_dict()")
-    project.read(REAL.format(before=before, inside=inside, patience=120 if corrected else 4))
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    ran = subprocess.run(
-        [*command, "--nproc-per-node=2", "train.py"],
-        cwd=project.folder,
-        env=env,
-        capture_output=True,
-        text=True,
-        timeout=300,
+@pytest.mark.parametrize(
+    ("size", "state_dict", "status"),
+    [(128, "full", Status.PASS), (48, "full", Status.WARN), (20, "full", Status.FAIL), (20, "sharded", Status.PASS)],
+)
+def test_a_gathered_save_must_fit_on_the_host(size, state_dict, status):
+    work = workload(ranks=4, strategy="fsdp", fsdp=Fsdp(state_dict_type=state_dict), transformers=(4, 46, 3))
+    assert saving(work, ram(size)).status is status
+
+
+def test_the_fix_for_a_gathered_save_is_sharded_state_dicts():
+    work = workload(
+        ranks=4, strategy="fsdp", transformers=(4, 46, 3), arguments={"fsdp": "full_shard"}, dialect=TRAINER_FLAGS
     )
-    assert (project.folder / "weights.pt").exists() == (ran.returncode == 0) == corrected, ran.stderr
-    assert corrected or ("Timed out" in ran.stderr and "all_gather" in ran.stderr), ran.stderr
-    assert statuses(project) == [Status.PASS if corrected else Status.FAIL]
+    assert saving(work, ram(20)).fix.endswith("\n  export FSDP_STATE_DICT_TYPE=SHARDED_STATE_DICT")

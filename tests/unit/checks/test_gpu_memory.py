@@ -1,3 +1,5 @@
+"""The `gpu-memory` check."""
+
 from dataclasses import replace
 from pathlib import Path
 
@@ -6,45 +8,12 @@ import pytest
 from preflight.core.findings import Status
 from preflight.core.text import GiB
 from preflight.facts.gpus import Gpu, Gpus, GpuUser
-from preflight.facts.host import Host, HostMemory, MemoryLimit
-from preflight.facts.job import AccelerateSettings, Job, Launcher
-from preflight.facts.processes import GpuHolders, Leftover, Process, Processes
-from preflight.facts.script import Save, Script
-from preflight.facts.training import DeepSpeed, Fsdp, Setting, Source
-from preflight_checks.checkpoint_save.memory import save_fits, save_fits_on_gpus
-from preflight_checks.gpu_memory import free_memory, ranks_fit
-from preflight_checks.host_memory import node_fits
-from tests.support.edits import TRAINER_FLAGS
+from preflight.facts.job import AccelerateSettings
+from preflight.facts.processes import GpuHolders, Leftover, Processes
+from preflight.facts.training import DeepSpeed, Setting, Source
+from preflight_checks.gpu_memory import free_memory
+from tests.support.memory import HOLDER, LORA, cards, job, on_gpus, on_host, ram, saving, with_source
 from tests.support.workloads import workload, zero
-
-LORA = {"tuning": "lora", "gradient_checkpointing": True, "dialect": TRAINER_FLAGS}
-HOLDER = Process(pid=41, started=1, age=9, uid=0, user="ann", mine=True, command="python old.py")
-
-
-def job(ranks=1, **fields):
-    return Job(launcher=Launcher(name="torchrun"), nproc_per_node=ranks, **fields)
-
-
-def cards(*free, total=80):
-    def card(index, left):
-        users = (GpuUser(HOLDER.pid, (total - left) * GiB),) * (left < total)
-        return Gpu(index=index, total=total * GiB, free=left * GiB, users=users)
-
-    return Gpus(devices=tuple(card(*each) for each in enumerate(free)))
-
-
-def ram(size, **fields):
-    return HostMemory(total=size * GiB, available=size * GiB, **fields)
-
-
-def on_gpus(work, gpus, *, memory=None, holders=None, processes=None, **fields):
-    [finding] = ranks_fit(job(work.ranks, **fields), work, gpus, memory, holders, processes, None)
-    return finding
-
-
-def on_host(work, memory, machine=None):
-    [finding] = node_fits(job(work.ranks), work, memory, None, machine)
-    return finding
 
 
 @pytest.mark.parametrize(("size", "status"), [(24, Status.PASS), (15, Status.WARN), (12, Status.FAIL)])
@@ -131,56 +100,14 @@ def test_with_no_model_a_full_gpu_warns_a_job_but_not_an_admin():
 
 def test_accelerate_is_told_in_its_own_words():
     settings = AccelerateSettings(file=Path("ds.yaml"), distributed_type="DEEPSPEED")
-    work = workload(ranks=8, gradient_checkpointing=True, **zero(2))
+    built_by_accelerate = replace(zero(2)["deepspeed"], reader="accelerate")
+    work = workload(ranks=8, gradient_checkpointing=True, strategy="zero2", deepspeed=built_by_accelerate)
     assert "\n  zero_stage: 3  # in ds.yaml" in on_gpus(work, cards(*[32] * 8, total=32), accelerate=settings).fix
 
 
 def test_offload_is_offered_only_if_the_host_can_take_it():
     work, gpus = workload(ranks=2, gradient_checkpointing=True, **zero(3)), cards(24, 24, total=24)
     assert ["offload" in on_gpus(work, gpus, memory=ram(size)).fix for size in (256, 64)] == [True, False]
-
-
-def test_a_cgroup_limit_is_named_with_the_way_to_raise_it():
-    memory = ram(1000, limits=(MemoryLimit(path="/job_7", limit=48 * GiB, used=GiB),))
-    finding = on_host(workload(ranks=8, **LORA), memory, Host(name="n", slurm_job="7"))
-    assert (finding.status, finding.fault) == (Status.FAIL, "environment")
-    assert "exitcode -9" in finding.cause and "/job_7" in finding.fix and "#SBATCH --mem=" in finding.fix
-
-
-@pytest.mark.parametrize("work", [workload(ranks=8, **LORA), workload(ranks=2, offload="all", **zero(3))])
-def test_swap_or_a_throttling_limit_only_slows_a_job(work):
-    throttled = ram(1000, limits=(MemoryLimit(path="/job", limit=64 * GiB, used=0, throttles=True),))
-    assert on_host(work, ram(64)).status is Status.FAIL
-    assert on_host(work, ram(64, swap_free=200 * GiB)).status is Status.WARN
-    assert on_host(work, throttled).status is Status.WARN
-
-
-def test_on_the_cpu_training_counts_against_the_host():
-    work = replace(workload(ranks=2), on_cpu=True)
-    assert on_host(work, ram(64)).summary.startswith("training needs")
-    assert on_gpus(work, Gpus(), on_cpu=True).status is Status.SKIP
-
-
-def saving(work, memory, *saves):
-    facts = job(work.ranks), work, memory, cards(*[80] * work.ranks), Script(path=Path(), saves=saves)
-    [finding] = (*save_fits_on_gpus(*facts), *save_fits(*facts))
-    return finding
-
-
-def test_a_bare_state_dict_must_fit_on_every_gpu():
-    work, bare = workload("llama-13b", ranks=4, strategy="fsdp"), Save("state_dict", "train.py:9", certain=True)
-    assert saving(work, ram(500), bare).status is Status.FAIL
-    assert saving(work, ram(500), bare._replace(certain=False)).status is Status.WARN
-    assert saving(work, ram(500), bare._replace(offloaded=True)).status is Status.PASS
-
-
-@pytest.mark.parametrize(
-    ("size", "state_dict", "status"),
-    [(128, "full", Status.PASS), (48, "full", Status.WARN), (20, "full", Status.FAIL), (20, "sharded", Status.PASS)],
-)
-def test_a_gathered_save_must_fit_on_the_host(size, state_dict, status):
-    work = workload(ranks=4, strategy="fsdp", fsdp=Fsdp(state_dict_type=state_dict), transformers=(4, 46, 3))
-    assert saving(work, ram(size)).status is status
 
 
 def grace_hopper(driver, *users):
@@ -202,10 +129,6 @@ def test_wsl_spills_into_host_ram():
     assert finding.status is Status.WARN and "WSL" in finding.cause
 
 
-def with_source(work, field, source):
-    return replace(work, training=replace(work.training, sources={**work.training.sources, field: source}))
-
-
 @pytest.mark.parametrize(
     ("field", "settings", "option"),
     [
@@ -224,13 +147,6 @@ def test_a_favourable_guess_never_makes_a_job_fit(field, settings, option):
 
     typed = Setting(True, Source("flag", "--lean")).guessed().source
     assert on_gpus(with_source(work, field, typed), gpus).status is Status.PASS
-
-
-def test_a_guessed_way_of_loading_neither_passes_nor_fails_the_host():
-    lean = workload(ranks=8, **LORA, device_map="device", guessed=["device_map"])
-    plain = workload(ranks=8, **LORA)
-    for work in (lean, plain):
-        assert on_host(with_source(work, "device_map", Source("guess", "train.py:9")), ram(64)).status is Status.WARN
 
 
 def test_an_unseen_batch_is_unknown_where_it_matters():
@@ -276,3 +192,9 @@ def test_deepspeeds_16_bit_states_are_no_false_stop():
     gpus = cards(48, 48, total=48)
     assert on_gpus(workload(ranks=2, **zero(2)), gpus).status is Status.FAIL
     assert on_gpus(workload(ranks=2, strategy="zero2", deepspeed=DeepSpeed(config=config)), gpus).status is Status.WARN
+
+
+def test_a_change_that_only_fits_the_gpus_says_that_the_ram_is_short():
+    work, gpus = workload(**LORA, micro_batch=48), cards(24, total=24)
+    assert "would also need more RAM" in on_gpus(work, gpus, memory=ram(1)).fix
+    assert "RAM" not in on_gpus(work, gpus, memory=ram(256)).fix

@@ -4,20 +4,19 @@ import statistics
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from packaging.version import Version
 
 from preflight.core.text import GiB, MiB
-from preflight.facts.job import Job, Launcher
 from preflight.facts.model import Model
 from preflight.facts.training import Fsdp
 from preflight.memory import host
 from preflight.memory.estimate import CONTEXT, gpu_need, host_need
 from preflight.memory.favourable import LEAST
 from preflight.memory.setup import setup_of
-from preflight.memory.suggest import MemoryBudget, fits, largest_micro_batch, suggestions
-from tests.support.workloads import lightning, loaded, model_of, rows, traced, traced_zero, workload, zero
+from tests.support.any_workload import JOBS
+from tests.support.workloads import lightning, loaded, rows, traced, traced_zero, workload, zero
 
 LLAMA = 6_738_415_616
 
@@ -157,23 +156,6 @@ def test_host_bytes_per_parameter_with_offload(settings, size):
     assert host.offloaded(setup_of(workload(ranks=4, **settings)))[0] == per_parameter(size)
 
 
-JOBS = st.builds(
-    lambda model, strategy, **settings: workload(model_of(model, stored_dtype="bf16"), **strategy, **settings),
-    st.sampled_from(["llama-2-7b", "qwen2.5-0.5b", "mixtral-8x7b", "gpt2"]),
-    st.sampled_from(
-        [{}, {"strategy": "fsdp"}, {"strategy": "fsdp", "fsdp": Fsdp(version=2)}, zero(1), zero(2), zero(3)]
-    ),
-    ranks=st.sampled_from([1, 2, 8]),
-    tuning=st.sampled_from(["full", "lora", "qlora"]),
-    offload=st.sampled_from(["none", "none", "all"]),
-    weights_dtype=st.sampled_from([None, "bf16", "fp32"]),
-    transformers=st.sampled_from([None, (4, 28, 1), (4, 46, 3)]),
-    micro_batch=st.sampled_from([1, 6, 32]),
-    gradient_checkpointing=st.booleans(),
-    packed=st.booleans(),
-)
-
-
 @given(JOBS, st.sets(st.sampled_from([*LEAST, "strategy", "offload", "fsdp", "optimizer", "seq_len", "attention"])))
 def test_a_doubt_never_raises_low(job, guessed):
     sources = {name: source for name, source in job.training.sources.items() if name not in guessed}
@@ -182,18 +164,3 @@ def test_a_doubt_never_raises_low(job, guessed):
         (gpu_need(job).free, *host_need(job)), (gpu_need(doubted).free, *host_need(doubted)), strict=True
     ):
         assert unsure.low - GiB / 8 <= sure.low <= sure.expected <= sure.high
-
-
-@settings(max_examples=40)
-@given(JOBS, st.sampled_from([16, 80]), st.sampled_from([32, 512]))
-def test_suggestions_fit_and_those_that_change_the_result_come_last(job, gpu, ram):
-    room = MemoryBudget(gpu * GiB, ram * GiB)
-    offered = [] if fits(job, room) else list(suggestions(job, Job(launcher=Launcher(name="torchrun")), room))
-    assert all(each.gpu < room.gpu and (each.more_gpus or each.host < room.host) for each in offered)
-    assert [each.changes_result for each in offered] == sorted(each.changes_result for each in offered)
-
-
-def test_the_largest_micro_batch_fits_and_the_next_does_not():
-    room, settings = MemoryBudget(gpu=40 * GiB), {"tuning": "lora", "gradient_checkpointing": True}
-    largest = largest_micro_batch(workload(**settings), room)
-    assert [fits(workload(**settings, micro_batch=largest + more), room) for more in (0, 1)] == [True, False]

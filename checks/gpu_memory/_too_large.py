@@ -1,0 +1,130 @@
+"""A job that is too large for its GPUs, or may be."""
+
+from collections.abc import Iterable
+
+from preflight.core.findings import Finding, Status, flagged
+from preflight.core.text import listing, size
+from preflight.facts.script import Script
+from preflight.knowledge import versions
+from preflight.memory.breakdown import SEE_FIT
+from preflight.memory.budget import MemoryBudget, whole_budget
+from preflight.memory.gpu import PARTS
+from preflight.memory.room import SPREADING, free_of, is_held, is_spread, possible_file_cache, total_of
+from preflight.memory.suggest import Suggestion, suggestions
+
+from .._gpus import DEVICES, may_set
+from .._memory import FixSteps, needs, offer, settling
+from ._demand import GpuDemand
+from ._occupied import describe_holder
+
+PARTS_NAMED = 3  # the largest, in the cause
+
+
+def too_large(demand: GpuDemand, may_escape: bool) -> Finding:
+    """Report a job that other processes' leaving would not make fit."""
+    gpu, need = demand.fullest, demand.need.free
+    room = total_of(gpu) if demand.job.per_task else demand.free  # a task's siblings may hold the rest
+    certain = need.low > room and not may_escape
+    fix = [*_smallest_change(demand), SEE_FIT]
+    if not certain:
+        fix = settling(demand.workload) + fix
+    where = "the GPUs have" if is_spread(demand.workload) else f"GPU {gpu.index} has"
+    return flagged(
+        f"a rank {needs(need, demand.free)}; {where} {size(demand.free)} free",
+        certain=certain,
+        cause=_cause(demand, certain),
+        fix=fix,
+    )
+
+
+def way_out(demand: GpuDemand, script: Script | None) -> str:
+    """Say how a rank that needs more than its GPU has free might still run. Empty if it can't, or if it fits."""
+    if demand.status is not Status.FAIL:
+        return ""
+    workload, used, memory, need = demand.workload, demand.used, demand.memory, demand.need.free.low
+    if demand.gpus.wsl:
+        return "Under WSL, Windows may serve the rest from host RAM instead, which is many times slower."
+    if not workload.training.certain("model"):
+        return f"That is if it trains {workload.model.name}, which the script was not seen to load."
+    if all(free_of(gpu) + possible_file_cache(gpu) >= need for gpu in used):
+        driver = versions.DRIVER_EVICTS_FILE_CACHE.since
+        return f"That may be file cache, which drivers before R{driver} don't always evict."
+    unified = any(gpu.unified for gpu in used)
+    if unified and memory and need * len(used) <= memory.available:
+        return "The machine has that much, if the GPU's share isn't counted against the cgroup."
+    return _way_onto_other_gpus(demand, script)
+
+
+def _way_onto_other_gpus(demand: GpuDemand, script: Script | None) -> str:
+    job, workload, gpus, need = demand.job, demand.workload, demand.gpus, demand.need.free.low
+    training, visible = workload.training, gpus.visible_to(job)
+    roomy = [gpu for gpu in gpus.devices if free_of(gpu) >= need]
+    enough_have_room = len(roomy) >= len(demand.used)
+    if enough_have_room and not gpus.order_known(job.env):
+        return "Among GPUs of several models, CUDA may give it another."
+    if enough_have_room and may_set(script, DEVICES):
+        return f"The script may set {DEVICES} to other GPUs, which have room."
+    own_loop = not (training.uses_trainer or job.framework or workload.described)
+    if own_loop and workload.ranks == 1 and any(free_of(gpu) >= need for gpu in visible):
+        return "The script may pick another GPU, which has room."
+    placement_guessed = "device_map" in training.sources and not training.certain("device_map")
+    may_spread = placement_guessed or training.device_map in SPREADING
+    if may_spread and sum(map(free_of, visible)) >= need * workload.ranks:
+        return "Its device_map may spread the model over the visible GPUs, which together have room."
+    return ""
+
+
+def _cause(demand: GpuDemand, certain: bool) -> str:
+    need, training = demand.need, demand.workload.training
+    if certain:
+        outcome = "would"
+    elif need.free.expected > demand.free:
+        outcome = "will probably"
+    else:
+        outcome = "may"
+    largest = sorted(PARTS, key=lambda name: need.parts[name], reverse=True)[:PARTS_NAMED]
+    parts = listing(f"{name} {size(need.parts[name])}" for name in largest if need.parts[name])
+    cause = f'The job {outcome} end in "CUDA out of memory". Its peak is in the {need.phase}: {parts}.'
+    may_be_shorter = training.seq_len and training.certain("seq_len") and not training.packed
+    length_decides = largest[0] in ("activations", "logits")
+    if may_be_shorter and length_decides and not certain:
+        cause += f" That is if sequences reach the limit of {training.seq_len} tokens."
+    if is_held(demand.fullest) and not is_spread(demand.workload):
+        cause += f" {describe_holder(demand.fullest, demand.holders)}"
+    return cause
+
+
+def _smallest_change(demand: GpuDemand) -> FixSteps:
+    """Offer what makes the whole job fit or, failing that, what at least fits the GPUs."""
+    workload, job = demand.workload, demand.job
+    ram = demand.memory.headroom if demand.memory else None
+    same_gpus, more_gpus = _first_of_each_kind(suggestions(workload, job, whole_budget(demand.free, ram)))
+    if same_gpus or more_gpus:
+        return _offers(demand, same_gpus, more_gpus)
+    if ram is not None:
+        same_gpus, more_gpus = _first_of_each_kind(suggestions(workload, job, MemoryBudget(gpu=demand.free)))
+    if same_gpus or more_gpus:
+        return [*_offers(demand, same_gpus, more_gpus), f"It would also need more RAM than the {size(ram or 0)} here."]
+    return ["It needs larger GPUs, or a smaller model."]
+
+
+def _first_of_each_kind(found: Iterable[Suggestion]) -> tuple[Suggestion | None, Suggestion | None]:
+    """Pick the first suggestion for the same GPUs, and one for more GPUs if that comes before it."""
+    more_gpus = None
+    for suggestion in found:
+        if not suggestion.more_gpus:
+            return suggestion, more_gpus
+        more_gpus = more_gpus or suggestion
+    return None, more_gpus
+
+
+def _offers(demand: GpuDemand, same_gpus: Suggestion | None, more_gpus: Suggestion | None) -> FixSteps:
+    """Lead with what can be done on this machine."""
+    idle = [gpu for gpu in demand.gpus.devices if not is_held(gpu)]
+    if same_gpus and more_gpus:
+        node_has_them = demand.workload.nodes == 1 and more_gpus.ranks <= len(idle)
+        if node_has_them:
+            return offer(more_gpus, more_gpus.gpu) + offer(same_gpus, same_gpus.gpu, "With no more GPUs, it")
+        return [*offer(same_gpus, same_gpus.gpu), f"For the same result, run it with {more_gpus.change}."]
+    only = same_gpus or more_gpus
+    return offer(only, only.gpu) if only else []
