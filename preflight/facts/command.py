@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from preflight.core.edits import Fix
+
 
 @dataclass(frozen=True, kw_only=True)
 class Runner:
@@ -33,7 +35,7 @@ class Problem:
     """Something that a reader met in the command or its files. The `launch` check reports it."""
 
     summary: str
-    fix: str
+    fix: Fix
     cause: str = ""
     certain: bool = True  # the real tool would refuse it
     flag: str = ""  # the problem is none if the script declares this flag

@@ -35,6 +35,7 @@ class Setting(NamedTuple):
         return self.source.kind != "guess"
 
     def guessed(self, doubt: bool = True) -> "Setting":
+        """Return this setting as a guess, or as it is where there is no `doubt`."""
         if not doubt:
             return self
         asked = self.source.asked or self.source.kind in ("flag", "file")
@@ -74,12 +75,16 @@ class DeepSpeed:
         """The value under a dotted key, as in "zero_optimization.stage"."""
         found: Any = self.config
         for part in key.split("."):
-            found = found.get(part) if isinstance(found, Mapping) else None
+            if not isinstance(found, Mapping):
+                return None
+            found = found.get(part)
         return found
 
     @property
     def strategy(self) -> Strategy:
-        stage = 1 if self.get("zero_optimization") is True else self.get("zero_optimization.stage")
+        if self.get("zero_optimization") is True:  # the oldest way to ask for stage 1
+            return "zero1"
+        stage = self.get("zero_optimization.stage")
         stages: dict[str, Strategy] = {"1": "zero1", "2": "zero2", "3": "zero3"}
         return stages.get(str(stage).removesuffix(".0"), "ddp")
 

@@ -107,7 +107,7 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
     objective = "reward" if settings.on("reward_model") else OBJECTIVES.get(settings.word("rl"), "other")
     made.put("objective", objective, "rl", "reward_model")
     online = settings.on("wandb_project") and settings.word("wandb_mode") not in ("offline", "disabled")
-    made.put("report_to", ("wandb",) if online else (), "wandb_project")
+    made.use_wandb(online, "wandb_project")
     made.hand_on("save_strategy", settings.get("save_strategy"))
     if settings.on("val_set_size", "test_datasets"):
         keys = ("eval_batch_size", "micro_batch_size")

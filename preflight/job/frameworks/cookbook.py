@@ -32,7 +32,7 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
     made.put("packed", settings.word("batching_strategy", default="packing") == "packing", "batching_strategy")
     if settings.on("use_fast_kernels"):
         made.put("attention", "sdpa", "use_fast_kernels")
-    made.put("report_to", ("wandb",) if settings.on("use_wandb") else (), "use_wandb")
+    made.use_wandb(settings.on("use_wandb"), "use_wandb")
     bits = _quantization_bits(settings)
     method = settings.word("peft_method", default="lora") if adapted else "full"
     made.tune(method, "use_peft", bits=bits)

@@ -85,7 +85,7 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
     _read_precision(made)
     made.put("attention", "sdpa")
     made.put("low_cpu_mem_usage", True)
-    made.put("report_to", ("wandb",) if settings.word("logger_name") == "wandb" else (), "logger_name")
+    made.use_wandb(settings.word("logger_name") == "wandb", "logger_name")
     made.put("gradient_checkpointing", job.distributed and not pretraining, sure=job.world_size is not None)
     if job.distributed:
         made.put("strategy", "fsdp", sure=job.world_size is not None)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from preflight.core.edits import OPPOSITES
+from preflight.core.edits import OPPOSITES, Variable
 from preflight.core.text import quote
 from preflight.facts.command import Problem
 from preflight.facts.job import Job, Launch, Program
@@ -179,7 +179,7 @@ def _deepspeed_problems(settings: Settings, job: Job) -> list[Problem]:
         Problem(
             summary="DeepSpeed is set, but torchrun won't be used",
             cause="With one GPU, LLaMA-Factory starts no launcher, and then refuses DeepSpeed.",
-            fix="Put before the command:\n  FORCE_TORCHRUN=1",
+            fix=["Make it start one:", Variable("FORCE_TORCHRUN", 1)],
         )
     ]
 

@@ -49,7 +49,7 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
         made.put("attention", "flash", "flash_attn")
     if settings.on("use_ms"):
         made.put("model_hub", "ModelScope", "use_ms")
-    made.put("report_to", ("wandb",) if settings.on("use_wandb", "logger.wandb.key") else ())
+    made.use_wandb(settings.on("use_wandb", "logger.wandb.key"))
     made.put("saves_checkpoints", vocabulary.positive(settings.get("save_steps", "ckpt.save_steps")) is not None)
     prefix = "ds." if dotted else ""
     _read_tuning(made, fields["lora_rank"][0], prefix)

@@ -3,8 +3,8 @@
 import contextlib
 from typing import Any
 
-from preflight.core.edits import prose
-from preflight.core.text import count, quote
+from preflight.core.edits import Edit, Fix, prose
+from preflight.core.text import count
 from preflight.facts.command import Problem
 from preflight.facts.job import Job, Launch, Program
 from preflight.facts.recipe import Recipe
@@ -197,6 +197,6 @@ def _read_placement(made: Translation, job: Job, certain: bool) -> None:
         return
     visible = job.env.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus))))
     devices = ",".join(visible.split(",")[:ranks])
-    fix = f"Show it one GPU for each rank:\n  CUDA_VISIBLE_DEVICES={quote(devices)} NPROC_PER_NODE={ranks}"
+    fix: Fix = ["Show it one GPU for each rank:", Edit("devices", devices)]
     summary = f"{count(ranks, 'rank')} on {gpus} visible GPUs"
     made.problems.append(Problem(summary=summary, cause=cause, fix=fix, certain=certain))

@@ -87,7 +87,7 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
     made.put("objective", objectives[0] if objectives else "sft")
     made.put("attention", "sdpa")
     made.put("low_cpu_mem_usage", True)
-    made.put("report_to", ("wandb",) if "wandb" in settings.word("metric_logger._component_") else ())
+    made.use_wandb("wandb" in settings.word("metric_logger._component_"))
     made.put("fused_loss", _component(settings, "loss").startswith(("LinearCross", "CEWithChunked")), "loss")
     _read_precision(made)
     _read_tuning(made, f"{task} {config}")

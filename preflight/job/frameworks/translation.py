@@ -103,6 +103,10 @@ class Translation:
         self.put("quantization_bits", bits, *keys)
         self.leave_out({"another tuning method than LoRA": method not in ("full", "lora", "qlora")})
 
+    def use_wandb(self, is_on: bool, *keys: str) -> None:
+        """Set `report_to`, for a framework of whose trackers we read only Weights & Biases."""
+        self.put("report_to", ("wandb",) if is_on else (), *keys)
+
     def leave_out(self, features: Mapping[str, object]) -> None:
         """Note those that are in use among features whose memory isn't modelled."""
         used = [feature for feature, in_use in features.items() if in_use]

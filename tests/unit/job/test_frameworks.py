@@ -6,9 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from preflight.core.findings import warned
 from preflight.core.plugins import Unavailable
 from preflight.facts.request import Environ
 from preflight.job.context import Context
+from preflight.job.edits import write_fix
 from preflight.job.frameworks.descriptors import FRAMEWORKS
 from preflight.job.frameworks.settings import Settings
 from tests.support.edits import spelt
@@ -144,9 +146,11 @@ def test_a_healthy_line(folder, line, expected):
     ],
 )
 def test_what_the_framework_would_refuse(folder, line, versions, says):
-    (problem,) = read(line, folder, **versions).problems
+    got = read(line, folder, **versions)
+    (problem,) = got.problems
     assert problem.certain
-    assert says in f"{problem.summary} {problem.fix}"
+    finding = write_fix(warned(problem.summary, fix=problem.fix), got.job, got.training)
+    assert says in f"{finding.summary} {finding.fix}"
 
 
 @pytest.mark.parametrize(
