@@ -9,7 +9,6 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from preflight.core.text import version_of
 from preflight.facts.model import Model
 from preflight.facts.training import DeepSpeed, Fsdp, Source, Training
 from preflight.facts.workload import Workload
@@ -53,7 +52,7 @@ def training_of(case):
 
 def expected(case):
     model = Model(name="tiny", origin="config", config=CONFIG)
-    transformers = version_of(version("transformers"))
+    transformers = version("transformers")
     workload = Workload(
         model=model, shape=shape_of(model), training=training_of(case), transformers=release(transformers)
     )

@@ -8,10 +8,10 @@ import subprocess
 import sys
 import time
 
-from preflight.core.text import dotted
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.request import Options
 from preflight.inspection import prepare
+from preflight.knowledge.versions import spell
 from preflight.probes.cuda import torch_kernels
 from preflight.probes.nccl import nccl_search
 
@@ -24,7 +24,7 @@ def main(executable: str) -> int:
     memory, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
     library, kernels = nccl_search(torch, python, inspection.environ).library, torch_kernels(torch)
     seconds, memory = time.process_time() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory
-    ours = [dotted(library.version), " ".join(kernels.architectures)]
+    ours = [spell(library.version), " ".join(kernels.architectures)]
     theirs = subprocess.check_output([executable, "-W", "ignore", "-c", ASK], text=True).splitlines()
     print(f"torch {torch.version}: {1000 * seconds:.1f} ms of CPU, {memory} KiB more memory")
     print("read:    ", *ours)

@@ -28,63 +28,63 @@ GATHER_KEYS = (
 )
 
 
-class Evidence(NamedTuple):
-    """That a job has a feature."""
+class Sighting(NamedTuple):
+    """That a job was seen to have a feature, surely or not."""
 
     certain: bool
     found: dict[str, Any] | None = None  # values for the row's words and its fix
 
 
-def _surely_if(condition: object) -> Evidence | None:
+def _surely_if(condition: object) -> Sighting | None:
     if condition:
-        return Evidence(certain=True)
+        return Sighting(certain=True)
     return None
 
 
 # Libraries
 
 
-def accelerate(training: Training | None, script: Script | None) -> Evidence | None:
+def accelerate(training: Training | None, script: Script | None) -> Sighting | None:
     """The job runs through accelerate, by itself or under the Trainer."""
     by_trainer = training is not None and training.uses_trainer
     by_script = script is not None and script.uses_accelerate
     return _surely_if(by_trainer or by_script)
 
 
-def deepspeed(job: Job, training: Training | None) -> Evidence | None:
+def deepspeed(job: Job, training: Training | None) -> Sighting | None:
     """The launcher or the job imports DeepSpeed."""
     if job.launcher.imports_deepspeed:
-        return Evidence(certain=True)
+        return Sighting(certain=True)
     if training and training.deepspeed:
-        return Evidence(certain=training.certain("deepspeed"))
+        return Sighting(certain=training.certain("deepspeed"))
     return None
 
 
-def script_imports_deepspeed(script: Script) -> Evidence | None:
+def script_imports_deepspeed(script: Script) -> Sighting | None:
     return _surely_if("deepspeed" in script.imports)
 
 
-def flash_attention_2(job: Job, training: Training, requirements: Requirements) -> Evidence | None:
+def flash_attention_2(job: Job, training: Training, requirements: Requirements) -> Sighting | None:
     """The job asks for flash attention, and only flash-attn can give it."""
     providers = requirements.present.intersection(FLASH_PROVIDERS)
     has_a_program = job.program.script or job.framework
     if has_a_program and training.attention == "flash" and providers == {"flash-attn"}:
-        return Evidence(certain=training.certain("attention"))
+        return Sighting(certain=training.certain("attention"))
     return None
 
 
 # Loading the model
 
 
-def device_map(training: Training) -> Evidence | None:
+def device_map(training: Training) -> Sighting | None:
     return _surely_if(training.device_map and training.certain("device_map"))
 
 
-def low_cpu_mem_usage(training: Training) -> Evidence | None:
+def low_cpu_mem_usage(training: Training) -> Sighting | None:
     return _surely_if(training.low_cpu_mem_usage and training.certain("low_cpu_mem_usage"))
 
 
-def partitioned_load(training: Training, script: Script) -> Evidence | None:
+def partitioned_load(training: Training, script: Script) -> Sighting | None:
     """ZeRO-3 partitions the model as it loads."""
     if not training.deepspeed or script.early_load:
         return None
@@ -94,11 +94,11 @@ def partitioned_load(training: Training, script: Script) -> Evidence | None:
 # DeepSpeed's config
 
 
-def config_filled_by_trainer(training: Training) -> Evidence | None:
+def config_filled_by_trainer(training: Training) -> Sighting | None:
     return _surely_if(_is_filled_in(training) and training.uses_trainer)
 
 
-def config_filled_by_accelerate(training: Training) -> Evidence | None:
+def config_filled_by_accelerate(training: Training) -> Sighting | None:
     return _surely_if(_is_filled_in(training) and not training.uses_trainer)
 
 
@@ -106,12 +106,12 @@ def _is_filled_in(training: Training) -> bool:
     return training.deepspeed is not None and training.deepspeed.reader in ("trainer", "accelerate")
 
 
-def own_optimizer(training: Training, script: Script) -> Evidence | None:
+def own_optimizer(training: Training, script: Script) -> Sighting | None:
     """The script hands deepspeed.initialize an optimizer that is not DeepSpeed's."""
     return _surely_if(training.deepspeed and training.deepspeed.reader == "deepspeed" and script.own_optimizer)
 
 
-def forced_offload_optimizer(training: Training, script: Script) -> Evidence | None:
+def forced_offload_optimizer(training: Training, script: Script) -> Sighting | None:
     """The optimizer is offloaded, and the config neither names one nor allows a foreign one.
 
     It asks for the script because one that was not read may bring DeepSpeed's own.
@@ -121,17 +121,17 @@ def forced_offload_optimizer(training: Training, script: Script) -> Evidence | N
         return None
     if used.get("zero_optimization.offload_optimizer.device") not in ("cpu", "nvme"):
         return None
-    return Evidence(certain=training.certain("deepspeed"))
+    return Sighting(certain=training.certain("deepspeed"))
 
 
-def fractional_bucket(training: Training) -> Evidence | None:
+def fractional_bucket(training: Training) -> Sighting | None:
     """The config gives a prefetch bucket that is no whole number."""
     if training.deepspeed is None:
         return None
     return _if_fractional(training.deepspeed.get(PREFETCH_BUCKET), training.certain("deepspeed"))
 
 
-def fractional_auto_bucket(training: Training, model: Model) -> Evidence | None:
+def fractional_auto_bucket(training: Training, model: Model) -> Sighting | None:
     """The prefetch bucket is "auto", and this model's would be no whole number unless it is rounded."""
     if training.deepspeed is None or training.deepspeed.get(PREFETCH_BUCKET) != "auto":
         return None
@@ -141,13 +141,13 @@ def fractional_auto_bucket(training: Training, model: Model) -> Evidence | None:
     return _if_fractional(0.9 * hidden * hidden, training.certain("deepspeed") and training.certain("model"))
 
 
-def _if_fractional(bucket: object, certain: bool) -> Evidence | None:
+def _if_fractional(bucket: object, certain: bool) -> Sighting | None:
     if isinstance(bucket, float) and 0 < bucket < 2**53 and not bucket.is_integer():
-        return Evidence(certain, {"bucket": bucket, "whole_bucket": int(bucket)})
+        return Sighting(certain, {"bucket": bucket, "whole_bucket": int(bucket)})
     return None
 
 
-def ungathered_adapter(training: Training) -> Evidence | None:
+def ungathered_adapter(training: Training) -> Sighting | None:
     """An adapter is trained under ZeRO-3, whose weights are not gathered for a save."""
     used = training.deepspeed
     if used is None or used.strategy != "zero3" or training.tuning == "full":
@@ -160,47 +160,47 @@ def ungathered_adapter(training: Training) -> Evidence | None:
 # NCCL
 
 
-def nccl(job: Job | None, script: Script | None) -> Evidence | None:
+def nccl(job: Job | None, script: Script | None) -> Sighting | None:
     """Ranks talk through NCCL."""
     if _gpus.uses_nccl(job, script):
-        return Evidence(certain=_gpus.surely_uses_nccl(job, script))
+        return Sighting(certain=_gpus.surely_uses_nccl(job, script))
     return None
 
 
 def nccl_on_a_working_driver(
     search: NcclSearch, gpus: Gpus, torch: Torch, cuda: CudaDriver | None, job: Job | None, script: Script | None
-) -> Evidence | None:
+) -> Sighting | None:
     """Ranks talk through NCCL, on a driver that serves torch. If it doesn't, the next torch brings its own NCCL."""
     talking = nccl(job, script)
     served = _gpus.served_cuda(gpus, cuda)
     if not talking or not search.library or not served or not torch.cuda or served[0] < torch.cuda[0]:
         return None
-    return Evidence(talking.certain, {"same_nccl": f"=={versions.spell(search.library.version)}"})
+    return Sighting(talking.certain, {"same_nccl": f"=={versions.spell(search.library.version)}"})
 
 
-def rtx_40_among_several(gpus: Gpus, job: Job, script: Script | None) -> Evidence | None:
+def rtx_40_among_several(gpus: Gpus, job: Job, script: Script | None) -> Sighting | None:
     """The machine has several GPUs, and an RTX 40 card among them, whichever the job takes."""
     if rtx40.among_several(gpus) and _gpus.uses_gpus(job, script):
-        return Evidence(certain=True, found={"driver": gpus.driver})
+        return Sighting(certain=True, found={"driver": gpus.driver})
     return None
 
 
-def p2p_off(settings: NcclSettings) -> Evidence | None:
+def p2p_off(settings: NcclSettings) -> Sighting | None:
     return _surely_if(settings.number("NCCL_P2P_DISABLE") == 1)
 
 
-def both_p2p_variables(job: Job) -> Evidence | None:
+def both_p2p_variables(job: Job) -> Sighting | None:
     """Both of the variables that accelerate looks for are set, to whatever value."""
     return _surely_if(all(name in job.env for name in rtx40.SWITCHES))
 
 
-def script_sets_p2p_variables(script: Script) -> Evidence | None:
+def script_sets_p2p_variables(script: Script) -> Sighting | None:
     if any(name in script.environment for name in rtx40.SWITCHES):
-        return Evidence(certain=True)
+        return Sighting(certain=True)
     if _gpus.may_set(script, *rtx40.SWITCHES):
-        return Evidence(certain=False)
+        return Sighting(certain=False)
     return None
 
 
-def launcher_turns_p2p_off(job: Job, python: PythonEnv | None) -> Evidence | None:
+def launcher_turns_p2p_off(job: Job, python: PythonEnv | None) -> Sighting | None:
     return _surely_if(job.launcher.sets_rtx40_switches and versions.ACCELERATE_KNOWS_RTX_40.holds_for(python))

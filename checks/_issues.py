@@ -21,7 +21,7 @@ from preflight.knowledge.issues.row import KnownIssue, plain_pip
 from preflight.knowledge.versions import release, spell
 
 from . import _features
-from ._features import Evidence
+from ._features import Sighting
 from ._gpus import judged_gpus, uses_gpus
 from ._install import nccl_install, nccl_wheel, pip_install
 
@@ -52,11 +52,11 @@ def evaluate(issue: KnownIssue, facts: Facts) -> Finding | None:
     """Return the finding of an issue that applies. It is a failure only if every condition surely holds."""
     certain = issue.confirmed and issue.fatal
     found: dict[str, Any] = {}
-    for evidence in _conditions(issue, facts):
-        if evidence is None:
+    for sighting in _conditions(issue, facts):
+        if sighting is None:
             return None
-        certain = certain and evidence.certain
-        found.update(evidence.found or {})
+        certain = certain and sighting.certain
+        found.update(sighting.found or {})
 
     cause = f"{issue.detail.format_map(found)} {issue.cause}".lstrip()
     fix = issue.steps(found, functools.partial(_install, facts))
@@ -66,8 +66,8 @@ def evaluate(issue: KnownIssue, facts: Facts) -> Finding | None:
     return finding
 
 
-def _conditions(issue: KnownIssue, facts: Facts) -> Iterator[Evidence | None]:
-    """Yield the evidence for each of a row's conditions, or None for one that is not met."""
+def _conditions(issue: KnownIssue, facts: Facts) -> Iterator[Sighting | None]:
+    """Yield a sighting for each of a row's conditions, or None for one that is not met."""
     for name in issue.features:
         yield _ask(getattr(_features, name), facts)
     for name in issue.unless:
@@ -75,14 +75,14 @@ def _conditions(issue: KnownIssue, facts: Facts) -> Iterator[Evidence | None]:
         if averted and averted.certain:
             yield None
         else:
-            yield Evidence(certain=averted is None)
+            yield Sighting(certain=averted is None)
     for package in issue.versions:
         yield _version_fits(issue, package, facts)
     if issue.gpus is not None:
         yield _gpu_fits(issue.gpus, facts)
 
 
-def _version_fits(issue: KnownIssue, package: str, facts: Facts) -> Evidence | None:
+def _version_fits(issue: KnownIssue, package: str, facts: Facts) -> Sighting | None:
     if package in OTHER_VERSIONS:
         version = _ask(OTHER_VERSIONS[package], facts)
     else:
@@ -90,16 +90,16 @@ def _version_fits(issue: KnownIssue, package: str, facts: Facts) -> Evidence | N
     if version is None or not issue.fits(package, version):
         return None
     if release(version) is None:
-        return Evidence(certain=False, found={package: "(version not seen)"})
-    return Evidence(certain=True, found={package: version.partition("+")[0]})
+        return Sighting(certain=False, found={package: "(version not seen)"})
+    return Sighting(certain=True, found={package: version.partition("+")[0]})
 
 
-def _gpu_fits(wanted: range, facts: Facts) -> Evidence | None:
+def _gpu_fits(wanted: range, facts: Facts) -> Sighting | None:
     gpus, settled = _ask(_usable_gpus, facts) or ([], False)
     for gpu in gpus:
         major, minor = gpu.capability
         if major * 10 + minor in wanted:
-            return Evidence(settled, {"gpu": gpu.name, "sm": f"{major}{minor}"})
+            return Sighting(settled, {"gpu": gpu.name, "sm": f"{major}{minor}"})
     return None
 
 

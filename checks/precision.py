@@ -60,7 +60,7 @@ def gpus_support_it(
         return
     capability, oldest = min(known, key=lambda pair: pair[0])
 
-    findings = []
+    findings: list[Finding] = []
     if capability < AMPERE:
         all_are_old = all(gpu.capability and gpu.capability < AMPERE for gpu in gpus.devices)
         old = OldGpu(oldest, capability, surely_used=settled or all_are_old)

@@ -221,8 +221,8 @@ DEEPSPEED_IMPORT_RUNS_NVCC = Change("deepspeed", "0.14.1", "git_version_info.py"
 DEEPSPEED_HAS_NO_SSH = Change("deepspeed", "0.14.5", "launcher/runner.py")  # before, it is short for --no_ssh_check
 DEEPSPEED_FP16_NEEDS_VOLTA = Change("deepspeed", "0.15", "accelerator/cuda_accelerator.py")
 # Between these two, --include takes any slot, and a bare host selects nothing.
-DEEPSPEED_TAKES_ANY_SLOT = Change("deepspeed", "0.15.2", "launcher/runner.py, parse_inclusion_exclusion")
-DEEPSPEED_CHECKS_SLOTS_AGAIN = Change("deepspeed", "0.19.6", "launcher/runner.py, parse_inclusion_exclusion")
+DEEPSPEED_TAKES_ANY_SLOT = Change("deepspeed", "0.15.2", "launcher/runner.py")
+DEEPSPEED_CHECKS_SLOTS_AGAIN = Change("deepspeed", "0.19.6", "launcher/runner.py")
 DEEPSPEED_IMPORT_NEEDS_NO_NVCC = Change("deepspeed", "0.19.5", "git_version_info.py")
 DEEPSPEED_TAKES_ANY_CUDA_MINOR = Change("deepspeed", "0.19.6", "op_builder/builder.py")  # and CPU ops need no CUDA
 DEEPSPEED_CUDA_12_MINORS = {  # those that may differ from torch's; none before the first row

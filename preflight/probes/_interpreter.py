@@ -9,8 +9,8 @@ from preflight.core.plugins import NotApplicable, Unavailable
 from preflight.facts.command import Command
 from preflight.facts.job import Launcher
 from preflight.facts.request import Environ, Options
-from preflight.job.command import PYTHON
 from preflight.job.launchers.descriptors import LAUNCHERS
+from preflight.job.launchers.python import PYTHON
 from preflight.probes._programs import is_installed
 from preflight.probes._runners import FIX, runner_prefix
 from preflight.system.child import run_child

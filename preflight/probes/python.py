@@ -9,7 +9,7 @@ from preflight.core.plugins import NotApplicable, Unavailable, probe
 from preflight.facts.command import Command, Runner
 from preflight.facts.python import Package, PythonEnv, Torch
 from preflight.facts.request import Deadline, Environ, Options
-from preflight.job.command import PYTHON
+from preflight.job.launchers.python import PYTHON
 from preflight.knowledge.versions import release
 from preflight.probes._interpreter import find_interpreter
 from preflight.probes._runners import FIX

@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-from preflight.core.text import version_of
 from preflight.facts.nccl import NcclSettings
 from preflight.facts.network import Interface, Interfaces
 from tests.support import rig
@@ -73,7 +72,7 @@ def test_nccl_picks_what_we_predict(machine):
         subprocess.check_output(["unshare", "--net", sys.executable, "-c", INSIDE, order], timeout=300)
     )
     interfaces = Interfaces(all=tuple(Interface(**each) for each in found))
-    version = version_of(f"{code // 10000}.{code // 100 % 100}.{code % 100}")
+    version = (code // 10000, code // 100 % 100, code % 100)
     predicted, real = {}, {}
     for value, log in zip(VALUES, logs, strict=True):
         chosen = interfaces.for_nccl(NcclSettings(values={"NCCL_SOCKET_IFNAME": value}), version)

@@ -9,6 +9,7 @@ import sys
 import venv
 
 import pytest
+from packaging.version import Version
 
 from preflight.core.plugins import Unavailable
 from preflight.facts.python import PythonEnv, Torch
@@ -129,7 +130,7 @@ def test_eggs(tmp_path):
     (site / "easy-install.pth").write_text("".join(f"./{egg.name}\n" for egg in eggs))
     python = read([], tmp_path, "env")
     assert python.paths[-2:] == eggs
-    assert (python.version("flash-attn"), python.version("zipped")) == ((2, 5, 8), (1, 2, 0))
+    assert (python.installed("flash-attn"), python.installed("zipped")) == (Version("2.5.8"), Version("1.2.0"))
 
 
 def test_an_environment_without_pip_is_installed_into_by_uv(tmp_path):
