@@ -165,7 +165,7 @@ class Spawn:
 
     where: str
     ranks: int | None = None  # None where their number was not seen
-    spelling: str = ""  # the script's own flag for that number, as in "--world_size {}"
+    flag: str = ""  # the script's own flag for that number, as in "--world_size"
     gpus: int | None = None  # what torch.cuda.device_count() was taken to give
 
 

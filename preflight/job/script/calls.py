@@ -93,7 +93,9 @@ class Calls(Expressions):
     def _call_any(self, target: Either, args: list[Any], keywords: dict[Any, Any], where: str) -> Any:
         """Call each function that the target may be."""
         if all(isinstance(option, int) for option in target.options):
-            return UNKNOWN if args or keywords else target  # get_rank(); within a group it is another number
+            if args or keywords:  # within a group, get_rank() is another number
+                return UNKNOWN
+            return target  # get_rank was looked up as the rank itself
         results: list[Any] = []
 
         def call_option(option: Any) -> None:

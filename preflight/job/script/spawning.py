@@ -41,8 +41,15 @@ def find_spawn(evidence: ScriptEvidence) -> Spawn | None:
         return Spawn(where=call.where)
     if ranks == 1:
         return None
-    spelling = ranks.origin.spelling if isinstance(ranks, FlagNumber) else None
-    return Spawn(where=call.where, ranks=int(ranks), spelling=spelling.name + " {}" if spelling else "")
+    return Spawn(where=call.where, ranks=int(ranks), flag=_flag_of(ranks))
+
+
+def _flag_of(number: int) -> str:
+    """The script's flag that a number comes from; empty if there is none."""
+    if not isinstance(number, FlagNumber) or number.origin.spelling is None:
+        return ""
+    name = number.origin.spelling.name
+    return name if name.startswith("--") else ""
 
 
 def _starts_ranks(evidence: ScriptEvidence, call: LibraryCall) -> bool:
