@@ -18,6 +18,9 @@ def workload(
     if job.nproc_per_node is None:
         raise Unavailable("the number of ranks is not known", "pass --nproc-per-node")
     allocator = job.env.get("PYTORCH_CUDA_ALLOC_CONF", "") + job.env.get("PYTORCH_ALLOC_CONF", "")
+    libraries = {}
+    if python:
+        libraries = {name: python.installed(name) for name in ("transformers", "torch", "accelerate")}
     return Workload(
         model=model,
         shape=shape,
@@ -26,8 +29,8 @@ def workload(
         nodes=max(job.nnodes, 1),
         on_cpu=job.on_cpu,
         described=not command.words,
-        transformers=python.installed("transformers") if python else None,
-        torch=python.installed("torch") if python else None,
-        accelerate=python.installed("accelerate") if python else None,
+        transformers=libraries.get("transformers"),
+        torch=libraries.get("torch"),
+        accelerate=libraries.get("accelerate"),
         expandable_segments="expandable_segments:True" in allocator.replace(" ", ""),
     )

@@ -1,5 +1,7 @@
 """Writes a change to the settings that `fsdp.py` reads, for whoever configures FSDP in this job."""
 
+from typing import NamedTuple
+
 from preflight.core.edits import Line
 from preflight.facts.training import Training
 from preflight.job import vocabulary
@@ -12,84 +14,91 @@ SHARDED = "SHARDED_STATE_DICT"
 SAVE_SHARDED = "save sharded state dicts"
 
 
-def write(writer: Writer, *, shard: bool, offload: str | None, lean_load: bool, sharded_saves: bool) -> list[Line]:
-    """The lines that shard fully with a unit per layer, set the offload, load on one rank, or save in shards."""
+class FsdpChange(NamedTuple):
+    """What to change about FSDP, all at once."""
+
+    shard: bool  # fully, with a unit per layer
+    offload: str | None  # None leaves it as it is
+    lean_load: bool  # one rank loads for all
+    sharded_saves: bool
+
+
+def write(writer: Writer, change: FsdpChange) -> list[Line]:
+    """Return the lines that make a change, in the place where this job configures FSDP."""
     training = writer.training
     has_accelerate = bool(writer.job and writer.job.accelerate)
     by_trainer = bool(training.arguments.get("fsdp"))
     if has_accelerate and training.strategy == "fsdp" and not by_trainer:
-        lines = _in_accelerate(writer, shard, offload, lean_load)
-        if sharded_saves:
-            lines.append(writer.accelerate("fsdp_state_dict_type", SHARDED))
+        lines = _in_accelerate(writer, change)
     elif any(setting in FRAMEWORK_SETTINGS for setting, _ in training.dialect.presets):
-        lines = _in_framework(writer, shard, offload, lean_load)
-        if sharded_saves:
-            lines += writer.preset("state_dict_type", "sharded") or [writer.in_own_way(SAVE_SHARDED)]
+        lines = _in_framework(writer, change)
     elif writer.argument_spelling("fsdp") and (by_trainer or training.strategy != "fsdp"):
-        lines = _in_trainer(writer, shard, offload, lean_load, sharded_saves)
+        lines = _in_trainer(writer, change)
     elif has_accelerate and not writer.framework:
-        lines = _start_in_accelerate(offload)
-        if sharded_saves:
-            lines.append(writer.accelerate("fsdp_state_dict_type", SHARDED))
+        lines = _start_in_accelerate(change)
     else:
         lines = [None]
     if all(lines):
         return [line for line in lines if line]
-    described = _in_prose(writer, shard, offload, lean_load)
-    if sharded_saves:
-        described.append(writer.in_own_way(SAVE_SHARDED))
-    return described
+    return _in_prose(writer, change)
 
 
-def _in_accelerate(writer: Writer, shard: bool, offload: str | None, lean_load: bool) -> list[Line | None]:
+def _in_accelerate(writer: Writer, change: FsdpChange) -> list[Line | None]:
     lines = []
-    if shard:
+    if change.shard:
         if writer.training.fsdp.version == 2:
             lines.append(writer.accelerate("fsdp_reshard_after_forward", True))
         else:
             lines.append(writer.accelerate("fsdp_sharding_strategy", "FULL_SHARD"))
         lines.append(writer.accelerate("fsdp_auto_wrap_policy", "TRANSFORMER_BASED_WRAP"))
-    if offload:
-        lines.append(writer.accelerate("fsdp_offload_params", offload != "none"))
-    if lean_load:
+    if change.offload:
+        lines.append(writer.accelerate("fsdp_offload_params", change.offload != "none"))
+    if change.lean_load:
         lines.append(writer.accelerate("fsdp_cpu_ram_efficient_loading", True))
+    if change.sharded_saves:
+        lines.append(writer.accelerate("fsdp_state_dict_type", SHARDED))
     return lines
 
 
-def _start_in_accelerate(offload: str | None) -> list[Line | None]:
+def _start_in_accelerate(change: FsdpChange) -> list[Line | None]:
     """The launcher loads on one rank by default."""
     flags: dict[str, object] = {"use_fsdp": True, "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
-    if offload == "all":
+    if change.offload == "all":
         flags["fsdp_offload_params"] = "true"
+    if change.sharded_saves:
+        flags["fsdp_state_dict_type"] = SHARDED
     return [ACCELERATE_LAUNCH.named(name).line(value) for name, value in flags.items()]
 
 
-def _in_framework(writer: Writer, shard: bool, offload: str | None, lean_load: bool) -> list[Line | None]:
+def _in_framework(writer: Writer, change: FsdpChange) -> list[Line | None]:
     wanted: list[tuple[str, object]] = []
-    if shard:
+    if change.shard:
         wanted.append(("strategy", "fsdp"))
-    if offload:
-        wanted.append(("fsdp_offload", offload != "none"))
-    if lean_load:
+    if change.offload:
+        wanted.append(("fsdp_offload", change.offload != "none"))
+    if change.lean_load:
         wanted.append(("cpu_ram_efficient_loading", True))
     lines: list[Line | None] = []
     for field, value in wanted:
         preset = writer.preset(field, value)
         lines += [None] if preset is None else preset
+    if change.sharded_saves:
+        by_accelerate = writer.accelerate("fsdp_state_dict_type", SHARDED)
+        lines.append(by_accelerate or writer.in_own_way(SAVE_SHARDED))
     return lines
 
 
-def _in_trainer(
-    writer: Writer, shard: bool, offload: str | None, lean_load: bool, sharded_saves: bool
-) -> list[Line | None]:
+def _in_trainer(writer: Writer, change: FsdpChange) -> list[Line | None]:
     training = writer.training
     lines = []
-    if shard or offload:
-        lines.append(writer.argument("fsdp", _trainers_words(training, shard, offload or training.offload)))
+    if change.shard or change.offload:
+        lines.append(
+            writer.argument("fsdp", _trainers_words(training, change.shard, change.offload or training.offload))
+        )
     keys: dict[str, object] = {}
-    if lean_load:
+    if change.lean_load:
         keys |= LEAN_LOAD
-    if sharded_saves:  # FSDP 1 takes this from a variable, and FSDP 2 from the config; a new job may get either
+    if change.sharded_saves:  # FSDP 1 takes this from a variable, and FSDP 2 from the config; a new job may get either
         version = training.fsdp.version if training.strategy == "fsdp" else None
         if version != 2:
             lines.append(Line("variable", "FSDP_STATE_DICT_TYPE", SHARDED))
@@ -115,12 +124,14 @@ def _trainers_words(training: Training, shard: bool, offload: str) -> str:
     return " ".join(words)
 
 
-def _in_prose(writer: Writer, shard: bool, offload: str | None, lean_load: bool) -> list[Line]:
+def _in_prose(writer: Writer, change: FsdpChange) -> list[Line]:
     actions = []
-    if shard:
+    if change.shard:
         actions.append("shard the model with FSDP")
-    if offload:
-        actions.append("turn FSDP's offload " + ("off" if offload == "none" else "on"))
-    if lean_load:
+    if change.offload:
+        actions.append("turn FSDP's offload " + ("off" if change.offload == "none" else "on"))
+    if change.lean_load:
         actions.append("load the model on one rank")
+    if change.sharded_saves:
+        actions.append(SAVE_SHARDED)
     return [writer.in_own_way(action) for action in actions]

@@ -164,3 +164,8 @@ def test_the_fix_for_a_gathered_save_is_sharded_state_dicts():
         ranks=4, strategy="fsdp", transformers=(4, 46, 3), arguments={"fsdp": "full_shard"}, dialect=TRAINER_FLAGS
     )
     assert saving(work, ram(20)).fix.endswith("\n  export FSDP_STATE_DICT_TYPE=SHARDED_STATE_DICT")
+
+
+def test_the_variable_for_sharded_state_dicts_is_read_under_any_launcher(project):
+    project.read(TRAINER, FIRST + "trainer.save_model()", line=FSDP, env={"FSDP_STATE_DICT_TYPE": "SHARDED_STATE_DICT"})
+    assert statuses(project) == [Status.PASS]
