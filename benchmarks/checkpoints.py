@@ -47,7 +47,7 @@ CASES = {
 
 def training_of(case):
     settings = {"weights_dtype": "fp32", "optimizer": "adamw_torch", "uses_trainer": True} | CASES[case]
-    return Training(**settings, sources=dict.fromkeys(settings, Source("flag")))
+    return Training(**settings).with_source(Source("flag"), *settings)
 
 
 def expected(case):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -24,7 +25,10 @@ class Source:
 
 
 class Setting(NamedTuple):
-    """A value that was read. One that was seen to be set, but not to what, is None and a guess."""
+    """A value with its source and its spelling, kept together from the reader to the verdict.
+
+    One that was seen to be set, but not to what, is None and a guess.
+    """
 
     value: Any
     source: Source
@@ -106,7 +110,7 @@ class Dialect:
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
-    """A field with no entry in `sources` is a guess, and only what is certain can cause a failure."""
+    """A field with no entry in `settings` is a guess, and only what is certain can cause a failure."""
 
     model: str | None = None  # as typed: a folder, a config.json, a Hub id or a size
     model_revision: str | None = None
@@ -148,36 +152,53 @@ class Training:
     data_files: tuple[str, ...] = ()  # what the arguments name as local data
     uses_trainer: bool = False  # transformers' Trainer, or one built on it, is seen to run the job
     arguments: Mapping[str, Any] = field(default_factory=dict, repr=False)  # all that was set, by name_like_this
-    argument_sources: Mapping[str, Source] = field(default_factory=dict, repr=False)
     arguments_complete: bool = False  # what is not in `arguments` keeps the Trainer's default
-    argument_defaults: Mapping[str, Setting] = field(default_factory=dict, repr=False)
-    given: Mapping[str, Setting] = field(default_factory=dict, repr=False)  # the records of `arguments`
-    settings: Mapping[str, Setting] = field(default_factory=dict, repr=False)  # the records of the fields above
-    dialect: Dialect = field(default_factory=Dialect, repr=False)
-    sources: Mapping[str, Source] = field(default_factory=dict)
     problems: tuple[Problem, ...] = ()
 
+    settings: Mapping[str, Setting] = field(default_factory=dict, repr=False)  # the record of each field that was read
+    given: Mapping[str, Setting] = field(default_factory=dict, repr=False)  # and of each of `arguments`
+    argument_defaults: Mapping[str, Setting] = field(default_factory=dict, repr=False)
+    dialect: Dialect = field(default_factory=Dialect, repr=False)
+
+    @cached_property
+    def sources(self) -> Mapping[str, Source]:
+        """Where each field that was read came from."""
+        return {name: setting.source for name, setting in self.settings.items()}
+
     def certain(self, name: str) -> bool:
-        return name in self.sources and self.sources[name].kind != "guess"
+        return name in self.settings and self.settings[name].certain
+
+    def is_option(self, name: str) -> bool:
+        """Say whether one of our own options set it, which describes the job and doesn't change it."""
+        return name in self.settings and self.settings[name].source.kind == "option"
+
+    def seen(self, name: str) -> bool:
+        """Say whether the job itself surely has this value."""
+        return self.certain(name) and not self.is_option(name)
+
+    def argument(self, name: str) -> Setting | None:
+        """Return what was set under this name, else the Trainer's default where that is seen to hold."""
+        if name not in self.arguments:
+            return self.argument_defaults.get(name)
+        return self.given.get(name, Setting(self.arguments[name], Source("guess")))
+
+    def with_values(self, **values: Any) -> "Training":
+        """Return this job with other values, which keep the sources and spellings of the old ones."""
+        records = {name: self.settings[name]._replace(value=values[name]) for name in values.keys() & self.settings}
+        return replace(self, **values, settings={**self.settings, **records})
+
+    def with_source(self, source: Source, *names: str) -> "Training":
+        """Return this job with another source for these fields."""
+        settings = dict(self.settings)
+        for name in names:
+            old = settings.get(name, Setting(getattr(self, name), source))
+            settings[name] = old._replace(source=source)
+        return replace(self, settings=settings)
 
     def for_model(self, config: Mapping[str, Any]) -> "Training":
-        """This job, given the model's config.json. A model that brings its own code may cast itself to 16 bits."""
+        """Return this job, given the model's config.json. A model with its own code may cast itself to 16 bits."""
         own_code = self.remote_code and "auto_map" in config
         settled = self.weights_dtype in ("fp16", "bf16") or self.is_option("weights_dtype")
         if settled or not own_code:
             return self
-        return replace(self, sources={**self.sources, "weights_dtype": Source("guess", "the model's own code")})
-
-    def is_option(self, name: str) -> bool:
-        """Whether one of our own options set it, which describes the job and doesn't change it."""
-        return name in self.sources and self.sources[name].kind == "option"
-
-    def seen(self, name: str) -> bool:
-        """Whether the job itself surely has this value."""
-        return self.certain(name) and not self.is_option(name)
-
-    def argument(self, name: str) -> Setting | None:
-        """What was set under this name, else the Trainer's default where that is seen to hold."""
-        if name not in self.arguments:
-            return self.argument_defaults.get(name)
-        return Setting(self.arguments[name], self.argument_sources.get(name, Source("guess")))
+        return self.with_source(Source("guess", "the model's own code"), "weights_dtype")

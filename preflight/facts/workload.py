@@ -36,4 +36,4 @@ class Workload:
 
     def with_training(self, **changes: Any) -> "Workload":
         """Copy this workload with other values for some fields of its `training`."""
-        return replace(self, training=replace(self.training, **changes))
+        return replace(self, training=self.training.with_values(**changes))

@@ -160,10 +160,4 @@ def _write_placement(writer: Writer, settings: dict[str, Any]) -> list[Line]:
     strategy = settings.get("strategy", writer.training.strategy)
     if strategy != "fsdp":
         return deepspeed_edits.write(writer, settings.get("strategy"), settings.get("offload"))
-    change = fsdp_edits.FsdpChange(
-        shard="strategy" in settings,
-        offload=settings.get("offload"),
-        lean_load=bool(settings.get("cpu_ram_efficient_loading")),
-        sharded_saves=settings.get("state_dict_type") == "sharded",
-    )
-    return fsdp_edits.write(writer, change)
+    return fsdp_edits.write(writer, settings)

@@ -1,6 +1,6 @@
 """All that `preflight fit` says of a job."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import NamedTuple
 
 from preflight.facts.job import Job
@@ -72,5 +72,6 @@ def _reading(workload: Workload) -> str:
 
 def _with_guesses_believed(workload: Workload) -> Workload:
     training = workload.training
-    believed = {field.name: Source("default") for field in fields(training) if not training.certain(field.name)}
-    return workload.with_training(sources={**training.sources, **believed}, weights_dtype=loaded_dtype(workload))
+    guessed = [field.name for field in fields(training) if not training.certain(field.name)]
+    believed = training.with_source(Source("default"), *guessed).with_values(weights_dtype=loaded_dtype(workload))
+    return replace(workload, training=believed)

@@ -39,8 +39,8 @@ class AdjustedJob(NamedTuple):
 
     def after(self, adjustment: Adjustment, **fields: Any) -> "AdjustedJob":
         """Add an adjustment, which gives these fields of `Training` new values that are certain."""
-        sources = {**self.workload.training.sources, **dict.fromkeys(fields, Source("option"))}
-        workload = self.workload.with_training(**fields, sources=sources)
+        training = self.workload.training.with_values(**fields).with_source(Source("option"), *fields)
+        workload = replace(self.workload, training=training)
         return self._replace(workload=workload, adjustments=(*self.adjustments, adjustment))
 
     def setting(self, description: str, *, changes_result: bool = False, **fields: Any) -> "AdjustedJob":

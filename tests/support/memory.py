@@ -56,4 +56,4 @@ def saving(work, memory, *saves):
 
 
 def with_source(work, field, source):
-    return replace(work, training=replace(work.training, sources={**work.training.sources, field: source}))
+    return replace(work, training=work.training.with_source(source, field))

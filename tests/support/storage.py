@@ -20,7 +20,7 @@ from preflight.facts.python import Package, PythonEnv
 from preflight.facts.recipe import Recipe
 from preflight.facts.request import Environ, Options
 from preflight.facts.script import Script
-from preflight.facts.training import Arguments, Source, Training
+from preflight.facts.training import Arguments, Setting, Source, Training
 from preflight.job.script import read_script
 
 CONFIG = {
@@ -77,11 +77,11 @@ def engine(cwd, *, env=None, packages=None, script=None, job=None, options=None,
     env = {"HF_ENDPOINT": NO_HUB} | (env or {})
     training = {"uses_trainer": True, "tuning": "full", "saves_checkpoints": True} | training
     sources = {name: Source("flag") for name in training if name not in guessed} | training.pop("sources", {})
+    settings = {name: Setting(training.get(name), source) for name, source in sources.items()}
+    typed = {name: Setting(value, Source("flag")) for name, value in training.get("arguments", {}).items()}
     versions = {"transformers": "4.46.3"} | (packages or {})
     facts = {
-        Training: Training(
-            **training, sources=sources, argument_sources=dict.fromkeys(training.get("arguments", ()), Source("flag"))
-        ),
+        Training: Training(**training, settings=settings, given=typed),
         Job: Job(launcher=Launcher(name="torchrun"), env=env, **{"program": Program(script="train.py")} | (job or {})),
         Script: Script(path=cwd / "train.py", **script or {}),
         Command: Command(words=("torchrun", "train.py")),

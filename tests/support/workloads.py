@@ -25,11 +25,11 @@ def workload(model="llama-2-7b", *, ranks=1, nodes=1, transformers=None, torch=N
     """A Trainer's job in bf16, whose every setting is certain but those in `guessed`."""
     model = model_of(model) if isinstance(model, str) else model
     training = {"precision": "bf16", "weights_dtype": "bf16", "seq_len": 1024, "uses_trainer": True} | settings
-    sources = {name: Source("flag") for name in Training.__dataclass_fields__ if name not in guessed}
+    certain = [name for name in Training.__dataclass_fields__ if name not in guessed]
     return Workload(
         model=model,
         shape=shape_of(model),
-        training=Training(**training, sources=sources),
+        training=Training(**training).with_source(Source("flag"), *certain),
         ranks=ranks,
         nodes=nodes,
         transformers=release(transformers),

@@ -54,13 +54,11 @@ def read_training(
     return Training(
         **{name: each.value for name, each in draft.settings.items() if each.value is not None},
         arguments={name: each.value for name, each in draft.given.items()},
-        argument_sources={name: each.source for name, each in draft.given.items()},
         arguments_complete=draft.arguments_complete,
         argument_defaults={name: each for name, each in fields.defaults(draft).items() if each.certain},
         given=draft.given,
         settings=draft.settings,
         dialect=recipe.dialect if recipe else _script_dialect(draft),
-        sources={name: each.source for name, each in draft.settings.items()},
         problems=tuple(draft.problems),
     )
 

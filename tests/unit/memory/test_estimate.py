@@ -158,8 +158,8 @@ def test_host_bytes_per_parameter_with_offload(settings, size):
 
 @given(JOBS, st.sets(st.sampled_from([*LEAST, "strategy", "offload", "fsdp", "optimizer", "seq_len", "attention"])))
 def test_a_doubt_never_raises_low(job, guessed):
-    sources = {name: source for name, source in job.training.sources.items() if name not in guessed}
-    doubted = replace(job, training=replace(job.training, sources=sources))
+    settings = {name: each for name, each in job.training.settings.items() if name not in guessed}
+    doubted = replace(job, training=replace(job.training, settings=settings))
     for sure, unsure in zip(
         (gpu_need(job).free, *host_need(job)), (gpu_need(doubted).free, *host_need(doubted)), strict=True
     ):
