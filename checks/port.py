@@ -3,38 +3,43 @@
 from collections.abc import Iterator
 from typing import Any
 
+from preflight.core.edits import AnyEdit, Edit
 from preflight.core.findings import Finding, failed, flagged, passed, unknown, warned
 from preflight.core.plugins import check
 from preflight.facts.job import Job
 from preflight.facts.network import Master, Port
-from preflight.facts.processes import Processes
-
-IN_USE = 'The launch would die of "Address already in use".'
+from preflight.facts.processes import Leftover, Process, Processes
 
 
 @check("port")
 def port_is_free(job: Job | None, port: Port, master: Master | None, processes: Processes | None) -> Iterator[Finding]:
     """The rendezvous port that this launcher will bind is free."""
     if job and not job.master_port:
-        usual = f"; the usual {port.number} is {_state(port)}" if port.state != "free" else ""
-        yield unknown(f"the job's port was not seen{usual}", fix="pass --master-port")
+        summary = "the job's port was not seen"
+        if port.state != "free":
+            summary += f"; the usual {_state(port)}"
+        yield unknown(summary, fix="pass --master-port")
     elif job and not _binds_here(job, master):
-        yield passed(f"another {'task' if job.per_task else 'node'} binds {job.master_port}")
+        other = "task" if job.per_task else "node"
+        yield passed(f"another {other} binds {job.master_port}")
     elif port.state == "free":
         yield passed(f"{port.number} is free", data={"port": port.number})
     elif job is None:
-        yield _spot(port, processes)
+        yield _taken_on_node(port, processes)
     else:
-        yield _taken(job, port, processes)
+        yield _taken_for_job(job, port, processes)
 
 
 @check("port")
 def no_fixed_port(job: Job) -> Iterator[Finding]:
-    if job.spawned_at and not job.binds_a_fixed_port:
+    if job.binds_a_fixed_port:
+        return
+    if job.spawned_at:
         yield unknown(f"the script starts its own ranks ({job.spawned_at})", fix="pass --master-port")
-    elif not job.binds_a_fixed_port:
-        picks = job.rendezvous != "none"
-        yield passed(f"{job.launcher.name} picks a free port" if picks else "a single process binds no port")
+    elif job.rendezvous == "none":
+        yield passed("a single process binds no port")
+    else:
+        yield passed(f"{job.launcher.name} picks a free port")
 
 
 def _binds_here(job: Job, master: Master | None) -> bool:
@@ -42,81 +47,121 @@ def _binds_here(job: Job, master: Master | None) -> bool:
         return job.is_host
     if job.node_rank is not None and job.rendezvous != "c10d":
         return job.node_rank == 0
-    return master.local if master else job.nnodes == 1
+    if master:
+        return master.local
+    return job.nnodes == 1
 
 
-def _state(port: Port) -> str:
-    if port.holder:
-        return f"held by pid {port.holder.pid}"
-    if port.state == "closing":
-        return "held by closed connections for up to a minute"
-    return f"held by a process of {port.user}" if port.user else "in use"
+def _taken_on_node(port: Port, processes: Processes | None) -> Finding:
+    """Judge a taken port where there is no job to check. A running job is what a node is for."""
+    if port.holder is None:
+        return passed(_state(port), notable=True, data=_data(port))
+    leftover = processes.leftover(port.holder.pid) if processes else None
+    if not processes or not leftover:
+        return passed(_state(port), notable=True, data=_data(port), notes=(port.holder.describe(),))
+    return warned(
+        _state(port),
+        cause=f"It is left from an earlier run: {port.holder.describe()}. The next job on the default port would die.",
+        fix=f"  {processes.clean_command([leftover])}",
+        fault="node",
+        data=_data(port),
+    )
 
 
-def _data(port: Port) -> dict[str, Any]:
-    holder = port.holder and {name: getattr(port.holder, name) for name in ("pid", "user", "age", "command")}
-    return {"port": port.number, "holder": holder, "spare": port.spare}
-
-
-def _spot(port: Port, processes: Processes | None) -> Finding:
-    """A running job is what a node is for."""
-    summary = f"{port.number} is {_state(port)}"
-    if processes and port.holder and (leftover := processes.leftover(port.holder.pid)):
-        cause = f"It is left from an earlier run: {port.holder.describe()}. The next job on the default port would die."
-        return warned(
-            summary, cause=cause, fix=f"  {processes.clean_command([leftover])}", fault="node", data=_data(port)
-        )
-    return passed(summary, notable=True, data=_data(port), notes=(port.holder.describe(),) if port.holder else ())
-
-
-def _taken(job: Job, port: Port, processes: Processes | None) -> Finding:
-    holder, summary = port.holder, f"{port.number} is {_state(port)}"
-    everywhere = ", the same on every node" if job.nnodes > 1 else ""
-    place = ", before the script's name" if job.launcher.takes_flag("master_port") and not job.framework else ""
-    move = f"Use a free port{everywhere}{place}:\n  {job.launcher.with_port(port.spare or 'PORT')}"
+def _taken_for_job(job: Job, port: Port, processes: Processes | None) -> Finding:
     if port.state == "forbidden":
         return failed(
             f"binding port {port.number} is not permitted",
             cause="Ports below 1024 are root's.",
-            fix=move,
+            fix=_move("Use", job, port),
             data=_data(port),
         )
-    if job.if_port_taken == "moves" and port.state == "listening":
-        return passed(f"{summary}, so {job.launcher.name} picks a free one", data=_data(port))
+    holder = port.holder
+    listening = port.state == "listening"
+    if listening and job.if_port_taken == "moves":
+        return passed(f"{_state(port)}, so {job.launcher.name} picks a free one", data=_data(port))
     if holder and holder.sibling:
         return passed(f"{port.number} is held by another task of this job", data=_data(port))
+
     leftover = processes.leftover(holder.pid) if processes and holder else None
-    effect, certain = IN_USE, job.if_port_taken != "unknown"
-    if job.if_port_taken == "joins" and port.state == "listening":
-        is_store = holder is None or holder.launcher or leftover is not None
-        is_store |= bool(holder and processes and holder.pid in processes.ranks)  # deepspeed's rank 0 hosts one
-        if (
-            holder
-            and is_store
-            and not leftover
-            and job.rendezvous_id not in ("none", *holder.command.replace("=", " ").split())
-        ):
-            return passed(f"{summary}, whose store this job can share", data=_data(port))
-        effect = "The launcher would take it for its own store, and " + (
-            "may join that job or die with it." if is_store else "hang."
-        )
-        certain = not is_store
-    who = (
-        f"The holder is {holder.describe()}."
-        if holder
-        else "The holder is in another container, or closed to this user."
-    )
+    if not listening or job.if_port_taken != "joins":
+        effect = 'The launch would die of "Address already in use".'
+        certain = job.if_port_taken != "unknown"
+    elif not leftover and not _may_be_a_store(holder, processes):
+        effect = "The launcher would take it for its own store, and hang."
+        certain = True
+    elif not leftover and holder and _has_another_id(job, holder):
+        return passed(f"{_state(port)}, whose store this job can share", data=_data(port))
+    else:
+        effect = "The launcher would take it for its own store, and may join that job or die with it."
+        certain = False
+
+    causes = [effect]
+    if _ignores_the_variable(job):
+        causes.append(f"{job.launcher.name} ignores the MASTER_PORT variable.")
+    if port.state != "closing":
+        causes.append(_who(holder, leftover))
+    fix = _move("Use", job, port)
     if leftover and processes:
-        who = f"{'A suspended' if leftover.suspended else 'An earlier'} run left it: {leftover.process.describe()}."
-        move = f"End it:\n  {processes.clean_command([leftover])}\nOr u{move[1:]}"
-    if "MASTER_PORT" in job.env and job.launcher.takes_flag("master_port") and "master_port" not in job.sources:
-        effect += f" {job.launcher.name} ignores the MASTER_PORT variable."
+        fix = [f"End it:\n  {processes.clean_command([leftover])}", *_move("Or use", job, port)]
     return flagged(
-        summary,
+        _state(port),
         certain=certain,
-        cause=effect if port.state == "closing" else f"{effect} {who}",
-        fix=move,
+        cause=" ".join(causes),
+        fix=fix,
         fault="node" if leftover else "environment",
         transient=leftover is None,
         data=_data(port),
     )
+
+
+def _may_be_a_store(holder: Process | None, processes: Processes | None) -> bool:
+    if holder is None or holder.launcher:
+        return True
+    return processes is not None and holder.pid in processes.ranks  # deepspeed's rank 0 hosts one
+
+
+def _has_another_id(job: Job, holder: Process) -> bool:
+    """Whether this job has a rendezvous id that the holder's command doesn't name."""
+    holders_words = holder.command.replace("=", " ").split()
+    return job.rendezvous_id != "none" and job.rendezvous_id not in holders_words
+
+
+def _ignores_the_variable(job: Job) -> bool:
+    flag_is_missing = job.launcher.takes_flag("master_port") and "master_port" not in job.sources
+    return flag_is_missing and "MASTER_PORT" in job.env
+
+
+def _move(verb: str, job: Job, port: Port) -> list[str | AnyEdit]:
+    advice = f"{verb} a free port"
+    if job.nnodes > 1:
+        advice += ", the same on every node"
+    if job.launcher.takes_flag("master_port") and not job.framework:
+        advice += ", before the script's name"
+    return [f"{advice}:", Edit("master_port", port.spare or "PORT")]
+
+
+def _who(holder: Process | None, leftover: Leftover | None) -> str:
+    if leftover:
+        run = "A suspended run" if leftover.suspended else "An earlier run"
+        return f"{run} left it: {leftover.process.describe()}."
+    if holder:
+        return f"The holder is {holder.describe()}."
+    return "The holder is in another container, or closed to this user."
+
+
+def _state(port: Port) -> str:
+    if port.holder:
+        return f"{port.number} is held by pid {port.holder.pid}"
+    if port.state == "closing":
+        return f"{port.number} is held by closed connections for up to a minute"
+    if port.user:
+        return f"{port.number} is held by a process of {port.user}"
+    return f"{port.number} is in use"
+
+
+def _data(port: Port) -> dict[str, Any]:
+    holder = None
+    if port.holder:
+        holder = {name: getattr(port.holder, name) for name in ("pid", "user", "age", "command")}
+    return {"port": port.number, "holder": holder, "spare": port.spare}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from preflight.core.edits import Edit, Fix
 from preflight.core.findings import Finding, failed, flagged, warned
 from preflight.core.plugins import check
 from preflight.core.text import closest, listing, quote, shorten
@@ -18,14 +19,18 @@ def takes_local_rank(job: Job, script: Script) -> Iterator[Finding]:
     if not parser or not flag or _accepts(parser, flag):
         return
     other = "--local_rank" if flag == "--local-rank" else "--local-rank"
-    without = "--no_local_rank" if job.launcher.name == "deepspeed" else "--use-env"
-    declare = '\n  parser.add_argument("--local-rank", "--local_rank", type=int)'
+    omit = Edit("omit_local_rank", True)
     if parser.generated and other in parser.flags:
-        fix = f"Launch with torchrun, or add this before the script's name:\n  {without}"
+        fix: Fix = ["Launch with torchrun, or add this before the script's name:", omit]
     else:
-        fix = f"Declare both spellings:{declare}\nOr, if the script reads LOCAL_RANK, add before its name:\n  {without}"
+        fix = [
+            'Declare both spellings:\n  parser.add_argument("--local-rank", "--local_rank", type=int)',
+            "Or, if the script reads LOCAL_RANK, add before its name:",
+            omit,
+        ]
+    instead = f"declares {other}" if other in parser.flags else "lacks that flag"
     yield flagged(
-        f"the script gets {flag}, but " + (f"declares {other}" if other in parser.flags else "lacks that flag"),
+        f"the script gets {flag}, but {instead}",
         certain=parser.certain,
         cause=f"The launcher adds {flag}=N, which the parser at {parser.where} refuses. {EXITS}",
         fix=fix,
@@ -36,17 +41,22 @@ def takes_local_rank(job: Job, script: Script) -> Iterator[Finding]:
 @check("launch")
 def takes_its_flags(launch: Launch, arguments: Arguments, script: Script) -> Iterator[Finding]:
     parser = script.parser
-    if not parser or parser.partial or not parser.certain or (launch.job and "--" in launch.job.program.arguments):
+    if not parser or parser.partial or not parser.certain:
+        return
+    if launch.job and "--" in launch.job.program.arguments:  # what follows it is no flag
         return
     misplaced = {problem.flag for problem in launch.problems}  # a launcher's flag, which is reported as such
     typed = [each.source.where for each in arguments.flags.values()]
-    refused = [flag for flag in typed if flag[:2] == "--" and flag not in misplaced and not _accepts(parser, flag)]
+    judged = [flag for flag in typed if flag.startswith("--") and flag not in misplaced]
+    refused = [flag for flag in judged if not _accepts(parser, flag)]
     if not refused:
         return
+    cause = f"The parser at {parser.where} doesn't declare {listing(refused)}. {EXITS}"
+    if parser.generated:
+        cause += " The Trainer's flags differ between versions of transformers."
     yield failed(
         f"the script has no flag {listing((shorten(flag, 40) for flag in refused), 1)}",
-        cause=f"The parser at {parser.where} doesn't declare {listing(refused)}. {EXITS}"
-        + " The Trainer's flags differ between versions of transformers." * parser.generated,
+        cause=cause,
         fix=_instead(refused[0], parser.flags),
         data={"flags": refused, "parser": parser.where},
     )
@@ -56,7 +66,8 @@ def takes_its_flags(launch: Launch, arguments: Arguments, script: Script) -> Ite
 def trainer_takes_keywords(script: Script) -> Iterator[Finding]:
     if not script.unknown_keywords:
         return
-    first, names = script.unknown_keywords[0], [each.name for each in script.unknown_keywords]
+    first = script.unknown_keywords[0]
+    names = [each.name for each in script.unknown_keywords]
     yield failed(
         f"the installed TrainingArguments has no {listing(names, 2)}",
         cause=f"{first.where} passes {listing(names)}, so each rank would stop with a TypeError. The script was "
@@ -69,21 +80,25 @@ def trainer_takes_keywords(script: Script) -> Iterator[Finding]:
 @check("launch")
 def one_device_per_rank(job: Job, training: Training) -> Iterator[Finding]:
     spreads = training.device_map not in (None, "device") and training.certain("device_map")
-    if spreads and (job.nproc_per_node or 0) > 1 and not job.on_cpu and training.uses_trainer:
+    several_gpu_ranks = (job.nproc_per_node or 0) > 1 and not job.on_cpu
+    if spreads and several_gpu_ranks and training.uses_trainer:
         where = training.sources["device_map"].where
         yield warned(
             f'device_map="{training.device_map}" under {job.nproc_per_node} ranks',
             cause=f"With it ({where}) each rank spreads the model over all the GPUs that it sees, and accelerate "
             "refuses to train such a model in any distributed mode.",
-            fix="Leave device_map out, or give each rank its own GPU:\n"
-            '  device_map={"": int(os.environ["LOCAL_RANK"])}',
+            fix=["Leave device_map out, or give each rank its own GPU:", Edit("device_map", "device")],
         )
 
 
 def _instead(name: str, known: frozenset[str]) -> str:
     close = closest(name, known, 0.75)
-    return f"Remove {quote(name)}" + (f", or use the nearest that there is:\n  {quote(close)}" if close else ".")
+    if close:
+        return f"Remove {quote(name)}, or use the nearest that there is:\n  {quote(close)}"
+    return f"Remove {quote(name)}."
 
 
 def _accepts(parser: Parser, flag: str) -> bool:
-    return flag in parser.flags or (parser.abbreviations and any(own.startswith(flag) for own in parser.flags))
+    if flag in parser.flags:
+        return True
+    return parser.abbreviations and any(own.startswith(flag) for own in parser.flags)

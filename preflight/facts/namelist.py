@@ -13,15 +13,27 @@ class NameList:
 
     @classmethod
     def parse(cls, text: str) -> "NameList":
-        exclude, text = text.startswith("^"), text.removeprefix("^")
-        exact, text = text.startswith("="), text.removeprefix("=")
-        parts = [entry.split(":") for entry in text.split(",")]
-        entries = ((name, int(rest[0]) if rest and rest[0].isdecimal() else None) for name, *rest in parts if name)
+        exclude = text.startswith("^")
+        text = text.removeprefix("^")
+        exact = text.startswith("=")
+        entries = []
+        for entry in text.removeprefix("=").split(","):
+            name, _, rest = entry.partition(":")
+            port = rest.partition(":")[0]
+            if name:
+                entries.append((name, int(port) if port.isdecimal() else None))
         return cls(exclude, exact, tuple(entries))
 
     def selects(self, name: str, port: int | None = None) -> bool:
-        listed = not self.entries or any(
-            (name == wanted if self.exact else name.startswith(wanted)) and (port is None or only in (None, port))
-            for wanted, only in self.entries
-        )
-        return listed != self.exclude
+        """Whether NCCL would use this interface, or this port of this adapter."""
+        return self._lists(name, port) != self.exclude
+
+    def _lists(self, name: str, port: int | None) -> bool:
+        if not self.entries:
+            return True
+        for listed_name, listed_port in self.entries:
+            name_matches = name == listed_name if self.exact else name.startswith(listed_name)
+            port_matches = port is None or listed_port in (None, port)
+            if name_matches and port_matches:
+                return True
+        return False

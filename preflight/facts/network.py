@@ -1,5 +1,6 @@
 """Interfaces, names and ports."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from ipaddress import ip_address
 from typing import Literal
@@ -9,11 +10,17 @@ from preflight.facts.namelist import NameList
 from preflight.facts.nccl import NcclSettings
 from preflight.facts.processes import Process
 from preflight.facts.script import Script
+from preflight.knowledge import versions
 
-SKIPS_DOWN_LINKS = (2, 28, 3)  # from here NCCL wants IFF_RUNNING, and takes virbr* last
+# The lists that NCCL tries in turn where NCCL_SOCKET_IFNAME is not set.
+NCCL_SEARCH = ("ib", "^docker,lo,virbr", "docker", "lo", "virbr")
+OLDER_NCCL_SEARCH = ("ib", "^docker,lo", "docker", "lo")
+Answer = Literal["open", "refused", "silent", "unreachable"]
+FAMILY_MARKS = {"AF_INET": ".", "AF_INET6": ":"}  # what each address of that family holds
 
 
 def uses_gloo(job: Job, script: Script | None) -> bool:
+    """Whether the job makes a gloo group, alone or beside NCCL's."""
     asked = any(word.endswith("gloo") for word in job.program.arguments)
     return job.on_cpu or asked or bool(script and script.gloo_group)
 
@@ -50,7 +57,11 @@ class Interfaces:
 
     @property
     def addresses(self) -> tuple[str, ...]:
-        return tuple(address.partition("/")[0] for interface in self.all for address in interface.addresses)
+        """Those of every interface, without their prefix lengths."""
+        found: list[str] = []
+        for interface in self.all:
+            found += [address.partition("/")[0] for address in interface.addresses]
+        return tuple(found)
 
     def named(self, name: str | None) -> Interface | None:
         return next((interface for interface in self.all if interface.name == name), None)
@@ -58,21 +69,39 @@ class Interfaces:
     def holding(self, address: str | None) -> Interface | None:
         return next((interface for interface in self.all if address and interface.holds(address)), None)
 
-    def for_nccl(self, settings: NcclSettings, version: tuple[int, ...] | None) -> tuple[Interface, ...]:
+    def towards(self, master: "Master | None", otherwise: Sequence[Interface]) -> Interface | None:
+        """The working interface on the route to the master, else on the default route, else the first of `otherwise`.
+
+        The master may know itself only by loopback, so there its default route stands in.
+        """
+        on_route = self.holding(master.source) if master else None
+        for interface in (on_route, self.named(self.default_route), *otherwise):
+            if interface and interface.running and interface.address and not interface.loopback:
+                return interface
+        return None
+
+    def for_nccl(self, settings: NcclSettings, version: versions.Subject) -> tuple[Interface, ...]:
         """Those that NCCL picks; it sets itself up over the first [misc/socket.cc ncclFindInterfaces]."""
-        new = bool(version and version >= SKIPS_DOWN_LINKS)
-        family = {"AF_INET": ".", "AF_INET6": ":"}.get(settings.values.get("NCCL_SOCKET_FAMILY", ""), "")
-        usable = [
-            interface
-            for interface in self.all
-            if (interface.running or not new) and any(family in a and a != "::1/128" for a in interface.addresses)
-        ]
+        mark = FAMILY_MARKS.get(settings.values.get("NCCL_SOCKET_FAMILY", ""), "")
+        usable = [interface for interface in self.all if _has_address_with(interface, mark)]
+        search: tuple[str, ...] = OLDER_NCCL_SEARCH
+        if versions.NCCL_SKIPS_DOWN_LINKS.holds_for(version):
+            usable = [interface for interface in usable if interface.running]
+            search = NCCL_SEARCH
         wanted = settings.values.get("NCCL_SOCKET_IFNAME", "")
-        steps = ("ib", "^docker,lo,virbr", "docker", "lo", "virbr") if new else ("ib", "^docker,lo", "docker", "lo")
-        for step in (wanted,) if len(wanted) > 1 else steps:
-            if chosen := tuple(interface for interface in usable if NameList.parse(step).selects(interface.name)):
+        if len(wanted) > 1:
+            search = (wanted,)
+        for text in search:
+            names = NameList.parse(text)
+            chosen = tuple(interface for interface in usable if names.selects(interface.name))
+            if chosen:
                 return chosen
         return ()
+
+
+def _has_address_with(interface: Interface, mark: str) -> bool:
+    """NCCL passes over IPv6's loopback address."""
+    return any(mark in address and address != "::1/128" for address in interface.addresses)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +131,7 @@ class Master:
     lookup: Lookup
     local: bool = False  # it is an address of this machine
     source: str | None = None  # our address on the route to it; None where there is no route
-    answer: Literal["open", "refused", "silent", "unreachable"] | None = None  # None where it was not tried
+    answer: Answer | None = None  # None where it was not tried
 
 
 @dataclass(frozen=True, kw_only=True)

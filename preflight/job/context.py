@@ -28,7 +28,9 @@ class Context:
 
     def installed_source(self, name: str) -> str:
         """The text of a file in the job's packages, such as "torch/distributed/run.py"; empty if it isn't there."""
-        for folder in self.python.paths if self.python else ():
+        if self.python is None:
+            return ""
+        for folder in self.python.paths:
             with suppress(BadFile):
                 return read_text(folder / name)
         return ""
@@ -36,8 +38,11 @@ class Context:
     def with_variables(self, variables: Mapping[str, str]) -> "Context":
         return replace(self, environ=replace(self.environ, variables=variables))
 
-    def visible_gpus(self, env: Mapping[str, str] | None = None) -> int | None:
-        return len(self.gpus.visible(self.environ.variables if env is None else env)) if self.gpus else None
+    def visible_gpus(self) -> int | None:
+        """How many GPUs the launcher will see. None where we didn't see them."""
+        if self.gpus is None:
+            return None
+        return len(self.gpus.visible(self.environ.variables))
 
 
 class Refused(Exception):

@@ -3,6 +3,7 @@
 import os
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 from preflight.core.plugins import NotApplicable, Unavailable, probe
 from preflight.core.text import closest
@@ -21,6 +22,8 @@ from preflight.job.launchers import read_launch, unknown_job
 from preflight.job.launchers.descriptors import DESCRIBED
 
 OVERRIDES = ("nnodes", "nproc_per_node", "master_addr", "master_port")
+MOST_RANKS = 10**9
+MOST_COMPARED = 2000  # file names, in looking for a mistyped one
 CPU_FLAGS = ("--use_cpu", "--use-cpu", "--no_cuda", "--no-cuda")
 
 
@@ -49,22 +52,23 @@ def launch(
         read = _read(command, options, context)
     except Refused as refusal:
         return Launch(job=None, problems=(refusal.problem,))
-    if (job := read.job) is None:
+    job = read.job
+    if job is None:
         return read
-    if max(job.nproc_per_node or 0, job.nnodes) > 10**9:
+    if max(job.nproc_per_node or 0, job.nnodes) > MOST_RANKS:
         raise Unavailable("the number of ranks is beyond any cluster", "mend the command")
-    no_gpu = bool(command.words and gpus and not gpus.devices and (torch is None or torch.cpu_only))
-    on_cpu = job.on_cpu or (no_gpu and not accelerator) or _asks_for_cpu(job.program.arguments)
+    no_device = gpus is not None and not gpus.devices and not accelerator
+    torch_wants_none = torch is None or torch.cpu_only
+    only_cpu_is_left = bool(command.words) and no_device and torch_wants_none
+    on_cpu = job.on_cpu or only_cpu_is_left or _asks_for_cpu(job.program.arguments)
     job = replace(job, on_cpu=on_cpu, accelerator=None if on_cpu else accelerator)
     return replace(read, job=_with_options(job, options))
 
 
 def _read(command: Command, options: Options, context: Context) -> Launch:
     if not command.words:
-        launcher = DESCRIBED
-        return Launch(
-            job=Job(launcher=launcher, nproc_per_node=context.visible_gpus() or None, env=context.environ.variables)
-        )
+        ranks = context.visible_gpus() or None
+        return Launch(job=Job(launcher=DESCRIBED, nproc_per_node=ranks, env=context.environ.variables))
     if not command.inner:
         return Launch(job=unknown_job((), context))
     try:
@@ -76,23 +80,31 @@ def _read(command: Command, options: Options, context: Context) -> Launch:
 
 
 def _asks_for_cpu(arguments: tuple[str, ...]) -> bool:
-    words = [part for word in arguments for part in word.split("=", 1)]
-    pairs = zip(words, [*words[1:], ""], strict=False)
-    return any(word in CPU_FLAGS and truth(value) is not False for word, value in pairs)
+    for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        flag, equals, attached = word.partition("=")
+        value = attached if equals else following
+        if flag in CPU_FLAGS and truth(value) is not False:
+            return True
+    return False
 
 
 def _with_options(job: Job, options: Options) -> Job:
-    unread = [name for name in OVERRIDES if not job.launcher.known and name not in job.sources]
-    defaults = {name: options.job_defaults[name] for name in unread if name in options.job_defaults}
-    given = {name: options.job[name] for name in OVERRIDES if name in options.job}
-    sources = dict.fromkeys(defaults, "settings") | {name: f"our --{name.replace('_', '-')}" for name in given}
-    job = replace(job, **(defaults | given), sources={**job.sources, **sources})
-    if "nnodes" in sources:
+    """The job as our own options correct it. A settings file only fills in what an unknown launcher hides."""
+    values, sources = {}, {}
+    for name in OVERRIDES:
+        unread = not job.launcher.known and name not in job.sources
+        if name in options.job:
+            values[name] = options.job[name]
+            sources[name] = f"our --{name.replace('_', '-')}"
+        elif unread and name in options.job_defaults:
+            values[name] = options.job_defaults[name]
+            sources[name] = "settings"
+    job = replace(job, **values, sources={**job.sources, **sources})
+    if "nnodes" in values:
         job = replace(job, min_nodes=job.nnodes)
-    if "master_port" in given and job.rendezvous in ("none", "unknown"):
-        job = replace(
-            job, rendezvous="static", if_port_taken="fatal", node_rank=0 if job.nnodes == 1 else job.node_rank
-        )
+    if "master_port" in options.job and job.rendezvous in ("none", "unknown"):
+        node_rank = 0 if job.nnodes == 1 else job.node_rank
+        job = replace(job, rendezvous="static", if_port_taken="fatal", node_rank=node_rank)
     return job
 
 
@@ -116,28 +128,38 @@ def _with_spawn(job: Job, spawn: Spawn) -> Job:
 def executable(command: Command, environ: Environ, python: PythonEnv | None, job: Job | None) -> Executable:
     if not command.inner:
         raise NotApplicable("no command was given")
-    name, path = command.inner[0], environ.variables.get("PATH", os.defpath)
+    name = command.inner[0]
+    search = environ.variables.get("PATH", os.defpath)
     if command.runner and python:
-        path = f"{python.prefix}/bin:{path}"
-    found = shutil.which(str(environ.path(name)) if "/" in name else name, path=path)
-    return Executable(
-        name=name,
-        path=found,
-        exists=bool(found) or ("/" in name and os.path.exists(environ.path(name))),
-        lacks=tuple(each for each in (job.programs if job else ()) if not shutil.which(each, path=path)),
-    )
+        search = f"{python.prefix}/bin:{search}"
+    if "/" in name:
+        found = shutil.which(str(environ.path(name)))
+        exists = os.path.exists(environ.path(name))
+    else:
+        found = shutil.which(name, path=search)
+        exists = found is not None
+    needed = job.programs if job else ()
+    lacks = tuple(program for program in needed if not shutil.which(program, path=search))
+    return Executable(name=name, path=found, exists=exists, lacks=lacks)
 
 
 @probe(portable=True)
 def script_file(job: Job, environ: Environ) -> ScriptFile:
-    name = job.program.script
-    if name is None or job.program.kind == "module" or (job.program.kind == "executable" and "/" not in name):
+    name, kind = job.program.script, job.program.kind
+    if name is None or kind == "module" or (kind == "executable" and "/" not in name):
         raise NotApplicable("no script is named by its path")
-    path = environ.path(name)
-    if os.path.exists(path):
-        usable = not os.path.isdir(path) or os.path.exists(path / "__main__.py")
-        return ScriptFile(name=name, folder=str(environ.cwd), exists=True, usable=usable and os.access(path, os.R_OK))
-    beside = os.listdir(path.parent) if os.access(path.parent, os.R_OK) and os.path.isdir(path.parent) else []
-    close = closest(path.name, [each for each in beside if each.endswith(".py")][:2000])
-    similar = os.path.join(os.path.dirname(name), close) if close else None
-    return ScriptFile(name=name, folder=str(environ.cwd), exists=False, usable=False, similar=similar)
+    path, folder = environ.path(name), str(environ.cwd)
+    if not os.path.exists(path):
+        return ScriptFile(name=name, folder=folder, exists=False, usable=False, similar=_similar_script(name, path))
+    runnable = not os.path.isdir(path) or os.path.exists(path / "__main__.py")
+    return ScriptFile(name=name, folder=folder, exists=True, usable=runnable and os.access(path, os.R_OK))
+
+
+def _similar_script(name: str, path: Path) -> str | None:
+    """A script in the same folder with nearly that name, as the user would type it."""
+    try:
+        scripts = [each for each in os.listdir(path.parent) if each.endswith(".py")]
+    except (OSError, ValueError):
+        return None
+    close = closest(path.name, scripts[:MOST_COMPARED])
+    return os.path.join(os.path.dirname(name), close) if close else None

@@ -24,6 +24,7 @@ TYPES = ("NO", "DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA", "TPU", "TP")  # and MU
 
 
 def find_config(named: str | None, environ: Environ) -> Path | None:
+    """The file that --config_file names, or else the default one if it is there."""
     if named is not None:
         return environ.path(named)
     folder = environ.path(environ.expand_user(environ.hugging_face_home))
@@ -32,7 +33,7 @@ def find_config(named: str | None, environ: Environ) -> Path | None:
 
 
 def read_config(path: Path, name: str, certain: bool, context: Context) -> Mapping[str, Any]:
-    """`certain`: the installed accelerate is no newer than these tables."""
+    """Read and validate the file. `certain` says that the installed accelerate is no newer than these tables."""
     rewrite = f"Correct it, or write it anew:\n  accelerate config --config_file {quote(name)}"
     try:
         config = read_json(path) if path.name.endswith(".json") else read_yaml(path)
@@ -46,18 +47,25 @@ def read_config(path: Path, name: str, certain: bool, context: Context) -> Mappi
         _validate(config, certain)
     except BadFile as error:
         raise Refused(f"{name} {error}", cause="The launcher exits at once.", fix=rewrite) from None
-    strange = [str(key) for key in config if key not in KEYS]
-    if certain and strange:
-        source = context.installed_source(SOURCE)
-        strange = [key for key in strange if f"\n    {key}: " not in source]  # a field of a fork, or of an old release
-    if certain and strange:
-        close = closest(strange[0], KEYS)
-        raise Refused(
-            f"{name} has unknown keys: {listing(strange, 3)}",
-            cause="The launcher exits at once.",
-            fix=f"Rename {strange[0]}:\n  {close}" if close else rewrite,
-        )
+    if certain:
+        _refuse_unknown_keys(config, name, rewrite, context)
     return config
+
+
+def _refuse_unknown_keys(config: Mapping[Any, Any], name: str, rewrite: str, context: Context) -> None:
+    strange = [str(key) for key in config if key not in KEYS]
+    if not strange:
+        return
+    source = context.installed_source(SOURCE)
+    strange = [key for key in strange if f"\n    {key}: " not in source]  # a field of a fork, or of an old release
+    if not strange:
+        return
+    close = closest(strange[0], KEYS)
+    raise Refused(
+        f"{name} has unknown keys: {listing(strange, 3)}",
+        cause="The launcher exits at once.",
+        fix=f"Rename {strange[0]}:\n  {close}" if close else rewrite,
+    )
 
 
 def _validate(config: Mapping[str, Any], certain: bool) -> None:

@@ -1,4 +1,4 @@
-"""Reads a launcher's flags as argparse does: its options, then the script, then the script's own words."""
+"""Reads a launcher's flags as argparse does: its options, then the script, then the script's own arguments."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from preflight.core.plugins import Unavailable
-from preflight.core.text import closest, dotted, listing, quote
+from preflight.core.text import closest, listing, quote
 from preflight.facts.command import Problem
 from preflight.facts.job import Program
 from preflight.job.context import Refused
+from preflight.knowledge import versions
+from preflight.knowledge.versions import Change, Subject
 
-Version = tuple[int, ...]
 Kind = Callable[[str], Any] | tuple[str, ...] | None  # a converter, the choices, or None for a switch
-OLDEST = (0,)  # stands for a version that was not seen, where the fewest flags favour the job
-_NEGATIVE = re.compile(r"-\d+$|-\d*\.\d+$")
-_EMPTY_VARIABLE = "If a shell variable was meant to stand there, it is empty."
+HELP_FLAGS = ("-h", "--help", "--print-completion", "--print_completion")
+NEGATIVE_NUMBER = re.compile(r"-\d+$|-\d*\.\d+$")
+EMPTY_VARIABLE = "If a shell variable was meant to stand there, it is empty."
 
 
 class UnknownFlag(Refused):
@@ -24,18 +25,25 @@ class UnknownFlag(Refused):
     def __init__(self, tool: str, flag: str, source: str, *, fix: str, certain: bool) -> None:
         cause = "The launcher exits at once with a usage error."
         super().__init__(f"{tool} has no flag {flag}", cause=cause, fix=fix, certain=certain)
-        self.tool, self.flag, self.source = tool, flag, source
+        self.tool = tool
+        self.flag = flag
+        self.source = source
 
 
 class Flag(NamedTuple):
+    """One of a launcher's flags."""
+
     name: str
     kind: Kind = str
     alias: str = ""
-    since: Version = ()  # the first version known to have it
+    since: Change | None = None  # the first version known to have it
     absent_before: bool = False  # known not to be in earlier ones
+    dropped: bool = False  # some releases lack it, so it is accepted but never counted on
 
 
 class Parsed(NamedTuple):
+    """A launcher's line, split at the script."""
+
     values: dict[str, Any]  # only what was given, by the flag's name
     script: str
     arguments: tuple[str, ...]
@@ -45,157 +53,222 @@ class Parsed(NamedTuple):
         """What the ranks run, by the switches that all three launchers have."""
         if values.get("no_python") and values.get("module"):
             raise Refused("--module and --no_python exclude each other", fix="Keep one of them:\n  --module")
-        kind: Any = "executable" if values.get("no_python") else "module" if values.get("module") else "file"
+        kind: Any = "file"
+        if values.get("no_python"):
+            kind = "executable"
+        elif values.get("module"):
+            kind = "module"
         return Program(script=self.script, kind=kind, arguments=self.arguments, injected=injected)
 
 
-def flags(kind: Kind, names: str, since: Version = (), absent_before: bool = False) -> list[Flag]:
-    """From words such as "tee/-t", a name with an optional second spelling."""
-    return [
-        Flag(name, kind, alias, since, absent_before) for name, _, alias in (w.partition("/") for w in names.split())
-    ]
+def flags(kind: Kind, *names: str, **traits: Any) -> list[Flag]:
+    """Several flags of one kind. `traits` are fields of `Flag`."""
+    return [Flag(name, kind, **traits) for name in names]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Grammar:
+    """A launcher's parser. Its methods take what is `installed`: the job's Python, or the launcher's version."""
+
     tool: str
     flags: Sequence[Flag]
-    newest: Version  # the last release that `flags` was compared with
+    newer_than_read: Change  # the first release that `flags` was not compared with
     source: str  # the installed file that declares the flags
     hyphens: bool = True  # --a-b is accepted beside --a_b
-    hyphens_since: Version = ()
+    hyphens_since: Change | None = None
     abbreviations: bool = True
     open_prefixes: tuple[str, ...] = ()  # families of flags that each take a value and don't concern us
 
-    def spellings(self, version: Version | None = None) -> dict[str, Flag]:
-        """With a version, only those that it is known to have."""
-        hyphens = self.hyphens and (version is None or version >= self.hyphens_since)
-        return {
-            spelling: flag
-            for flag in self.flags
-            if version is None or version >= flag.since
-            for spelling in (f"--{flag.name}", hyphens and f"--{flag.name.replace('_', '-')}", flag.alias)
-            if spelling
-        }
+    def knows(self, installed: Subject) -> bool:
+        """Whether `flags` holds all that this release has."""
+        return not self.newer_than_read.holds_for(installed)
 
-    def parse(self, words: Sequence[str], version: Version | None, python: Version | None = None) -> Parsed:
+    def spellings(self) -> dict[str, Flag]:
+        """Every way to write a flag, in any release."""
+        return self._spell(self.flags, self.hyphens)
+
+    def parse(self, argv: Sequence[str], installed: Subject, interpreter: Subject = None) -> Parsed:
+        """Split the arguments after the launcher's name. Raises `Refused` where its parser would exit."""
         known = self.spellings()
         values: dict[str, Any] = {}
-        rest = list(words)
-        word = ""
-        while rest and _is_option(rest[0], known) and (word := rest.pop(0)) != "--":
-            if word.split("=")[0] in ("-h", "--help", "--print-completion", "--print_completion"):
-                raise Unavailable(f"{self.tool} would only print its help")
-            flag, value = self._find(word, known, version)
-            if flag.kind is None and value is not None and word[1] != "-" and "=" not in word:
-                rest.insert(0, f"-{value}")  # as in -mq
-            elif flag.kind is None and value is not None:
-                raise Refused(f"{self.tool}'s --{flag.name} takes no value", fix=f"Write only:\n  --{flag.name}")
-            elif flag.kind is not None and value is None:
-                if not rest or rest[0] == "--" or _is_option(rest[0], known):
-                    raise Refused(f"{word} has no value", cause=_EMPTY_VARIABLE, fix=f"Give it one:\n  {word}=VALUE")
-                value = rest.pop(0)
-            values[flag.name] = (
-                True if flag.kind is None else self.convert(flag, value or "", word.split("=")[0], version)
-            )
+        rest = list(argv)
+        while rest and rest[0] != "--" and _is_option(rest[0], known):
+            flag, value = self._take_flag(rest, known, installed)
+            values[flag.name] = value
+
+        after_flags = len(rest)
+        ended_by_dashes = rest[:1] == ["--"]
+        if ended_by_dashes:
+            rest.pop(0)
         if not rest:
             raise Refused(
                 f"{self.tool} is given no script",
                 cause="A flag before it may have taken the script's name as its value.",
                 fix=f"Put the script after the launcher's flags:\n  {self.tool} ... train.py",
             )
-        arguments = rest[2:] if rest[1:2] == ["--"] and word != "--" else rest[1:]
-        if self.abbreviations and word != "--" and python and python < (3, 12):
-            self._refuse_ambiguous(rest[1 : rest.index("--") if "--" in rest else None], version)
-        return Parsed(values, rest[0], tuple(arguments), len(rest) + (word == "--"))
+        script, *arguments = rest
+        if not ended_by_dashes:
+            if not versions.ARGPARSE_SKIPS_LATER_AMBIGUITY.holds_for(interpreter):
+                self._refuse_ambiguous(arguments, installed)
+            if arguments[:1] == ["--"]:
+                arguments.pop(0)
+        return Parsed(values, script, tuple(arguments), after_flags)
 
-    def convert(self, flag: Flag, value: str, typed: str, version: Version | None) -> Any:
+    def convert(self, flag: Flag, value: str, typed: str, installed: Subject) -> Any:
+        """A flag's value as its parser would store it. `typed` is the flag or variable that gave it."""
         if isinstance(flag.kind, tuple):
-            if value not in flag.kind and self.knows(version):
-                raise Refused(
-                    f"{typed} can't be {value!r}", fix=f"Use one of {', '.join(flag.kind)}:\n  {typed} {flag.kind[0]}"
-                )
+            if value not in flag.kind and self.knows(installed):
+                fix = f"Use one of {', '.join(flag.kind)}:\n  {typed} {flag.kind[0]}"
+                raise Refused(f"{typed} can't be {value!r}", fix=fix)
             return value
+        converter = flag.kind or int  # a switch's variable holds 0 or 1
         try:
-            return (flag.kind or int)(value)
+            return converter(value)
         except ValueError:
-            cause = _EMPTY_VARIABLE if not value or value.endswith(".py") else f"{self.tool} exits at once."
-            raise Refused(
-                f"{typed} must be a number, not {value!r}", cause=cause, fix=f"Give it one:\n  {typed}=NUMBER"
-            ) from None
+            cause = f"{self.tool} exits at once."
+            if not value or value.endswith(".py"):
+                cause = EMPTY_VARIABLE
+            fix = f"Give it one:\n  {typed}=NUMBER"
+            raise Refused(f"{typed} must be a number, not {value!r}", cause=cause, fix=fix) from None
 
     def misplaced(self, arguments: Sequence[str], names: Sequence[str]) -> list[Problem]:
-        """The launcher's own flags among the script's words. Only `names` count, since scripts have flags too."""
-        spellings = {spelling for name in names for spelling in (f"--{name}", f"--{name.replace('_', '-')}")}
+        """The launcher's own flags among the script's arguments. Only `names` count, since scripts have flags too."""
+        watched = self._spell([flag for flag in self.flags if flag.name in names], hyphens=True)
         problems = []
         for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
-            if (flag := word.split("=")[0]) in spellings:
-                takes = self.spellings()[f"--{flag[2:].replace('-', '_')}"].kind is not None and flag == word
-                moved = f"{quote(word)} {quote(following)}" if takes and following else quote(word)
-                problems.append(
-                    Problem(
-                        summary=f"{flag} stands after the script",
-                        cause="The launcher doesn't read it there. The script gets it, and may reject it.",
-                        fix=f"Move it before the script:\n  {self.tool} {moved} ...",
-                        certain=False,
-                        flag=flag,
-                    )
-                )
+            typed, equals, _ = word.partition("=")
+            if typed not in watched or typed == watched[typed].alias:
+                continue
+            moved = quote(word)
+            value_follows = watched[typed].kind is not None and not equals
+            if value_follows and following:
+                moved += f" {quote(following)}"
+            problem = Problem(
+                summary=f"{typed} stands after the script",
+                cause="The launcher doesn't read it there. The script gets it, and may reject it.",
+                fix=f"Move it before the script:\n  {self.tool} {moved} ...",
+                certain=False,
+                flag=typed,
+            )
+            problems.append(problem)
         return problems
 
-    def knows(self, version: Version | None) -> bool:
-        return version is not None and version[:2] <= self.newest[:2]
+    def _take_flag(self, rest: list[str], known: Mapping[str, Flag], installed: Subject) -> tuple[Flag, Any]:
+        """Remove the first flag from `rest`, and return it with its value."""
+        word = rest.pop(0)
+        typed = word.partition("=")[0]
+        if typed in HELP_FLAGS:
+            raise Unavailable(f"{self.tool} would only print its help")
+        flag, value = self._find(word, known, installed)
+        if flag.kind is None:
+            is_cluster = not word.startswith("--") and "=" not in word  # as in -mq
+            if value is not None and not is_cluster:
+                raise Refused(f"{self.tool}'s --{flag.name} takes no value", fix=f"Write only:\n  --{flag.name}")
+            if value is not None:
+                rest.insert(0, f"-{value}")
+            return flag, True
+        if value is None:
+            if not rest or _is_option(rest[0], known):
+                raise Refused(f"{word} has no value", cause=EMPTY_VARIABLE, fix=f"Give it one:\n  {word}=VALUE")
+            value = rest.pop(0)
+        return flag, self.convert(flag, value, typed, installed)
 
-    def _find(self, word: str, known: Mapping[str, Flag], version: Version | None) -> tuple[Flag, str | None]:
-        spelling, equals, attached = word.partition("=")
+    def _find(self, word: str, known: Mapping[str, Flag], installed: Subject) -> tuple[Flag, str | None]:
+        """The flag that a word names, and the value that is attached to it."""
+        typed, equals, attached = word.partition("=")
         value = attached if equals else None
-        if spelling not in known and word[:2] in known:
-            spelling, value = word[:2], word[2:]
-        if flag := known.get(spelling):
-            if flag.absent_before and version and version < flag.since:
-                raise Refused(
-                    f"{self.tool} {dotted(version)} has no {spelling}",
-                    fix=f"Remove it, or upgrade to {dotted(flag.since)} or later.",
-                )
-            return flag, value
-        if spelling[2:].replace("-", "_").startswith(self.open_prefixes):
-            return Flag(spelling[2:].replace("-", "_")), value
-        matches = self._completions(spelling, version)
+        if typed not in known and word[:2] in known:
+            typed, value = word[:2], word[2:]
+        if typed in known:
+            self._refuse_if_too_new(known[typed], typed, installed)
+            return known[typed], value
+
+        name = typed[2:].replace("-", "_")
+        if name.startswith(self.open_prefixes):
+            return Flag(name), value
+        matches = self._completions(typed, installed)
         if len(matches) == 1:
             return known[matches[0]], value
         if matches:
             raise Refused(
-                f"{spelling} is ambiguous to {self.tool}",
+                f"{typed} is ambiguous to {self.tool}",
                 cause=f"It could mean {listing(matches, 4)}, so {self.tool} exits at once.",
                 fix=f"Write it in full:\n  {matches[0]}",
-                certain=len(self._completions(spelling, version or OLDEST)) > 1,
+                certain=len(self._sure_completions(typed, installed)) > 1,
             )
-        close = closest(spelling, known, 0.8)
-        if not close and not self.knows(version):
-            raise Unavailable(f"{self.tool}'s flag {spelling} is not known to us", "pass --nproc-per-node")
-        fix = f"If it is the script's, move it:\n  {self.tool} ... SCRIPT {quote(word)}"
-        if close:
-            fix = f"Write:\n  {close}"
-        raise UnknownFlag(self.tool, spelling, self.source, fix=fix, certain=self.knows(version))
 
-    def _completions(self, prefix: str, version: Version | None) -> list[str]:
+        close = closest(typed, known, 0.8)
+        if close:
+            fix = f"Write in its place:\n  {close}"
+        elif self.knows(installed):
+            fix = f"If it is the script's, move it:\n  {self.tool} ... SCRIPT {quote(word)}"
+        else:
+            raise Unavailable(f"{self.tool}'s flag {typed} is not known to us", "pass --nproc-per-node")
+        raise UnknownFlag(self.tool, typed, self.source, fix=fix, certain=self.knows(installed))
+
+    def _refuse_if_too_new(self, flag: Flag, typed: str, installed: Subject) -> None:
+        if flag.since and flag.absent_before and not flag.since.holds_for(installed):
+            version = versions.seen_version(flag.since.package, installed)
+            fix = f"Remove it, or upgrade to {flag.since.since} or later."
+            raise Refused(f"{self.tool} {version} has no {typed}", fix=fix)
+
+    def _completions(self, prefix: str, installed: Subject) -> list[str]:
+        """The flags that a prefix may stand for. In a release that was not seen, any may be there."""
+        if versions.seen_version(self.newer_than_read.package, installed) is None:
+            return self._starting_with(prefix, self.spellings())
+        return self._sure_completions(prefix, installed)
+
+    def _sure_completions(self, prefix: str, installed: Subject) -> list[str]:
+        """The flags with this prefix that the job's release is known to have."""
+
+        def has(change: Change | None) -> bool:
+            return change is None or change.surely_holds_for(installed)
+
+        present = [flag for flag in self.flags if has(flag.since) and not flag.dropped]
+        return self._starting_with(prefix, self._spell(present, self.hyphens and has(self.hyphens_since)))
+
+    def _starting_with(self, prefix: str, spellings: Mapping[str, Flag]) -> list[str]:
         if not self.abbreviations or not prefix.startswith("--"):
             return []
-        return [spelling for spelling in self.spellings(version) if spelling.startswith(prefix)]
+        return [spelling for spelling in spellings if spelling.startswith(prefix)]
 
-    def _refuse_ambiguous(self, arguments: Sequence[str], version: Version | None) -> None:
+    def _refuse_ambiguous(self, arguments: Sequence[str], installed: Subject) -> None:
+        """Older versions of argparse try even the script's flags as abbreviations of the launcher's."""
         known = self.spellings()
-        for prefix in {word.split("=")[0] for word in arguments if word.startswith("--")} - known.keys():
-            if len(matches := self._completions(prefix, version)) > 1:
+        for word in arguments:
+            if word == "--":
+                return
+            prefix = word.partition("=")[0]
+            if prefix in known:
+                continue
+            matches = self._completions(prefix, installed)
+            if len(matches) > 1:
+                mended = versions.ARGPARSE_SKIPS_LATER_AMBIGUITY.since
                 raise Refused(
                     f"the script's {prefix} is ambiguous to {self.tool}",
-                    cause=f"Before Python 3.12, {self.tool} tries it against its own {listing(matches, 3)}, and exits.",
+                    cause=f"Before Python {mended}, {self.tool} tries it against its own {listing(matches, 3)}, "
+                    "and exits.",
                     fix=f"End the launcher's flags with two dashes:\n  {self.tool} ... -- SCRIPT {quote(prefix)} ...",
-                    certain=self.knows(version),
+                    certain=self.knows(installed),
                 )
+
+    @staticmethod
+    def _spell(chosen: Sequence[Flag], hyphens: bool) -> dict[str, Flag]:
+        spellings = {}
+        for flag in chosen:
+            spellings[f"--{flag.name}"] = flag
+            if hyphens:
+                spellings[f"--{flag.name.replace('_', '-')}"] = flag
+            if flag.alias:
+                spellings[flag.alias] = flag
+        return spellings
 
 
 def _is_option(word: str, known: Mapping[str, Flag]) -> bool:
-    if word.split("=")[0] in known or word[:2] in known:
+    """Whether argparse would take a word for a flag, and not for a value or the script."""
+    typed = word.partition("=")[0]
+    if typed in known or word[:2] in known:
         return True
-    return word.startswith("-") and word != "-" and not _NEGATIVE.match(word) and " " not in word.split("=")[0]
+    if word == "-" or NEGATIVE_NUMBER.match(word):
+        return False
+    return word.startswith("-") and " " not in typed

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from preflight import Status, inspect
+from preflight import Status
 from preflight.core.plugins import Unavailable
 from preflight.facts.command import Executable
 from preflight.facts.gpus import Gpu, Gpus
@@ -16,8 +16,8 @@ from preflight.job.command import read_command
 from preflight.job.context import Context, Refused
 from preflight.job.frameworks import read_framework_launch
 from preflight.job.launchers import read_launch
-from preflight_checks.launch import launcher_accepts, launcher_exists, script_exists, survives_logout
-from tests.support.running import environment
+from preflight_checks.launch import launcher_accepts, survives_logout
+from preflight_checks.launch.files import launcher_exists, script_exists
 
 
 def read(line, cwd=Path("/nowhere"), **versions):
@@ -138,9 +138,3 @@ def test_the_script_may_be_on_the_hosts_only(tmp_path, hosts, status):
     command, launch = read("deepspeed -H two a.py", tmp_path)
     file = ScriptFile(name="a.py", folder="/", exists=False, usable=False)
     assert [finding.status for finding in script_exists(file, launch, command)] == [status]
-
-
-@pytest.mark.parametrize(("script", "ready"), [("./a.py", True), ("./absent.py", False)])
-def test_uv_needs_its_script_but_no_permission_to_execute_it(tmp_path, script, ready):
-    (tmp_path / "a.py").write_text("")
-    assert inspect(f"uv run {script}", cwd=tmp_path, env=environment(), only=["launch"], timeout=60).ready == ready

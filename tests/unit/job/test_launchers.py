@@ -14,6 +14,7 @@ from preflight.facts.request import Environ
 from preflight.job.command import read_command
 from preflight.job.context import Context, Refused
 from preflight.job.launchers import read_launch
+from preflight.job.launchers.edits import spell
 
 
 def read(line, cwd=Path("/nowhere"), python=(3, 11), **versions):
@@ -213,7 +214,7 @@ def test_any_line_gives_a_job_or_a_reason(words):
         assert str(reason)
     else:
         assert job.nnodes >= 1
-        assert job.launcher.with_port(1)
+        assert spell(job, {"master_port": 1})
 
 
 @pytest.mark.parametrize("wrapper", ["env -C", "uv run --directory", "conda run --cwd", "mamba run --cwd"])
