@@ -111,7 +111,7 @@ def can_say(edits: Sequence[AnyEdit], job: Job | None, training: Training | None
 def _write(edit: AnyEdit, settings: dict[str, Any], writer: Writer) -> list[Line]:
     """The lines of one edit. `settings` holds the whole change, for those that are said together."""
     if isinstance(edit, Variable):
-        return [Line("variable", edit.name, edit.value)]
+        return [_write_variable(edit, writer.job)]
     if isinstance(edit, TrainerArgument):
         return [writer.argument(edit.name, edit.value) or writer.in_prose(edit.name, edit.value)]
     if isinstance(edit, AccelerateKey):
@@ -125,6 +125,14 @@ def _write(edit: AnyEdit, settings: dict[str, Any], writer: Writer) -> list[Line
     if edit.name in ("tuning", "quantization_bits"):
         return field_edits.write_tuning(writer, settings.get("tuning", "qlora"))
     return field_edits.write(writer, edit.name, edit.value)
+
+
+def _write_variable(edit: Variable, job: Job | None) -> Line:
+    """A launcher's file of variables overrules the environment, so one that is set there is changed there."""
+    file = job.sources.get(f"${edit.name}") if job else None
+    if file is None or edit.value is None:
+        return Line("variable", edit.name, edit.value, where=file or "")
+    return Line("variable", edit.name, edit.value, file, shown=printable(f"{edit.name}={edit.value}  # in {file}"))
 
 
 def _without_overruled(lines: list[Line], job: Job | None, settings: dict[str, Any]) -> list[Line]:
