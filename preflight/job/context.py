@@ -38,11 +38,11 @@ class Context:
     def with_variables(self, variables: Mapping[str, str]) -> "Context":
         return replace(self, environ=replace(self.environ, variables=variables))
 
-    def visible_gpus(self) -> int | None:
-        """How many GPUs the launcher will see. None where we didn't see them."""
+    def visible_gpus(self, env: Mapping[str, str] | None = None) -> int | None:
+        """How many GPUs the launcher will see, or a process with these variables. None where we didn't see them."""
         if self.gpus is None:
             return None
-        return len(self.gpus.visible(self.environ.variables))
+        return len(self.gpus.visible(self.environ.variables if env is None else env))
 
 
 class Refused(Exception):
