@@ -30,7 +30,7 @@ class Consent(enum.Enum):
     REFUSED = enum.auto()
 
 
-@command(words=False, only=("never_stale", "timeout"))
+@command(only=("never_stale", "timeout"))
 def app(
     call: Call,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,

@@ -29,7 +29,7 @@ class LoadedNode(NamedTuple):
     profile: NodeProfile
 
 
-@command(REPORT, VERDICT, words=False)
+@command(REPORT, VERDICT)
 def app(
     call: Call,
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Snapshots, or folders that hold them.")],

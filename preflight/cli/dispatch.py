@@ -7,7 +7,7 @@ import sys
 from typing import NoReturn
 
 from preflight.cli import fallback, launching, supervision
-from preflight.cli.line import Line, read_line
+from preflight.cli.line import Invocation, read_line
 from preflight.cli.supervision import Message, WorkerLost, supervise
 from preflight.settings import Misuse
 
@@ -28,7 +28,7 @@ def start(command: str, arguments: list[str]) -> NoReturn:
     _run_here(line)
 
 
-def _refuse_unless_portable(line: Line) -> None:
+def _refuse_unless_portable(line: Invocation) -> None:
     """Exit as for misuse if this command needs Linux. Its help is still shown."""
     asks_for_help = list(line.arguments) in (["-h"], ["--help"])
     if not line.command or line.command in PORTABLE or asks_for_help:
@@ -37,7 +37,7 @@ def _refuse_unless_portable(line: Line) -> None:
     fallback.after_misuse(f"{line.command} needs Linux: {advice}", line)
 
 
-def _run_supervised(line: Line) -> None:
+def _run_supervised(line: Invocation) -> None:
     """Run the command in a worker, and do what that leaves to us. Returns only where no worker can be had."""
     if line.command == "run":
         from preflight.system import port_claim
@@ -56,7 +56,7 @@ def _run_supervised(line: Line) -> None:
     launching.WAYS_TO_LAUNCH[kind](*details)
 
 
-def _recover(lost: WorkerLost, line: Line) -> Message:
+def _recover(lost: WorkerLost, line: Invocation) -> Message:
     """Check again without other people's plugins, or else say what happened. Either may hang in its turn."""
 
     def work() -> NoReturn:
@@ -75,7 +75,7 @@ def _recover(lost: WorkerLost, line: Line) -> Message:
     return fallback.after_a_bug(str(lost), line, to_file=False)
 
 
-def _run_here(line: Line) -> NoReturn:
+def _run_here(line: Invocation) -> NoReturn:
     try:
         sys.exit(_exit_code_of(line))
     except Misuse as error:
@@ -84,7 +84,7 @@ def _run_here(line: Line) -> NoReturn:
         fallback.after_a_bug(f"internal error: {type(error).__name__}: {error}", line)
 
 
-def _exit_code_of(line: Line) -> int:
+def _exit_code_of(line: Invocation) -> int:
     if not line.command:
         from preflight.cli import overview
 

@@ -22,7 +22,7 @@ STANDARD_INPUT = Path("-")
 WORTH_A_BAR = 64 * MiB
 
 
-@command(words=False, only=("format", "output"))
+@command(only=("format", "output"))
 def app(
     call: Call,
     names: Annotated[

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from preflight.cli import launching
 from preflight.cli.console import complain, emit
 from preflight.cli.exits import Exit
-from preflight.cli.line import Line
+from preflight.cli.line import Invocation
 from preflight.cli.supervision import note, noted
 from preflight.core.findings import Status, unknown
 from preflight.core.redaction import redact, secrets_in
@@ -29,19 +29,19 @@ def read_settings_files() -> StoredSettings:
     return stored
 
 
-def first_timeout(line: Line) -> float:
+def first_timeout(line: Invocation) -> float:
     """Return the seconds that the worker has for reading the settings."""
     return float(_setting("timeout", line) or TIMEOUT)
 
 
-def launch_unchecked(line: Line) -> None:
+def launch_unchecked(line: Invocation) -> None:
     """Become the job. Returns if its command can't be told from our own options."""
     argv, env = launching.program_and_environment(noted.get("argv", line.argv))
     if argv:
         launching.become(argv, env)
 
 
-def after_misuse(message: str, line: Line) -> NoReturn:
+def after_misuse(message: str, line: Invocation) -> NoReturn:
     """Say what is wrong, and exit as the caller's conventions ask."""
     complain(message)
     if noted.get("verdict"):  # only the report could not be written
@@ -64,7 +64,7 @@ def after_misuse(message: str, line: Line) -> NoReturn:
     sys.exit(Exit.MISUSE)
 
 
-def after_a_bug(message: str, line: Line, to_file: bool = True) -> NoReturn:
+def after_a_bug(message: str, line: Invocation, to_file: bool = True) -> NoReturn:
     """End with the whole check as one unknown. A stop that was already decided stands."""
     if line.command == "run":
         _end_run(message, line)
@@ -75,7 +75,7 @@ def after_a_bug(message: str, line: Line, to_file: bool = True) -> NoReturn:
     sys.exit(Exit.MISUSE)
 
 
-def _end_run(message: str, line: Line) -> NoReturn:
+def _end_run(message: str, line: Invocation) -> NoReturn:
     verdict = noted.get("verdict")
     if verdict == Exit.OK:
         complain(f"{message}, after the job was found ready.")
@@ -90,7 +90,7 @@ def _end_run(message: str, line: Line) -> NoReturn:
     sys.exit(Exit.STOPPED)
 
 
-def _end_check(message: str, line: Line, to_file: bool) -> NoReturn:
+def _end_check(message: str, line: Invocation, to_file: bool) -> NoReturn:
     if noted.get("verdict"):
         message += ", after the job was found not ready"
     format = _setting("format", line) or "table"
@@ -105,7 +105,7 @@ def _end_check(message: str, line: Line, to_file: bool) -> NoReturn:
     sys.exit(Exit.OK)
 
 
-def _exit_if_settled(line: Line) -> None:
+def _exit_if_settled(line: Invocation) -> None:
     """Exit where a bug can't change the code: a stop was decided, or only faults of the node count."""
     if noted.get("verdict"):
         sys.exit(noted["verdict"])
@@ -113,11 +113,11 @@ def _exit_if_settled(line: Line) -> None:
         sys.exit(Exit.OK)
 
 
-def _unknown_stops(line: Line) -> bool:
+def _unknown_stops(line: Invocation) -> bool:
     return _setting("fail_on", line) is Status.UNKNOWN and _setting("fault", line) != "node"
 
 
-def _setting(name: str, line: Line) -> Any:
+def _setting(name: str, line: Invocation) -> Any:
     """Return a setting from the flags, the variables or the files that were read in time; None if unset or bad."""
     given = line.flags.get(name) or os.environ.get(variable_of(name)) or noted.get("stored", {}).get(name)
     try:

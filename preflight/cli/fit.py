@@ -38,7 +38,7 @@ def app(call: Call) -> int:
       preflight fit --model 7B --gpus 2x24GiB --tuning lora --seq-len 2048
     """
     names_a_model = "model" in call.options.job or "model" in call.options.job_defaults
-    if not call.words and not names_a_model:
+    if not call.argv and not names_a_model:
         raise Misuse("fit needs a launch command after --, or --model.")
     gpus, ram = call.values.get("gpus"), call.values.get("ram")
     call = replace(call, options=replace(call.options, only=CHECKS))
@@ -47,7 +47,7 @@ def app(call: Call) -> int:
     engine.gather(Gpus)
     found = engine.known(Gpus)
     has_gpus = found is not None and bool(found.devices)
-    if not call.words and not has_gpus:  # asked on a laptop, about some GPU
+    if not call.argv and not has_gpus:  # asked on a laptop, about some GPU
         engine.give(Gpus, Gpus(devices=(Gpu(index=0),)))
         if ram is None:
             engine.give(HostMemory, NotApplicable("pass --ram"))

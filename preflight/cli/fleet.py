@@ -59,7 +59,7 @@ def app(
         bar = progress.add_task("checking nodes", total=len(names))
         report = check_fleet(
             names,
-            call.words,
+            call.argv,
             call.options,
             program=remote_command or _own_path(),
             slurm=nodes is None and hostfile is None,

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from preflight.settings.table import SETTINGS, Setting
+from preflight.settings.table import SETTINGS, OptionSpec
 
 TAKE_A_JOB = ("check", "run", "fit", "fleet")  # after the flags of these commands comes a launch command
 _BY_FLAG = {setting.flag: setting for setting in SETTINGS.values()}
 
 
 @dataclass
-class Line:
+class Invocation:
     """What could be read of one command line."""
 
     command: str  # empty if it names none of ours
@@ -26,9 +26,9 @@ class Line:
     plain: bool = True  # it holds nothing else, so typer would read the same
 
 
-def read_line(command: str, arguments: Sequence[str]) -> Line:
+def read_line(command: str, arguments: Sequence[str]) -> Invocation:
     """Split the arguments of a command into our settings and the launch command."""
-    line = Line(command, arguments)
+    line = Invocation(command, arguments)
     rest = list(arguments)
     job_may_have_begun = False
     while rest:
@@ -48,7 +48,7 @@ def read_line(command: str, arguments: Sequence[str]) -> Line:
     return line
 
 
-def _read_flag(word: str, rest: list[str], line: Line) -> None:
+def _read_flag(word: str, rest: list[str], line: Invocation) -> None:
     """Put one flag into `line`, and take its value from `rest`."""
     flag, equals, value = word.partition("=")
     setting = _BY_FLAG.get(flag)
@@ -68,7 +68,7 @@ def _read_flag(word: str, rest: list[str], line: Line) -> None:
         line.plain = False
 
 
-def _keep(setting: Setting, value: str, line: Line) -> None:
+def _keep(setting: OptionSpec, value: str, line: Invocation) -> None:
     if setting.is_list:
         line.flags.setdefault(setting.name, []).append(value)
     else:

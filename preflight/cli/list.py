@@ -8,7 +8,7 @@ from preflight.cli.options import Call, command
 from preflight.report.layout import columns
 
 
-@command(words=False, only=("format",))
+@command(only=("format",))
 def app(call: Call) -> int:
     """List the checks, those of plugins included."""
     catalog = discover()

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from preflight.cli.console import complain, emit
 from preflight.cli.exits import Exit, exit_code
 from preflight.cli.fallback import read_settings_files
-from preflight.cli.line import Line
+from preflight.cli.line import TAKE_A_JOB, Invocation
 from preflight.cli.supervision import allow, detach_stdio, note
 from preflight.core.plugins import Unavailable
 from preflight.facts.request import TIMEOUT, Options
 from preflight.inspection import Inspection, prepare
 from preflight.report import Report
 from preflight.settings import Misuse, from_variables, options_from, parse
-from preflight.settings.table import JOB, SETTINGS, Setting
+from preflight.settings.table import JOB, SETTINGS, OptionSpec
 from preflight.system.files import BadFile
 
 FIX_ROUNDS = 4  # --fix inspects before and after each of its two changes
@@ -26,7 +26,7 @@ FIX_ROUNDS = 4  # --fix inspects before and after each of its two changes
 class Call:
     """One use of a command."""
 
-    words: tuple[str, ...]  # the user's launch command
+    argv: tuple[str, ...]  # the user's launch command
     values: Mapping[str, Any]  # our options by name, from files, variables and flags
     typed: Mapping[str, Any]  # those of them that were flags
     options: Options
@@ -48,7 +48,7 @@ class Call:
         allow(self.options.timeout or TIMEOUT)
         if name := self.values.get("machine"):
             return self._prepare_replay(name, given)
-        inspection = prepare(self.words, self.options, given=given)
+        inspection = prepare(self.argv, self.options, given=given)
         inspection.engine.announce = allow
         return inspection
 
@@ -62,7 +62,7 @@ class Call:
             raise Misuse(f"--machine: {name} {error}") from None
         except Unavailable as error:
             raise Misuse(str(error)) from None
-        return prepare_replay(snapshot, self.words, self.options, given)
+        return prepare_replay(snapshot, self.argv, self.options, given)
 
     def emit(self, text: str, error: bool = False) -> None:
         """Write to --output, or else to standard output or error."""
@@ -84,23 +84,26 @@ class Subcommand(NamedTuple):
     """A command's function, with the shared options that it takes."""
 
     function: Callable[..., int]  # takes a Call and its own typer options, and returns the exit code
-    settings: tuple[Setting, ...]
-    takes_words: bool
+    settings: tuple[OptionSpec, ...]
 
     @property
     def name(self) -> str:
         return self.function.__module__.rpartition(".")[2]
 
     @property
+    def takes_a_job(self) -> bool:
+        return self.name in TAKE_A_JOB
+
+    @property
     def accepted(self) -> set[str]:
         return {setting.name for setting in self.settings}
 
-    def needs_no_typer(self, line: Line) -> bool:
+    def needs_no_typer(self, line: Invocation) -> bool:
         """Tell whether the line, as it was read, is all that this command needs."""
         has_own_options = self.function.__code__.co_argcount > 1
         if has_own_options or not line.plain:
             return False
-        if line.argv and not self.takes_words:
+        if line.argv and not self.takes_a_job:
             return False
         return line.flags.keys() <= self.accepted
 
@@ -108,7 +111,7 @@ class Subcommand(NamedTuple):
         """Run the function with these flags, laid over the variables and the settings files."""
         detach_stdio()
         call = gather_options(flags, argv, self.accepted)
-        note(argv=call.words)
+        note(argv=call.argv)
         timeout = call.options.timeout or TIMEOUT
         if call.values.get("fix"):
             timeout *= FIX_ROUNDS
@@ -116,10 +119,10 @@ class Subcommand(NamedTuple):
         return int(self.function(call, **own))
 
 
-def command(*groups: str, words: bool = True, only: tuple[str, ...] = ()) -> Callable[[Callable[..., int]], Subcommand]:
-    """Make a command that takes the settings of `groups` and those in `only`; with `words`, a launch command too."""
+def command(*groups: str, only: tuple[str, ...] = ()) -> Callable[[Callable[..., int]], Subcommand]:
+    """Make a command that takes the settings of `groups` and those in `only`."""
     settings = tuple(setting for setting in SETTINGS.values() if setting.group in groups or setting.name in only)
-    return lambda function: Subcommand(function, settings, words)
+    return lambda function: Subcommand(function, settings)
 
 
 def gather_options(flags: Mapping[str, Any], argv: Sequence[str], accepted: set[str]) -> Call:
@@ -151,7 +154,7 @@ def gather_options(flags: Mapping[str, Any], argv: Sequence[str], accepted: set[
     return Call(tuple(argv), values, typed, options_from(values, job_defaults))
 
 
-def _parse_flag(setting: Setting, value: Any) -> Any:
+def _parse_flag(setting: OptionSpec, value: Any) -> Any:
     if setting.is_list:  # the flag may be repeated
         value = ",".join(value)
     return parse(setting.name, value, setting.flag)

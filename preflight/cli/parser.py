@@ -9,7 +9,7 @@ import typer
 from preflight.cli.exits import Exit
 from preflight.cli.options import Subcommand
 from preflight.settings import Misuse
-from preflight.settings.table import Setting
+from preflight.settings.table import OptionSpec
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
@@ -45,7 +45,7 @@ def build(command: Subcommand) -> typer.Typer:
     entry.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     entry.__doc__ = command.function.__doc__
     app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-    context = {"allow_interspersed_args": not command.takes_words, "help_option_names": ["-h", "--help"]}
+    context = {"allow_interspersed_args": not command.takes_a_job, "help_option_names": ["-h", "--help"]}
     app.command(command.name, context_settings=context)(entry)
     return app
 
@@ -56,14 +56,14 @@ def _parameters(command: Subcommand) -> list[inspect.Parameter]:
     parameters = [parameter.replace(kind=_KEYWORD) for parameter in own]
     for setting in command.settings:
         parameters.append(inspect.Parameter(setting.name, _KEYWORD, default=None, annotation=_annotation(setting)))
-    if command.takes_words:
+    if command.takes_a_job:
         argument = typer.Argument(metavar="-- COMMAND", help="The launch command, as you type it.", show_default=False)
         annotation = Annotated[list[str] | None, argument]
         parameters.append(inspect.Parameter("argv", _KEYWORD, default=None, annotation=annotation))
     return parameters
 
 
-def _annotation(setting: Setting) -> Any:
+def _annotation(setting: OptionSpec) -> Any:
     details: dict[str, Any] = {"help": setting.help, "show_default": False}
     if setting.is_switch:
         spellings = [f"{setting.flag}/{setting.spell(False)}"]

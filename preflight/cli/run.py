@@ -32,7 +32,7 @@ def app(call: Call) -> int:
       preflight run --watch -- accelerate launch train.py
       preflight run --intercept -- bash finetune.sh
     """
-    argv, env = program_and_environment(call.words)
+    argv, env = program_and_environment(call.argv)
     if not argv:
         raise Misuse("run needs a command, as in: preflight run -- torchrun train.py")
     refuse_unless_runnable(argv, env)
@@ -55,7 +55,7 @@ def app(call: Call) -> int:
 
 
 def _is_launcher(call: Call) -> bool:
-    inner = read_command(call.words, {}, Path())[0].inner
+    inner = read_command(call.argv, {}, Path())[0].inner
     return bool(inner) and os.path.basename(inner[0]) in (*LAUNCHERS, *FRAMEWORK_COMMANDS)
 
 
@@ -63,10 +63,10 @@ def _inspect(call: Call) -> tuple[Inspection, Report]:
     if call.values.get("fix"):
         from preflight.run.fixes import fixed
 
-        argv, changes = fixed(call.words, call.options)
+        argv, changes = fixed(call.argv, call.options)
         for change in changes:
             complain(f"--fix: {change}")
-        call = replace(call, words=argv)
+        call = replace(call, argv=argv)
     return inspect_patiently(call.prepare, call.values.get("wait"))
 
 

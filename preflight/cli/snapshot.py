@@ -9,7 +9,7 @@ from preflight.cluster.snapshots.storage import take
 from preflight.settings.table import CHECKS, READING, VERDICT
 
 
-@command(VERDICT, CHECKS, READING, words=False, only=("output",))
+@command(VERDICT, CHECKS, READING, only=("output",))
 def app(call: Call) -> int:
     """Write this node's facts as JSON, without secrets.
 

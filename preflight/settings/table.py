@@ -62,7 +62,7 @@ def version(value: object) -> str:
     return word
 
 
-class Setting(NamedTuple):
+class OptionSpec(NamedTuple):
     """One option of ours."""
 
     name: str
@@ -128,20 +128,20 @@ _DTYPES = ("fp32", "fp16", "bf16")
 SETTINGS = {
     setting.name: setting
     for setting in (
-        Setting("format", REPORT, FORMATS, "The report's format."),
-        Setting("output", REPORT, text, "Write the report to this file, atomically.", "FILE", risk=replaces_a_file),
-        Setting("verbose", REPORT, switch, "Show every finding, its assumptions, and where each value came from."),
-        Setting("fail_on", VERDICT, ("fail", "warn", "unknown"), "The least status that gives a non-zero exit."),
-        Setting("fault", VERDICT, ("node",), "Exit non-zero only for a certain failure of the node."),
-        Setting("only", CHECKS, names, "Run only these checks.", "IDS"),
-        Setting("skip", CHECKS, names, "Leave these checks out.", "IDS"),
-        Setting("warn_only", CHECKS, names, "These checks may not stop a job.", "IDS"),
-        Setting("expect_gpus", CHECKS, number, "Fail if the node has fewer GPUs.", "N"),
-        Setting("expect_driver", CHECKS, version, "The driver that the node should have, such as 550.", "VERSION"),
-        Setting(
+        OptionSpec("format", REPORT, FORMATS, "The report's format."),
+        OptionSpec("output", REPORT, text, "Write the report to this file, atomically.", "FILE", risk=replaces_a_file),
+        OptionSpec("verbose", REPORT, switch, "Show every finding, its assumptions, and where each value came from."),
+        OptionSpec("fail_on", VERDICT, ("fail", "warn", "unknown"), "The least status that gives a non-zero exit."),
+        OptionSpec("fault", VERDICT, ("node",), "Exit non-zero only for a certain failure of the node."),
+        OptionSpec("only", CHECKS, names, "Run only these checks.", "IDS"),
+        OptionSpec("skip", CHECKS, names, "Leave these checks out.", "IDS"),
+        OptionSpec("warn_only", CHECKS, names, "These checks may not stop a job.", "IDS"),
+        OptionSpec("expect_gpus", CHECKS, number, "Fail if the node has fewer GPUs.", "N"),
+        OptionSpec("expect_driver", CHECKS, version, "The driver that the node should have, such as 550.", "VERSION"),
+        OptionSpec(
             "timeout", READING, duration, "The whole deadline: 10 s, or longer with --live and --peers.", "SECONDS"
         ),
-        Setting(
+        OptionSpec(
             "python",
             READING,
             text,
@@ -149,20 +149,20 @@ SETTINGS = {
             "PATH",
             risk=always("names a program to run"),
         ),
-        Setting("offline", READING, switch, "Contact no other host.", risk=when_off("lets us contact other hosts")),
-        Setting(
+        OptionSpec("offline", READING, switch, "Contact no other host.", risk=when_off("lets us contact other hosts")),
+        OptionSpec(
             "never_stale", READING, names, "Command lines that are never leftovers; * matches any text.", "PATTERNS"
         ),
-        Setting("live", LIVE, switch, "Rehearse the job's collectives.", risk=when_on("runs the job's Python")),
-        Setting(
+        OptionSpec("live", LIVE, switch, "Rehearse the job's collectives.", risk=when_on("runs the job's Python")),
+        OptionSpec(
             "peers",
             LIVE,
             switch,
             "Meet the job's other nodes, and reach one verdict.",
             risk=when_on("contacts other hosts"),
         ),
-        Setting("wait", WAIT, duration, "Retry this long while the obstacles may pass, such as a busy GPU.", "TIME"),
-        Setting(
+        OptionSpec("wait", WAIT, duration, "Retry this long while the obstacles may pass, such as a busy GPU.", "TIME"),
+        OptionSpec(
             "machine",
             MACHINE,
             text,
@@ -170,36 +170,36 @@ SETTINGS = {
             "FILE",
             risk=always("replaces what we see of this machine"),
         ),
-        Setting("gpus", HARDWARE, text, "Each node's GPUs: 8x80GiB or 8xH100.", "NxCARD"),
-        Setting("ram", HARDWARE, text, "Each node's RAM, such as 512GiB.", "SIZE"),
-        Setting("watch", RUN, switch, "Stay beside the job, and explain it if it dies."),
-        Setting("fix", RUN, switch, "Move to a free port and set the right interface, where needed."),
-        Setting(
+        OptionSpec("gpus", HARDWARE, text, "Each node's GPUs: 8x80GiB or 8xH100.", "NxCARD"),
+        OptionSpec("ram", HARDWARE, text, "Each node's RAM, such as 512GiB.", "SIZE"),
+        OptionSpec("watch", RUN, switch, "Stay beside the job, and explain it if it dies."),
+        OptionSpec("fix", RUN, switch, "Move to a free port and set the right interface, where needed."),
+        OptionSpec(
             "intercept",
             RUN,
             switch,
             "Check each launcher that a bash script calls.",
             risk=when_on("runs a script with our hook in it"),
         ),
-        Setting("model", JOB, text, "A folder, config.json, Hub id, or size such as 7B.", "MODEL"),
-        Setting("nnodes", JOB, lambda value: number(value, most=10**5), "Nodes in the job.", "N"),
-        Setting("nproc_per_node", JOB, lambda value: number(value, most=4096), "Ranks on each node.", "N"),
-        Setting("master_addr", JOB, text, "The rendezvous host.", "HOST", risk=always("names a host to contact")),
-        Setting("master_port", JOB, lambda value: number(value, most=65535), "The rendezvous port.", "PORT"),
-        Setting("strategy", JOB, ("ddp", "fsdp", "zero1", "zero2", "zero3"), "How the model is spread."),
-        Setting("offload", JOB, ("none", "optimizer", "all"), "What is kept in host memory."),
-        Setting("tuning", JOB, ("full", "lora", "qlora"), "What is trained."),
-        Setting("lora_rank", JOB, number, "LoRA's rank.", "N"),
-        Setting("lora_targets", JOB, names, "The modules that LoRA adapts.", "A,B"),
-        Setting("precision", JOB, _DTYPES, "What is computed in."),
-        Setting("pure", JOB, switch, "No autocast and no fp32 master copy."),
-        Setting("weights_dtype", JOB, _DTYPES, "What the weights are loaded as."),
-        Setting("optimizer", JOB, text, "By transformers' names, such as adamw_torch.", "NAME"),
-        Setting("micro_batch", JOB, number, "Sequences per rank and step.", "N"),
-        Setting("seq_len", JOB, number, "Tokens per sequence.", "N"),
-        Setting("gradient_checkpointing", JOB, switch, "Activations are recomputed."),
-        Setting("attention", JOB, ("eager", "sdpa", "flash"), "The attention kernel."),
-        Setting("fused_loss", JOB, switch, "The logits are never held whole."),
-        Setting("output_dir", JOB, text, "Where checkpoints go.", "FOLDER"),
+        OptionSpec("model", JOB, text, "A folder, config.json, Hub id, or size such as 7B.", "MODEL"),
+        OptionSpec("nnodes", JOB, lambda value: number(value, most=10**5), "Nodes in the job.", "N"),
+        OptionSpec("nproc_per_node", JOB, lambda value: number(value, most=4096), "Ranks on each node.", "N"),
+        OptionSpec("master_addr", JOB, text, "The rendezvous host.", "HOST", risk=always("names a host to contact")),
+        OptionSpec("master_port", JOB, lambda value: number(value, most=65535), "The rendezvous port.", "PORT"),
+        OptionSpec("strategy", JOB, ("ddp", "fsdp", "zero1", "zero2", "zero3"), "How the model is spread."),
+        OptionSpec("offload", JOB, ("none", "optimizer", "all"), "What is kept in host memory."),
+        OptionSpec("tuning", JOB, ("full", "lora", "qlora"), "What is trained."),
+        OptionSpec("lora_rank", JOB, number, "LoRA's rank.", "N"),
+        OptionSpec("lora_targets", JOB, names, "The modules that LoRA adapts.", "A,B"),
+        OptionSpec("precision", JOB, _DTYPES, "What is computed in."),
+        OptionSpec("pure", JOB, switch, "No autocast and no fp32 master copy."),
+        OptionSpec("weights_dtype", JOB, _DTYPES, "What the weights are loaded as."),
+        OptionSpec("optimizer", JOB, text, "By transformers' names, such as adamw_torch.", "NAME"),
+        OptionSpec("micro_batch", JOB, number, "Sequences per rank and step.", "N"),
+        OptionSpec("seq_len", JOB, number, "Tokens per sequence.", "N"),
+        OptionSpec("gradient_checkpointing", JOB, switch, "Activations are recomputed."),
+        OptionSpec("attention", JOB, ("eager", "sdpa", "flash"), "The attention kernel."),
+        OptionSpec("fused_loss", JOB, switch, "The logits are never held whole."),
+        OptionSpec("output_dir", JOB, text, "Where checkpoints go.", "FOLDER"),
     )
 }

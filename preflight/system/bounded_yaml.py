@@ -15,11 +15,16 @@ class OverLimit(Exception):
     """The text completes "FILE ..."."""
 
 
+class RepeatedKey(Exception):
+    """The text completes "FILE ..."."""
+
+
 class BoundedLoader(yaml.SafeLoader):
     """Counts values while it parses, those that aliases stand for included, and so stops before any is built."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, unique_keys: bool) -> None:
         super().__init__(text)
+        self._unique_keys = unique_keys
         self._total = 0
         self._open: list[tuple[str | None, int]] = []  # each collection's anchor, and the total at its start
         self._sizes: dict[str | None, int] = {}  # by anchor
@@ -30,6 +35,11 @@ class BoundedLoader(yaml.SafeLoader):
         if self._total > VALUE_LIMIT or len(self._open) > DEPTH_LIMIT:
             raise OverLimit(f"is over the limit of {VALUE_LIMIT:,} values or {DEPTH_LIMIT} levels")
         return event
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        if self._unique_keys and isinstance(node, yaml.MappingNode):
+            _refuse_repeats([key for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
+        return super().construct_document(node)
 
     def _count(self, event: yaml.Event) -> None:
         if isinstance(event, yaml.AliasEvent):
@@ -47,3 +57,11 @@ class BoundedLoader(yaml.SafeLoader):
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start = self._open.pop()
             self._sizes[anchor] = self._total - start
+
+
+def _refuse_repeats(keys: list[yaml.ScalarNode]) -> None:
+    seen = set()
+    for key in keys:
+        if key.value in seen and key.value != "<<":
+            raise RepeatedKey(f"sets {key.value} a second time on line {key.start_mark.line + 1}")
+        seen.add(key.value)

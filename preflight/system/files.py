@@ -79,15 +79,17 @@ def _whole(digits: str) -> int:
     return int(digits)
 
 
-def read_yaml(path: Path) -> Any:
-    """Read YAML as `yaml.safe_load` does."""
+def read_yaml(path: Path, unique_keys: bool = False) -> Any:
+    """Read YAML as `yaml.safe_load` does; with `unique_keys`, refuse a repeated top-level key as OmegaConf does."""
     import yaml
 
-    from preflight.system.bounded_yaml import BoundedLoader, OverLimit
+    from preflight.system.bounded_yaml import BoundedLoader, OverLimit, RepeatedKey
 
     text = read_text(path, YAML_LIMIT)
     try:
-        return yaml.load(text, BoundedLoader)
+        return BoundedLoader(text, unique_keys).get_single_data()
+    except RepeatedKey as repeat:
+        raise BadFile(f"{repeat}, which OmegaConf refuses") from None
     except OverLimit as excess:
         raise Unavailable(f"{path} {excess}") from None
     except yaml.MarkedYAMLError as error:

@@ -10,6 +10,8 @@ def entry_points(group: str) -> dict[str, str]:
     found: dict[str, str] = {}
     for distribution in distributions():
         with contextlib.suppress(Exception):  # one package's damaged metadata must not hide every check
+            if group not in (distribution.read_text("entry_points.txt") or ""):  # quicker than parsing it
+                continue
             for entry in distribution.entry_points.select(group=group):
                 target = f"{entry.module}:{entry.attr}" if entry.attr else entry.module
                 found.setdefault(entry.name, target)

@@ -13,7 +13,7 @@ from preflight.core.text import quote
 from preflight.facts.training import Setting, Source
 from preflight.job.arguments import file_key, key_of, number_or_text, truth
 from preflight.job.context import Context, Refused
-from preflight.system.files import YAML_LIMIT, BadFile, read_json, read_text, read_yaml
+from preflight.system.files import BadFile, read_json, read_yaml
 
 WORDS = {"true": True, "false": False, "none": None, "null": None}
 REFERENCE = r"\$\{([^${}]*)\}"
@@ -60,11 +60,9 @@ class Settings:
         path = self.context.environ.path(name)
         is_json = name.endswith(".json")
         try:
-            content = read_json(path) if is_json else read_yaml(path)
+            content = read_json(path) if is_json else read_yaml(path, unique_keys)
             if not isinstance(content, dict):
                 raise BadFile("holds no settings of the form `key: value`")
-            if unique_keys and not is_json:
-                _refuse_duplicates(read_text(path, YAML_LIMIT))
         except BadFile as error:
             fix = f"Mend {quote(name)}."
             if not os.path.isfile(path):
@@ -133,17 +131,6 @@ class Settings:
     def several(self, *keys: str) -> bool:
         """Say whether any of these is a number above 1."""
         return any(isinstance(value, int) and value > 1 for value in map(self.get, keys))
-
-
-def _refuse_duplicates(text: str) -> None:
-    import yaml
-
-    seen = set()
-    document: Any = yaml.compose(text, yaml.SafeLoader)
-    for key, _ in document.value:
-        if key.value in seen and key.value != "<<":
-            raise BadFile(f"sets {key.value} a second time on line {key.start_mark.line + 1}, which OmegaConf refuses")
-        seen.add(key.value)
 
 
 def split_flags(argv: Sequence[str]) -> Iterator[tuple[str, list[str]]]:

@@ -1,14 +1,13 @@
 """The one reader of our command line."""
 
-import importlib
 from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from preflight.cli import COMMANDS, check, parser
-from preflight.cli.line import TAKE_A_JOB, read_line
+from preflight.cli import check, parser
+from preflight.cli.line import read_line
 from preflight.cli.options import Subcommand
 
 FLAGS = ["--skip", "--skip=a", "--verbose", "--verbose=1", "--timeout", "--model=", "b", "--", "-x", "--offline"]
@@ -40,8 +39,3 @@ def test_a_plain_line_is_read_as_typer_would(words):
 def test_a_mistake_hides_no_flag_and_launches_no_part_of_a_command(text, flags, argv):
     line = read_line("run", text.split())
     assert (line.flags, list(line.argv)) == (flags, argv.split())
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_it_knows_which_commands_take_a_job(name):
-    assert importlib.import_module(f"preflight.cli.{name}").app.takes_words == (name in TAKE_A_JOB)
