@@ -69,7 +69,7 @@ def read_deepspeed(argv: Sequence[str], context: Context) -> Launch:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, slots))
 
     job = Job(
-        launcher=_launcher(values, hosts),
+        launcher=_launcher(parsed.typed, hosts),
         program=parsed.program(values, None if values.get("no_local_rank") else "--local_rank"),
         after_flags=parsed.after_flags,
         nproc_per_node=len(slots) or None,
@@ -99,11 +99,11 @@ def _port(values: Mapping[str, Any]) -> int:
     return port
 
 
-def _launcher(values: Mapping[str, Any], hosts: Sequence[str]) -> Launcher:
+def _launcher(typed: Mapping[str, str], hosts: Sequence[str]) -> Launcher:
     """The descriptor for this command: deepspeed takes either numbers of devices or lists of them, never both."""
 
     def given(*names: str) -> tuple[str, ...]:
-        return tuple(f"--{name}" for name in names if name in values)
+        return tuple(typed[name] for name in names if name in typed)
 
     host = hosts[0] if len(hosts) == 1 else "HOST"
     ranks, devices = DEEPSPEED.options["nproc_per_node"], DEEPSPEED.options["devices"]

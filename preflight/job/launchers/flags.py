@@ -48,6 +48,7 @@ class Parsed(NamedTuple):
     script: str
     arguments: tuple[str, ...]
     after_flags: int  # how many words follow the launcher's own flags
+    typed: dict[str, str]  # how each flag was written, as "-i" for include
 
     def program(self, values: Mapping[str, Any], injected: str | None = None) -> Program:
         """What the ranks run, by the switches that all three launchers have."""
@@ -91,10 +92,13 @@ class Grammar:
         """Split the arguments after the launcher's name. Raises `Refused` where its parser would exit."""
         known = self.spellings()
         values: dict[str, Any] = {}
+        typed = {}
         rest = list(argv)
         while rest and rest[0] != "--" and _is_option(rest[0], known):
+            written = rest[0].partition("=")[0]
             flag, value = self._take_flag(rest, known, installed)
             values[flag.name] = value
+            typed[flag.name] = written
 
         after_flags = len(rest)
         ended_by_dashes = rest[:1] == ["--"]
@@ -112,7 +116,7 @@ class Grammar:
                 self._refuse_ambiguous(arguments, installed)
             if arguments[:1] == ["--"]:
                 arguments.pop(0)
-        return Parsed(values, script, tuple(arguments), after_flags)
+        return Parsed(values, script, tuple(arguments), after_flags, typed)
 
     def convert(self, flag: Flag, value: str, typed: str, installed: Subject) -> Any:
         """A flag's value as its parser would store it. `typed` is the flag or variable that gave it."""
