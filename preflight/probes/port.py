@@ -9,6 +9,7 @@ from preflight.facts.job import Job
 from preflight.facts.network import Port
 from preflight.facts.processes import Process
 from preflight.facts.request import Environ
+from preflight.probes._describe import describe
 from preflight.system import proc
 
 USUAL_PORT = 29500
@@ -67,7 +68,7 @@ def _holder(inodes: set[str], ours: Mapping[str, str]) -> Process | None:
     for pid in proc.pids():
         if inodes.isdisjoint(proc.descriptors(pid)):
             continue
-        process = proc.describe(pid, ours)
+        process = describe(pid, ours)
         if process:
             holders.append(process)
     return min(holders, key=lambda process: (process.started, process.pid), default=None)
