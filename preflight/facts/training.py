@@ -103,7 +103,7 @@ class Dialect:
     trainer: Spelling | None = None  # the pattern for any of the Trainer's arguments
     accelerate: Spelling | None = None  # the pattern for accelerate's flags, where a framework hands them on
     # A framework's own lines, by setting and value. Beside our fields, the settings are "fsdp_offload",
-    # "cpu_ram_efficient_loading", and "zero", whose value is a strategy with an offload.
+    # "cpu_ram_efficient_loading", "state_dict_type", and "zero", whose value is a strategy with an offload.
     presets: Mapping[tuple[str, Any], tuple[Line, ...]] = field(default_factory=dict)
     dtype_keyword: str = "dtype"  # from_pretrained's, in the installed transformers
 

@@ -58,6 +58,12 @@ PARALLELISM = {
 }
 # axolotl has no defaults for these, so a new adapter gets PEFT's.
 NEW_ADAPTER = {"lora_r": 8, "lora_alpha": 8, "lora_target_modules": ["q_proj", "v_proj"]}
+FSDP_PRESETS = {  # by our setting and value: the key of fsdp_config, and its value
+    ("fsdp_offload", True): ("offload_params", True),
+    ("fsdp_offload", False): ("offload_params", False),
+    ("cpu_ram_efficient_loading", True): ("cpu_ram_efficient_loading", True),
+    ("state_dict_type", "sharded"): ("state_dict_type", "SHARDED_STATE_DICT"),
+}
 AMPERE = (8, 0)  # a compute capability
 
 
@@ -216,12 +222,8 @@ def _offer_fsdp_keys(made: Translation, file: str, keys: dict[str, str]) -> None
     """Offer keys of fsdp_config, with the prefix or without, as the file's other keys are."""
     prefixed = any(key.startswith("fsdp_config.fsdp_") for key in keys.values())
     section = "fsdp_config.fsdp_" if prefixed else "fsdp_config."
-    for setting, name, value in (
-        ("fsdp_offload", "offload_params", True),
-        ("fsdp_offload", "offload_params", False),
-        ("cpu_ram_efficient_loading", "cpu_ram_efficient_loading", True),
-    ):
-        made.presets[setting, value] = (Line("yaml key", keys.get(name, section + name), value, file),)
+    for preset, (name, value) in FSDP_PRESETS.items():
+        made.presets[preset] = (Line("yaml key", keys.get(name, section + name), value, file),)
 
 
 def _read_unmodelled(made: Translation, job: Job) -> None:

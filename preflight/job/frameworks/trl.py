@@ -121,6 +121,7 @@ def _offer_presets(made: Translation, job: Job) -> None:
         preset = Spelling("flag", "--accelerate_config")
     made.presets["strategy", "fsdp"] = (preset.line("fsdp2"), *ranks)
     made.presets["fsdp_offload", True] = (Line("flag", "--fsdp_offload_params", "true"),)
+    made.presets["state_dict_type", "sharded"] = (Line("flag", "--fsdp_state_dict_type", "SHARDED_STATE_DICT"),)
     made.presets["cpu_ram_efficient_loading", True] = ()  # the preset has it
     for name in ("zero1", "zero2", "zero3"):
         made.presets["zero", (name, "none")] = (preset.line(name), *ranks)

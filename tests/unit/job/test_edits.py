@@ -100,6 +100,17 @@ def test_a_script_that_parses_the_trainers_flags_takes_its_lines(tmp_path, chang
     assert {name: getattr(training, name) for name in change} == change
 
 
+@pytest.mark.parametrize("line", ["trl sft", "trl sft --accelerate_config fsdp1", "axolotl train full_saves.yml"])
+def test_a_framework_takes_the_lines_for_sharded_saves(tmp_path, line):
+    (tmp_path / "full_saves.yml").write_text("fsdp_config:\n  state_dict_type: FULL_STATE_DICT\n")
+    before = read(line, tmp_path)
+    change = {"state_dict_type": "sharded"}
+    if before.training.strategy != "fsdp":
+        change |= FSDP
+    argv = paste(lines_for(edits_of(change), before.job, before.training), shlex.split(line), tmp_path)
+    assert read(argv, tmp_path).training.fsdp.state_dict_type == "sharded"
+
+
 def test_a_script_gets_only_the_flags_that_it_declares(tmp_path):
     project = Project(tmp_path).read(OWN_FLAGS)
     assert shown(project, Edit("gradient_accumulation", 4)) == ["--steps 4"]
