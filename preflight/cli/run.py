@@ -11,8 +11,9 @@ from preflight.cli.options import Call, command
 from preflight.cli.supervision import note
 from preflight.cli.waiting import inspect_patiently
 from preflight.inspection import Inspection
-from preflight.job.command import LAUNCHERS, read_command
+from preflight.job.command import read_command
 from preflight.job.frameworks.descriptors import FRAMEWORK_COMMANDS
+from preflight.job.launchers import MAIN_COMMANDS
 from preflight.report import Report
 from preflight.settings import Misuse
 from preflight.settings.table import CHECKS, JOB, LIVE, READING, REPORT, RUN, VERDICT, WAIT
@@ -56,7 +57,7 @@ def app(call: Call) -> int:
 
 def _is_launcher(call: Call) -> bool:
     inner = read_command(call.argv, {}, Path())[0].inner
-    return bool(inner) and os.path.basename(inner[0]) in (*LAUNCHERS, *FRAMEWORK_COMMANDS)
+    return bool(inner) and os.path.basename(inner[0]) in (*MAIN_COMMANDS, *FRAMEWORK_COMMANDS)
 
 
 def _inspect(call: Call) -> tuple[Inspection, Report]:

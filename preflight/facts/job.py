@@ -64,21 +64,6 @@ class Launcher:
         """Whether this setting is given by a flag, not by a variable or not at all."""
         return setting in self.options and not self.options[setting].is_variable
 
-    def _line(self, setting: str, value: object) -> str:
-        option = self.options.get(setting)
-        if option is None:
-            return ""
-        return f"{option.name}{'=' if option.joined or option.is_variable else ' '}{option.prefix}{value}"
-
-    def with_ranks(self, ranks: int) -> str:
-        return self._line("nproc_per_node", ranks)
-
-    def with_port(self, port: int | str) -> str:
-        return self._line("master_port", port)
-
-    def with_devices(self, indices: str) -> str:
-        return self._line("devices", indices) or f"CUDA_VISIBLE_DEVICES={indices} ..."
-
 
 @dataclass(frozen=True, kw_only=True)
 class Program:

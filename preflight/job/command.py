@@ -13,7 +13,6 @@ from preflight.job.launchers import BY_COMMAND, MAIN_COMMANDS
 from preflight.job.launchers.python import PYTHON
 
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=", re.ASCII)
-LAUNCHERS = MAIN_COMMANDS
 ELSEWHERE = ("srun", "sbatch", "salloc", "qsub", "bsub", "ssh", "pdsh", "docker", "podman", "apptainer", "singularity",
              "enroot", "kubectl", "sudo")  # fmt: skip
 

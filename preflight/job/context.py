@@ -23,9 +23,6 @@ class Context:
     def interpreter(self) -> tuple[int, int] | None:
         return self.python.python if self.python else None
 
-    def version(self, package: str) -> tuple[int, ...] | None:
-        return self.python.version(package) if self.python else None
-
     def installed_source(self, name: str) -> str:
         """The text of a file in the job's packages, such as "torch/distributed/run.py"; empty if it isn't there."""
         if self.python is None:

@@ -123,7 +123,7 @@ def _split(words: list[str], context: Context) -> tuple[list[str], str, list[str
     """Return torchrun's flags, the recipe, and the recipe's own words."""
     if "--config" not in words[:-1]:
         raise Refused("tune run is given no --config", fix="Add after the recipe, as two words:\n  --config FILE")
-    parsed = GRAMMAR.parse(words, context.version("torch"))
+    parsed = GRAMMAR.parse(words, context.python)
     return words[: words.index(parsed.script)], parsed.script, list(parsed.arguments)
 
 

@@ -10,7 +10,7 @@ from preflight.job.context import Context, Refused
 from preflight.job.frameworks import launching
 from preflight.job.frameworks.settings import Settings, find_installed
 from preflight.job.frameworks.translation import FieldTable, Translation
-from preflight.job.launchers.accelerate import GRAMMAR
+from preflight.job.launchers.accelerate_flags import GRAMMAR
 from preflight.job.launchers.descriptors import ACCELERATE
 from preflight.knowledge import versions
 

@@ -18,7 +18,7 @@ from preflight.facts.gpus import Gpu, Gpus
 from preflight.facts.python import Package, PythonEnv
 from preflight.facts.request import Environ
 from preflight.job.context import Context, Refused
-from preflight.job.launchers import accelerate, deepspeed, read_launch, torchrun
+from preflight.job.launchers import accelerate_flags, deepspeed, read_launch, torchrun
 
 GPUS = 4
 REFUSED = "refused"
@@ -250,7 +250,7 @@ def test_every_real_flag_is_known_with_its_arity():
 
     with mock.patch("argparse.ArgumentParser.parse_args", lambda parser, args: parser):
         deepspeed_parser = runner.parse_args()
-    pairs = [(torchrun, get_args_parser()), (deepspeed, deepspeed_parser), (accelerate, launch_command_parser())]
+    pairs = [(torchrun, get_args_parser()), (deepspeed, deepspeed_parser), (accelerate_flags, launch_command_parser())]
     for module, parser in pairs:
         for action in parser._actions:
             for spelling in set(action.option_strings) - {"-h", "--help", "--print-completion", "--print_completion"}:

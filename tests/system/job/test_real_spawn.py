@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from preflight.job.launchers.edits import spell
 from tests.support.spawning import BY_FLAG, read
 
 
@@ -15,4 +16,4 @@ def test_against_a_real_spawn(tmp_path):
     env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     subprocess.run([sys.executable, "train.py", "--world", "2"], cwd=tmp_path, env=env, check=True, timeout=300)
     assert seen.nproc_per_node == len(list(tmp_path.glob("rank*"))) == 2
-    assert seen.launcher.with_ranks(4) == "--world 4"
+    assert spell(seen, {"nproc_per_node": 4})[0].line == "--world 4"

@@ -202,8 +202,8 @@ def test_fixes_are_in_the_frameworks_words(folder, line, field, spelling):
 
 
 def test_the_launchers_words_are_the_frameworks(folder):
-    assert read("lmf train lf.yaml", folder).job.launcher.with_ranks(4) == "NPROC_PER_NODE=4"
-    assert read("litgpt finetune m", folder).job.launcher.with_ranks(4) == "--devices 4"
+    assert read("lmf train lf.yaml", folder).job.launcher.options["nproc_per_node"].name == "NPROC_PER_NODE"
+    assert read("litgpt finetune m", folder).job.launcher.options["nproc_per_node"].name == "--devices"
 
 
 def test_defaults_follow_the_version(folder):
