@@ -34,11 +34,12 @@ def reporter(check_id: str) -> Check[...]:
     rows = issues.reported_by(check_id)
 
     def known_issues(**facts: Any) -> Iterator[Finding]:
-        fixes = []
-        for issue in rows:
-            finding = evaluate(issue, facts)
-            if finding and issue.fix not in fixes:  # one change that mends two issues is offered once
-                fixes.append(issue.fix)
+        findings = [evaluate(issue, facts) for issue in rows]
+        applying = [finding for finding in findings if finding]
+        offered = set()
+        for finding in sorted(applying, key=lambda finding: -finding.status.severity):
+            if finding.fix not in offered:  # of issues that one change mends, the worst is reported
+                offered.add(finding.fix)
                 yield finding
 
     needs = {}

@@ -82,14 +82,3 @@ def _ansi_c_letter(byte: int) -> str:
     if 32 <= byte < 127 and byte not in b"'\\":
         return chr(byte)
     return f"\\x{byte:02x}"
-
-
-def version_of(text: str) -> tuple[int, ...]:
-    """The leading numbers of a version, at least three: "2.6+cu124" is (2, 6, 0). Empty if there are none."""
-    found = re.match(r"v?(\d{1,9}(?:\.\d{1,9})*)", text.strip())
-    numbers = tuple(map(int, found[1].split("."))) if found else ()
-    return numbers and numbers + (0,) * (3 - len(numbers))
-
-
-def dotted(version: Iterable[int]) -> str:
-    return ".".join(map(str, version))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from preflight.core.text import quote, version_of
+from preflight.core.text import quote
 from preflight.knowledge.versions import release
 
 
@@ -48,11 +48,6 @@ class PythonEnv:
         if self.may_change:
             return None
         return self.installed(name)
-
-    def version(self, name: str) -> tuple[int, ...] | None:
-        """An installed distribution's version, as in (4, 46, 3)."""
-        package = self.packages.get(name)
-        return (version_of(package.version) or None) if package else None
 
 
 @dataclass(frozen=True, kw_only=True)
