@@ -95,17 +95,21 @@ def _cause(demand: GpuDemand, certain: bool) -> str:
 
 
 def _smallest_change(demand: GpuDemand) -> FixSteps:
-    """Offer what makes the whole job fit or, failing that, what at least fits the GPUs."""
+    """Offer what makes the whole job fit. What would fit only the GPUs is offered with the RAM that it lacks."""
     workload, job = demand.workload, demand.job
     ram = demand.memory.headroom if demand.memory else None
     same_gpus, more_gpus = _first_of_each_kind(suggestions(workload, job, whole_budget(demand.free, ram)))
-    if same_gpus or more_gpus:
-        return _offers(demand, same_gpus, more_gpus)
+    offers = _offers(demand, same_gpus, more_gpus)
+    keeps_the_result = same_gpus is not None and not same_gpus.changes_result
+    if more_gpus or keeps_the_result:
+        return offers
     if ram is not None:
         same_gpus, more_gpus = _first_of_each_kind(suggestions(workload, job, MemoryBudget(gpu=demand.free)))
-    if same_gpus or more_gpus:
-        return [*_offers(demand, same_gpus, more_gpus), f"It would also need more RAM than the {size(ram or 0)} here."]
-    return ["It needs larger GPUs, or a smaller model."]
+        if offers and more_gpus:
+            offers.append(f"For the same result, run it with {more_gpus.change}, and more RAM than this node has.")
+        elif not offers and (same_gpus or more_gpus):
+            offers = [*_offers(demand, same_gpus, more_gpus), f"It would also need more RAM than the {size(ram)} here."]
+    return offers or ["It needs larger GPUs, or a smaller model."]
 
 
 def _first_of_each_kind(found: Iterable[Suggestion]) -> tuple[Suggestion | None, Suggestion | None]:
