@@ -85,7 +85,19 @@ def test_reports_follow_their_schema(launch):
 
 def test_every_sample_is_tested():
     """That of fleet is in test_fleet.py, beside its hosts."""
-    assert sorted(command.split()[1] for command in samples()) == ["clean", "compare", "explain", "fleet", "run"]
+    shown = sorted(command.split()[1] for command in samples())
+    assert shown == ["check", "clean", "compare", "explain", "fleet", "run"]
+
+
+@needs_the_rig
+def test_the_first_use_ends_in_a_launch():
+    page = ROOT / "docs/first-use.md"
+    command = blocks(page, "console")[0].splitlines()[0].removeprefix("$ ")
+    machine = rig.resolve({"like": "a100-node", "env": {"PREFLIGHT_SKIP": "cpu", "PREFLIGHT_TIMEOUT": "60"}})
+    assert_as_shown(command, rig.enter(machine, command, capture_output=True).stdout)
+    mended = rig.enter(machine, blocks(page, "sh")[-1], capture_output=True)
+    assert "No blockers" in mended.stderr
+    assert "LAUNCHED" in mended.stdout
 
 
 @needs_the_rig

@@ -65,7 +65,7 @@ def test_the_readmes_install_leaves_the_jobs_python_alone(copy, tmp_path):
     job = tmp_path / "job"
     venv.create(job, symlinks=True)
     before = sorted(job.rglob("*"))
-    install = [line for line in blocks(ROOT / "README.md", "sh")[0].splitlines() if not line.startswith(".ci/")]
+    install = blocks(ROOT / "README.md", "sh")[0].splitlines()
     # pip's own settings still come from the real home.
     script = [f"HOME={tmp_path}", *install, "command -v python", "preflight run --only=launch -- python -c 'print(1)'"]
     path = f"{tmp_path}/.local/bin:{job}/bin:/usr/bin:/bin"
