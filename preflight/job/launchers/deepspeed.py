@@ -172,10 +172,10 @@ def _devices_note(values: Mapping[str, Any], devices: str) -> str:
     flag = overruling_flag(values)
     if not devices or not flag:
         return ""
-    return (
-        f"deepspeed discards CUDA_VISIBLE_DEVICES when given {flag}. To use those GPUs, write only:\n"
-        f"  --include {quote('localhost:' + devices)}"
-    )
+    line = f"--include {quote('localhost:' + devices)}"
+    if flag != "--include":
+        line += f"  # in place of {flag}"
+    return f"deepspeed discards CUDA_VISIBLE_DEVICES when given {flag}. To use those GPUs, write:\n  {line}"
 
 
 def _missing_hostfile(values: Mapping[str, Any]) -> list[Problem]:

@@ -163,7 +163,7 @@ class Grammar:
         typed = word.partition("=")[0]
         if typed in HELP_FLAGS:
             raise Unavailable(f"{self.tool} would only print its help")
-        flag, value = self._find(word, known, installed)
+        flag, value = self._find(word, rest[:1], known, installed)
         if flag.kind is None:
             is_cluster = not word.startswith("--") and "=" not in word  # as in -mq
             if value is not None and not is_cluster:
@@ -177,7 +177,9 @@ class Grammar:
             value = rest.pop(0)
         return flag, self.convert(flag, value, typed, installed)
 
-    def _find(self, word: str, known: Mapping[str, Flag], installed: Subject) -> tuple[Flag, str | None]:
+    def _find(
+        self, word: str, following: Sequence[str], known: Mapping[str, Flag], installed: Subject
+    ) -> tuple[Flag, str | None]:
         """The flag that a word names, and the value that is attached to it."""
         typed, equals, attached = word.partition("=")
         value = attached if equals else None
@@ -197,13 +199,13 @@ class Grammar:
             raise Refused(
                 f"{typed} is ambiguous to {self.tool}",
                 cause=f"It could mean {listing(matches, 4)}, so {self.tool} exits at once.",
-                fix=f"Write it in full:\n  {matches[0]}",
+                fix=f"Write it in full:\n  {_corrected(word, following, matches[0], known)}",
                 certain=len(self._sure_completions(typed, installed)) > 1,
             )
 
         close = closest(typed, known, 0.8)
         if close:
-            fix = f"Write in its place:\n  {close}"
+            fix = f"Write:\n  {_corrected(word, following, close, known)}"
         elif self.knows(installed):
             fix = f"If it is the script's, move it:\n  {self.tool} ... SCRIPT {quote(word)}"
         else:
@@ -266,6 +268,18 @@ class Grammar:
             if flag.alias:
                 spellings[flag.alias] = flag
         return spellings
+
+
+def _corrected(word: str, following: Sequence[str], right: str, known: Mapping[str, Flag]) -> str:
+    """The line that puts the right flag in place of a mistyped one, and keeps its value."""
+    typed, equals, attached = word.partition("=")
+    if known[right].kind is None:
+        line = right
+    elif equals:
+        line = f"{right}={quote(attached)}"
+    else:
+        line = " ".join([right, *map(quote, following)])
+    return f"{line}  # in place of {quote(typed)}"
 
 
 def _is_option(word: str, known: Mapping[str, Flag]) -> bool:
