@@ -74,7 +74,7 @@ def _problem(rdma: Rdma, settings: NcclSettings) -> Finding | None:
             f"{count(len(active), 'active port')}, but /dev/infiniband is not usable",
             cause=SOCKETS,
             fix="Ask for the pod's RDMA resource, or start the container with:\n"
-            "  --device /dev/infiniband --ulimit memlock=-1",
+            "  docker run --device /dev/infiniband --ulimit memlock=-1 ...",
             fault="environment",
         )
     return None

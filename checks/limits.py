@@ -110,7 +110,7 @@ def _from_outside(host: Host, name: str, value: str) -> str:
     """Say how a hard limit is raised, which the job can't do for itself."""
     if host.container in ("docker", "podman", "other"):
         number = value.replace("unlimited", "-1")
-        return f"Start the container with this, or ask its provider to:\n  --ulimit {name}={number}"
+        return f"Start the container with this, or ask its provider to:\n  docker run --ulimit {name}={number} ..."
     fix = f"An admin adds this to /etc/security/limits.conf:\n  * - {name} {value}"
     if host.slurm_job:
         return f"Slurm passes on the limits of the shell that submits, unless sbatch has --propagate=NONE. {fix}"

@@ -40,7 +40,7 @@ def right_libcuda(
             certain=same_search_path,
             cause="The job would find no GPU, though nvidia-smi works.",
             fix="On a bare host, an admin installs the driver's CUDA libraries. Start a container with:\n"
-            "  -e NVIDIA_DRIVER_CAPABILITIES=compute,utility",
+            "  docker run -e NVIDIA_DRIVER_CAPABILITIES=compute,utility ...",
             fault="environment",
         )
     elif cuda.error in WRONG_LIBCUDA:

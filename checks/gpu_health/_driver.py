@@ -60,7 +60,7 @@ def broken_driver(driver: Driver, cuda: CudaDriver | None, needs_nvml: bool) -> 
         str(driver.problem),
         cause="NCCL needs NVML. It may be missing, be the toolkit's stub, or have no access to /dev/nvidia*.",
         fix="Take any stubs folder out of LD_LIBRARY_PATH. Start a container with:\n"
-        "  -e NVIDIA_DRIVER_CAPABILITIES=compute,utility",
+        "  docker run -e NVIDIA_DRIVER_CAPABILITIES=compute,utility ...",
         fault="environment",
     )
 

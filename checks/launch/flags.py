@@ -1,6 +1,7 @@
 """launch: the script takes what it will be given, and suits a launch of several ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 from preflight.core.edits import Edit, Fix
 from preflight.core.findings import Finding, failed, flagged, warned
@@ -57,7 +58,7 @@ def takes_its_flags(launch: Launch, arguments: Arguments, script: Script) -> Ite
     yield failed(
         f"the script has no flag {listing((shorten(flag, 40) for flag in refused), 1)}",
         cause=cause,
-        fix=_instead(refused[0], parser.flags),
+        fix=_corrections(refused, launch.job.program.arguments if launch.job else (), parser),
         data={"flags": refused, "parser": parser.where},
     )
 
@@ -89,6 +90,30 @@ def one_device_per_rank(job: Job, training: Training) -> Iterator[Finding]:
             "refuses to train such a model in any distributed mode.",
             fix=["Leave device_map out, or give each rank its own GPU:", Edit("device_map", "device")],
         )
+
+
+def _corrections(refused: Sequence[str], argv: Sequence[str], parser: Parser) -> str:
+    """For each refused flag, the nearest that the script has, with the same value, or else its removal."""
+    lines = []
+    for flag in refused:
+        close = closest(flag, parser.flags, 0.75)
+        if close:
+            corrected = " ".join(map(quote, [close, *_values_of(flag, argv)]))
+            lines.append(f"  {corrected}  # in place of {quote(flag)}")
+        else:
+            lines.append(f"  # remove {quote(flag)}")
+    return "\n".join(["Remove what it lacks, or use the nearest flag that it has:", *lines])
+
+
+def _values_of(flag: str, argv: Sequence[str]) -> list[str]:
+    for index, word in enumerate(argv):
+        name, equals, value = word.partition("=")
+        if name != flag:
+            continue
+        if equals:
+            return [value]
+        return list(takewhile(lambda following: not following.startswith("--"), argv[index + 1 :]))
+    return []
 
 
 def _instead(name: str, known: frozenset[str]) -> str:
