@@ -106,6 +106,7 @@ class Dialect:
     # "cpu_ram_efficient_loading", "state_dict_type", and "zero", whose value is a strategy with an offload.
     presets: Mapping[tuple[str, Any], tuple[Line, ...]] = field(default_factory=dict)
     dtype_keyword: str = "dtype"  # from_pretrained's, in the installed transformers
+    lacks_torch: bool = False  # the script was read, and doesn't import torch itself
 
 
 @dataclass(frozen=True, kw_only=True)

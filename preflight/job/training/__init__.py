@@ -148,5 +148,6 @@ def _script_dialect(draft: Draft) -> Dialect:
         script_read=draft.script is not None,
         fields=spellings,
         trainer=pattern,
+        lacks_torch=draft.script is not None and "torch" not in draft.script.imports,
         dtype_keyword="dtype" if versions.DTYPE_IS_THE_KEYWORD.holds_for(draft.python) else "torch_dtype",
     )

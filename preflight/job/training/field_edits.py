@@ -76,11 +76,17 @@ def _attention(writer: Writer, kind: str) -> list[Line]:
 
 
 def _weights_dtype(writer: Writer, dtype: str) -> list[Line]:
+    dialect = writer.training.dialect
     if spelling := writer.spelling("weights_dtype"):
-        return [_dtype_line(writer, spelling, dtype)]
-    if writer.framework:
+        line = _dtype_line(writer, spelling, dtype)
+    elif writer.framework:
         return []
-    return [code(f"from_pretrained(..., {writer.training.dialect.dtype_keyword}=torch.{TORCH_DTYPES[dtype]})")]
+    else:
+        line = code(f"from_pretrained(..., {dialect.dtype_keyword}=torch.{TORCH_DTYPES[dtype]})")
+    names_torch = line.form == "code" or isinstance(line.value, Code)
+    if names_torch and dialect.lacks_torch:
+        return [line, code("import torch")]
+    return [line]
 
 
 def _dtype_line(writer: Writer, spelling: Spelling, dtype: str) -> Line:
