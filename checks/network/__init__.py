@@ -202,8 +202,9 @@ def _use(variable: str, best: Interface | None, job: Job | None, script: Script 
     if script and variable in script.environment:
         line = f'os.environ["{variable}"] = {value!r}'
         return {"fix": f"Name the right one in {quote(script.path.name)}:\n  {line}", "fault": "environment"}
-    details: dict[str, Any] = {"fix": ["Name the right one:", Variable(variable, value)], "fault": "environment"}
-    set_by_a_file = job is not None and f"${variable}" in job.sources  # the launcher's file overrules the environment
-    if best and not set_by_a_file:
-        details["data"] = {"set": {variable: value}}
-    return details
+    edit = Variable(variable, value)
+    file = job.sources.get(f"${variable}") if job else None
+    if file:  # the launcher's file overrules the environment, so --fix can't help
+        return {"fix": [f"Name the right one in {quote(file)}:", edit], "fault": "environment"}
+    data = {"set": {variable: value}} if best else {}
+    return {"fix": ["Name the right one:", edit], "fault": "environment", "data": data}
