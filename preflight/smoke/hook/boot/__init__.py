@@ -1,0 +1,1 @@
+"""The folder that a smoke run puts on PYTHONPATH."""

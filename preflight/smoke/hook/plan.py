@@ -1,0 +1,27 @@
+"""What one smoke run is to do. preflight writes it into the environment, and every process of the job reads it."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import NamedTuple
+
+VARIABLE = "_PREFLIGHT_SMOKE"
+
+
+class Plan(NamedTuple):
+    scratch: str = ""  # a folder that every process may write, and that preflight reads
+    device: str = "cpu"  # "cuda": the job's own GPUs, NCCL and kernels. "cpu": stand-ins for them
+    ranks: int = 1  # in this run
+    job_ranks: int | None = None  # in the real job, on all its nodes
+    real_model_limit: int = 0  # a model of at most so many parameters, whose weights are here, stays as it is
+    cut_rows: bool = True
+    resume: bool = True  # false where the checkpoint that the job resumes from is to be left unread
+    writes_vanish: bool = True  # false where a write outside `scratch` is denied
+    refuse_hosts: bool = False  # the sandbox can't tell loopback from another host, so the hook must
+
+    def to_environment(self) -> dict[str, str]:
+        return {VARIABLE: json.dumps(self._asdict())}
+
+
+PLAN = Plan(**json.loads(os.environ.get(VARIABLE, "{}")))
