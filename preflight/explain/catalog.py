@@ -25,7 +25,8 @@ class Signature:
     id: str
     says: Sequence[str] = ()  # exact phrases, one of which is in the line
     raised_in: str = ""  # or, for an exception that no phrase knows, a pattern of its innermost frame and its code
-    when: str = ""  # a pattern that the line must also hold
+    through: str = ""  # or, and also, a pattern of any of its frames
+    when: str = ""  # a pattern that the line must also hold. The words below may use its named groups, as {name}
     unless: str = ""  # one that it must not
     near: str = ""  # one that the line or the few before it must hold
     exit_codes: Sequence[int] = ()  # those of a watched job that say the same; negative for a signal
@@ -33,14 +34,15 @@ class Signature:
     cause: str = ""
     weight: Weight = "certain"
     inferred: bool = False  # the line does not say so itself, so the confidence is never high
+    guess: bool = False  # nothing says so but the lack of a better reading, so the confidence is low
     warning: Literal["doubted", "counts"] = "doubted"  # what to make of it in a line logged as a warning
     yields: Sequence[str] = ()  # the signatures or causes that explain it better
     others: Sequence[str] = ()  # causes that look the same
     summary: str = ""  # in place of the cause's own
     fix: str = ""
-    check: str = ""
+    check: str | None = None  # empty where the cause's check does not look for this fault
 
-    mark: Literal["", "start", "step", "finish", "traceback", "trouble", "exit", "summary", "verdict"] = ""
+    mark: Literal["", "start", "step", "finish", "traceback", "trouble", "exit", "summary", "verdict", "complaint"] = ""
     phase: str = ""  # the job is in this phase from here on
 
     def fits(self, line: str) -> bool:
@@ -61,7 +63,7 @@ class Signature:
 class Advice:
     summary: str
     fix: str
-    check: str = ""  # the check that looks for this before a launch
+    check: str = ""  # the check that looks for this very fault before a launch, or else "smoke" if that would show it
     others: Sequence[str] = ()
 
 
@@ -72,7 +74,7 @@ def _table(name: str) -> dict[str, Any]:
 
 @cache
 def signatures() -> tuple[Signature, ...]:
-    rows = _table("signatures.toml") | _table("landmarks.toml")
+    rows = _table("signatures.toml") | _table("job_errors.toml") | _table("landmarks.toml")
     return tuple(Signature(id=id, **fields) for id, fields in rows.items())
 
 

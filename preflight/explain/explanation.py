@@ -1,24 +1,23 @@
 """Turns the weighed clues into an answer."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-from preflight.core.text import printable, size
-from preflight.explain import lines
+from preflight.core.text import printable
+from preflight.explain import blame, known, lines
+from preflight.explain.advice import advice_on
 from preflight.explain.catalog import advice_for
-from preflight.explain.gpu_oom import taken_by_others
-from preflight.explain.quoting import QuotedLine, evidence_for, quote_all
-from preflight.explain.scan import Log, Moment, Sighting
-from preflight.explain.weigh import SCORES, WARNING, Clue, ends_in_trouble, marks, shows_progress, weigh
+from preflight.explain.progress import Moment
+from preflight.explain.quoting import WIDEST_MESSAGE, QuotedLine, evidence_for, quote_all, safe, telling_exceptions
+from preflight.explain.scan import Log, Sighting
+from preflight.explain.weigh import SCORES, WARNING, Clue, ends_in_trouble, last_complaint, marks, shows_progress, weigh
+from preflight.knowledge.issues import find_by_error
 
 SCHEMA = 1
 RIVAL_MARGIN = 20  # a cause that scores within this of the best is left open
 SUMMARY_LINES = 8  # of a launcher's summary, which name the first rank to fail
-FIND_THE_HOLDER = (
-    "See in nvidia-smi who holds it: another job, other ranks on the same GPU, or leftovers:\n  preflight clean"
-)
 Confidence = Literal["high", "medium", "low"]
 
 
@@ -33,8 +32,12 @@ class Explanation:
     step: str | None = None
     evidence: tuple[QuotedLine, ...] = ()
     fix: str | None = None
-    check: str | None = None  # the check that looks for this before a launch
+    check: str | None = None  # the check that looks for this very fault, or else "smoke" if that would show it
     others: tuple[str, ...] = ()  # causes that the log leaves open
+    error: str | None = None  # the root exception's message, and then those that it led to, where they say more
+    place: str | None = None  # the last frame of the user's own code, as "train.py:41"
+    package: str | None = None  # the one that raised it
+    issue: str | None = None  # the id of the known issue
 
     @property
     def found(self) -> bool:
@@ -44,40 +47,87 @@ class Explanation:
         return {"schema": SCHEMA, **asdict(self)}
 
 
-def explain(logs: Sequence[Log]) -> Explanation:
-    """Name the cause of the crash in these closed logs. Of two that fail alike, the earlier is taken to be first."""
+def explain_text(text: str, *, secrets: Collection[str] = (), versions: Mapping[str, str] | None = None) -> Explanation:
+    """Explain the output, or just the traceback, of a job that is known to have failed."""
+    log = Log("-", secrets=secrets)
+    log.feed(text.encode(errors="replace"))
+    log.close().observe_failure(1)
+    return explain([log], versions)
+
+
+def explain(logs: Sequence[Log], versions: Mapping[str, str] | None = None) -> Explanation:
+    """Name the cause of the crash in these closed logs. Of two that fail alike, the earlier is taken to be first.
+
+    `versions` are those of the job's packages, by distribution. They tell known issues apart.
+    """
     clues = weigh(logs)
     if not clues:
         return _without_clues(logs)
     best = clues[0]
-    sighting = best.sighting
-    signature = sighting.signature
-    moment = _moment_of(sighting, logs)
-    advice = advice_for(best.cause, moment.phase)
+    raised = _exception_behind(clues)
+    moment = _moment_of(best.sighting, logs)
+    evidence = evidence_for(clues, raised)
+    cause = best.cause
+    confidence = _confidence(best)
+    advice = advice_on(best, raised, moment.phase)
 
-    summary = signature.summary or advice.summary
-    fix = signature.fix or advice.fix
-    if best.cause == "gpu-oom":
-        taken = taken_by_others(sighting.line.text)
-        if taken:
-            summary = f"a GPU ran out of memory, with {size(taken)} of it held outside this rank"
-            fix = FIND_THE_HOLDER
+    issues = find_by_error("\n".join(line.text for line in evidence), versions)
+    if issues:
+        advice = known.advice_of(issues[0], versions or {}, advice)
+        if confidence != "high" or cause == "script-error":
+            cause = known.CAUSES.get(issues[0].check, cause)
+            confidence = "medium"
 
-    rank, host = _culprit(sighting, logs)
-    rivals = [clue.cause for clue in clues if clue.score >= max(WARNING, best.score - RIVAL_MARGIN)]
-    others = dict.fromkeys([*rivals, *signature.others, *advice.others])
-    return Explanation(
-        cause=best.cause,
-        summary=summary,
-        confidence=_confidence(best),
+    rank, host = _culprit(best.sighting, logs)
+    rivals = [clue.cause for clue in clues if _is_rival(clue, best)]
+    others = dict.fromkeys([*rivals, *advice.others])
+    explanation = Explanation(
+        cause=cause,
+        summary=advice.summary,
+        confidence=confidence,
         rank=rank,
         host=host,
         phase=moment.phase,
         step=moment.step,
-        evidence=evidence_for(clues),
-        fix=fix,
-        check=signature.check or advice.check or None,
-        others=tuple(cause for cause in others if cause not in (best.cause, "unknown", "script-error")),
+        evidence=evidence,
+        fix=advice.fix,
+        check=advice.check or None,
+        others=tuple(other for other in others if other not in (cause, "unknown")),
+        issue=issues[0].id if issues else None,
+    )
+    return _with_exception(explanation, raised)
+
+
+def _exception_behind(clues: Sequence[Clue]) -> Clue | None:
+    """Find the exception that goes with the best clue: that line itself, or another of its cause, or one just above."""
+    best = clues[0]
+    raised = [clue for clue in clues if clue.chain]
+    for clue in raised:
+        holds_the_line = clue.chain and best.sighting.line.text.strip() in clue.chain.text
+        if clue.cause == best.cause or (holds_the_line and not best.sighting.observed):
+            return clue
+    return None
+
+
+def _is_rival(clue: Clue, best: Clue) -> bool:
+    """Whether a clue leaves another cause open. An exception that is only blamed on a party leaves none."""
+    signature = clue.sighting.signature
+    only_blamed = clue.cause == "script-error" or not (signature.says or signature.raised_in or signature.through)
+    return not only_blamed and clue.score >= max(WARNING, best.score - RIVAL_MARGIN)
+
+
+def _with_exception(explanation: Explanation, raised: Clue | None) -> Explanation:
+    if not raised or not raised.chain:
+        return explanation
+    chain, log = raised.chain, raised.sighting.log
+    messages = [line.text for each in telling_exceptions(chain) for line in each.message]
+    own = blame.last_own_frame(chain)
+    package = blame.package_at_fault(chain)
+    return replace(
+        explanation,
+        error="\n".join(safe(text, log, WIDEST_MESSAGE) for text in messages),
+        place=safe(f"{own.path}:{own.line}", log) if own else None,
+        package=safe(package, log) if package else None,
     )
 
 
@@ -87,11 +137,14 @@ def _without_clues(logs: Sequence[Log]) -> Explanation:
     moment = max((log.moment for log in logs), key=lambda each: (each.steps, bool(each.phase)), default=Moment())
     finished = moment.at_last_step or any(marks(log, "finish") for log in logs)
     stops_early = bool(moment.step) and not finished
+    complaints = [line for line in map(last_complaint, logs) if line]
     if not troubled and not stops_early and any(map(shows_progress, logs)):
         return Explanation(cause=None, summary="the log shows no failure", phase=moment.phase, step=moment.step)
 
     advice = advice_for("unknown", moment.phase)
-    if troubled:
+    if complaints:
+        summary = "the job stopped after this error, which is of no kind that we know"
+    elif troubled:
         summary = advice.summary
     elif stops_early:
         summary = f"the log stops at step {moment.step} with no error: the job still runs, hangs or was killed"
@@ -110,7 +163,7 @@ def _without_clues(logs: Sequence[Log]) -> Explanation:
         host=host,
         phase=moment.phase,
         step=moment.step,
-        evidence=quote_all(endings[:1]),
+        evidence=quote_all(complaints[:1] + endings[:1]),
         fix=advice.fix,
     )
 
@@ -130,7 +183,7 @@ def _moment_of(sighting: Sighting, logs: Sequence[Log]) -> Moment:
 
 
 def _confidence(clue: Clue) -> Confidence:
-    if clue.cause == "unknown" or clue.score < WARNING:
+    if clue.cause == "unknown" or clue.sighting.signature.guess or clue.score < WARNING:
         return "low"
     if clue.sighting.signature.inferred or clue.score < SCORES["error"]:
         return "medium"

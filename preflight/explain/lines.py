@@ -18,6 +18,9 @@ _PREFIX = re.compile(
     """
 )
 _RANK = re.compile(r"(?:\[rank|\[Rank |\) Rank |on rank |killed rank )(\d{1,6})\b")
+_EXCEPTION = re.compile(
+    r"(?:^|(?<=[\s\]\"]))[A-Za-z_][\w.]{0,80}(?:Error|Exception)(?:\(\w+\))?(?:: |:?$)|^(Exception|StopIteration)\b"
+)
 _HOST = re.compile(r"([\w.-]{1,63}):\d+:\d+ \[\d+\] |srun: error: ([\w.-]+): task")
 
 
@@ -62,6 +65,18 @@ def _host_in(text: str) -> str | None:
     if not found:
         return None
     return found[1] or found[2]
+
+
+def holds_exception(text: str) -> bool:
+    return bool(_EXCEPTION.search(text))
+
+
+def from_exception(text: str) -> str:
+    """Drop the progress bar that an exception was printed after."""
+    found = _EXCEPTION.search(text)
+    if found and "%|" in text[: found.start()]:
+        return text[found.start() :]
+    return text
 
 
 def split(raw: bytes) -> list[LogLine]:

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 from preflight.core.redaction import redact
 from preflight.core.text import printable, shorten
-from preflight.explain import tracebacks
+from preflight.explain import blame
 from preflight.explain.scan import Log, Sighting
+from preflight.explain.tracebacks import Chain, NumberedText, Raised
 from preflight.explain.weigh import Clue
 
 WIDEST = 400  # characters of one line
+WIDEST_MESSAGE = 2000  # of one line of an exception's message
 LEAD_IN = 60  # characters that are kept before a phrase deep in a long line
 MOST_LINES = 3
 
@@ -21,24 +23,49 @@ class QuotedLine:
     text: str
 
 
-def evidence_for(clues: Sequence[Clue]) -> tuple[QuotedLine, ...]:
-    """Quote the best line, and up to two more that show the same cause in another way."""
-    best = clues[0]
-    if best.cause == "script-error":
-        log = best.sighting.log
-        frames = [
-            QuotedLine(log.name, each.number, _safe(each.text, log)) for each in tracebacks.leading_to(best.sighting)
-        ]
-        return (*frames, _quote(best.sighting))
+def evidence_for(clues: Sequence[Clue], raised: Clue | None) -> tuple[QuotedLine, ...]:
+    """Quote the exception, if there is one, with the best line and up to two that show the same cause another way."""
+    by_place: dict[tuple[str, int], QuotedLine] = {}
+    said = ""
+    if raised and raised.chain:
+        said = raised.chain.text
+        for line in _quote_chain(raised.chain, raised.sighting.log):
+            by_place[line.file, line.line] = line
 
     by_signature: dict[str, Sighting] = {}
     for clue in clues:
-        if clue.cause == best.cause:
+        another_exception = raised and clue.chain and clue is not clues[0]
+        if clue.cause == clues[0].cause and not another_exception:
             by_signature.setdefault(clue.sighting.signature.id, clue.sighting)
-    by_place: dict[tuple[str, int], Sighting] = {}
-    for sighting in list(by_signature.values())[:MOST_LINES]:
-        by_place.setdefault((sighting.log.name, sighting.number), sighting)
-    return quote_all(by_place[place] for place in sorted(by_place))
+    fresh = [each for each in by_signature.values() if each.line.text.strip() not in said]
+    for line in quote_all(fresh[:MOST_LINES]):
+        by_place.setdefault((line.file, line.line), line)
+    return tuple(by_place[place] for place in sorted(by_place))
+
+
+def telling_exceptions(chain: Chain) -> list[Raised]:
+    """Pick the root, and the last two of the others that say more than it does."""
+    telling = [chain.root]
+    for raised in chain.exceptions[1:]:
+        words = raised.text.partition(": ")[2]
+        if not any(words in each.text for each in telling):
+            telling.append(raised)
+    return telling[:1] + telling[1:][-2:]
+
+
+def _quote_chain(chain: Chain, log: Log) -> list[QuotedLine]:
+    """Quote the user's last frame, the innermost frame, and the messages whole."""
+    places: list[NumberedText] = []
+    for frame in (blame.last_own_frame(chain), *chain.root.frames[-1:]):
+        if frame:
+            places += frame.shown
+    starts = [each.start for each in (*chain.relays, *chain.exceptions) if each.start]
+    if places and starts and min(starts) < min(places):
+        places.append(min(starts))
+    quoted = [QuotedLine(log.name, each.number, safe(each.text, log)) for each in places]
+    for raised in telling_exceptions(chain):
+        quoted += [QuotedLine(log.name, each.number, safe(each.text, log, WIDEST_MESSAGE)) for each in raised.message]
+    return quoted
 
 
 def quote_all(sightings: Iterable[Sighting]) -> tuple[QuotedLine, ...]:
@@ -51,10 +78,10 @@ def _quote(sighting: Sighting) -> QuotedLine:
     if sighting.column > WIDEST // 2:
         kept = len(text) - sighting.column + LEAD_IN
         text = "..." + redact(text, sighting.log.secrets)[-kept:]
-    return QuotedLine(sighting.log.name, sighting.number, _safe(text.strip(), sighting.log))
+    return QuotedLine(sighting.log.name, sighting.number, safe(text.strip(), sighting.log))
 
 
-def _safe(text: str, log: Log) -> str:
+def safe(text: str, log: Log, width: int = WIDEST) -> str:
     """Take out secrets and control characters, and cut the line to size."""
     redacted = redact(text, log.secrets)
-    return shorten(printable(redacted.expandtabs(4)), WIDEST)
+    return shorten(printable(redacted.expandtabs(4)), width)

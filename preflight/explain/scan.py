@@ -1,7 +1,7 @@
 """Picks the lines that matter out of a log of any size, in bounded memory."""
 
 import re
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -10,31 +10,20 @@ from preflight.explain import lines
 from preflight.explain.catalog import Signature, signature_named, signatures
 from preflight.explain.lines import LogLine
 from preflight.explain.phrases import find_phrases, signatures_by_phrase
+from preflight.explain.progress import Moment, Progress
 
 BLOCK = MiB
 TAIL = 512 * KiB  # the end of a log, where most crashes are, is read more closely
 REACH = 1000  # bytes of a line that are read on each side of a phrase
 NEAR = 1500  # bytes above a line that count as near it
-CONTEXT = 12 * KiB  # room for a traceback
+CONTEXT = 24 * KiB  # room for a traceback, on each side of an exception
 WORDINGS = 32  # are kept of one signature
 REPEATS = 4  # are kept of one wording
 
 _WARNING = re.compile(r"[Ww]arning\b|WARNING|\[W[ \d]|^W\d{4} |(?<!=)\b(?:INFO|DEBUG)\b")
 _IGNORED = re.compile(rb"Exception ignored|--- Logging error")
+_ANY_EXCEPTION = re.compile(r"(\w+\.)+[A-Z]\w+: ")
 _NO_DIGITS = str.maketrans("", "", "0123456789")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Moment:
-    """How far the job had got."""
-
-    phase: str | None = None
-    step: str | None = None  # as a progress bar shows it: "610/1000"
-    steps: int = 0  # lines that showed progress so far
-
-    @property
-    def at_last_step(self) -> bool:
-        return bool(re.fullmatch(r"(\d+)/\1", self.step or ""))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -47,8 +36,8 @@ class Sighting:
     column: int
     warning: bool  # logged as something that the program goes on after
     moment: Moment
-    context: bytes  # a traceback's or a summary's lines, from this one on
-    before: bytes = b""  # the lines above an exception
+    context: bytes  # the lines from this one on, of a traceback, an exception or a summary
+    before: bytes = b""  # the lines above a traceback or an exception
     observed: bool = False  # it was seen from outside, by `run --watch`, and stands in no line
 
 
@@ -60,13 +49,16 @@ class Log:
         self.rank = rank  # where the whole file is one rank's
         self.secrets = secrets  # never quoted, besides what has a secret's shape
         self.sightings: list[Sighting] = []
-        self.moment = Moment()
         self.lines = 1  # the number of the line that the scan has reached
         self._buffer = bytearray()
         self._start = 0  # the buffer's bytes before this were scanned, and stay as context
         self._dropped = 0
-        self._recent_steps: deque[str] = deque(maxlen=8)
+        self._progress = Progress()
         self._kept: dict[Signature, dict[str, list[Sighting]]] = defaultdict(dict)
+
+    @property
+    def moment(self) -> Moment:
+        return self._progress.moment
 
     def feed(self, data: bytes) -> None:
         self._buffer += data
@@ -128,7 +120,7 @@ class Log:
 
     def _note(self, signature: Signature, line: LogLine, column: int, first: int) -> None:
         """Record a line that begins at `first` in the buffer."""
-        self._advance(signature, line)
+        self._progress.advance(signature, line.text)
         only_shows_phase = signature.phase and not signature.mark
         if only_shows_phase:
             return
@@ -136,11 +128,12 @@ class Log:
         offset = self._dropped + first
         wording = line.text.translate(_NO_DIGITS)
         context = before = b""
-        if signature.mark in ("traceback", "summary"):
+        is_heading = signature.mark in ("traceback", "summary")
+        if is_heading or (signature.cause and _is_exception(line, data, first)):
+            before = bytes(data[max(first - CONTEXT, 0) : first])
             context = bytes(data[first : first + CONTEXT])
+        if is_heading:
             wording = str(offset)  # they all begin alike, so they are told apart by their place
-        if signature.id == "exception":
-            before = bytes(data[max(first - NEAR, 0) : first])
         sighting = Sighting(
             signature=signature,
             log=self,
@@ -154,24 +147,6 @@ class Log:
             before=before,
         )
         self._keep(sighting, wording)
-
-    def _advance(self, signature: Signature, line: LogLine) -> None:
-        """Move `moment` on by what this line shows."""
-        phase, step, steps = self.moment.phase, self.moment.step, self.moment.steps
-        if signature.mark == "start":
-            phase = step = None
-        elif signature.mark == "step":
-            shown = signature.step_in(line.text)
-            progress = shown or line.text
-            if progress in self._recent_steps:  # every rank draws its bar again as it dies
-                return
-            self._recent_steps.append(progress)
-            step = shown or step
-            steps += 1
-        connects_again = phase and signature.phase == "startup"  # NCCL also connects later on
-        if signature.phase and not connects_again:
-            phase = signature.phase
-        self.moment = Moment(phase=phase, step=step, steps=steps)
 
     def _keep(self, sighting: Sighting, wording: str) -> None:
         """Keep the first and the latest of everything."""
@@ -202,6 +177,13 @@ def _matches(signature: Signature, line: LogLine, data: bytearray, first: int, l
     if not signature.near:
         return True
     return bool(re.search(signature.near.encode(), data[max(first - NEAR, 0) : last]))
+
+
+def _is_exception(line: LogLine, data: bytearray, first: int) -> bool:
+    """Whether the line names an exception, or has the form of one and stands under a frame."""
+    if lines.holds_exception(line.text):
+        return True
+    return bool(_ANY_EXCEPTION.match(line.text)) and b'File "' in data[max(first - NEAR, 0) : first]
 
 
 def _reads_as_warning(line: LogLine, column: int) -> bool:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from preflight.explain import tracebacks
+from preflight.explain import blame, tracebacks
 from preflight.explain.catalog import signature_named, signatures
 from preflight.explain.scan import Log, Sighting
 
@@ -16,6 +16,7 @@ QUOTED = 35  # a line of code in a traceback, which counts where the log was cut
 SURVIVED_STEPS = 3  # other ranks may log a step or two after one has died
 REPORT_LINES = 60  # the most that our own report is taken to have
 LAST_LINES = 40  # a hint counts only this near the end
+MOST_CHAINS = 24  # tracebacks that are read
 _CODE = re.compile(r"\s+(raise|assert) ")
 _SEVERE = re.compile("Error|ERROR|WARN|Exception")
 
@@ -24,6 +25,7 @@ _SEVERE = re.compile("Error|ERROR|WARN|Exception")
 class Clue:
     sighting: Sighting
     score: int
+    chain: tracebacks.Chain | None = None  # where the line is an exception
 
     @property
     def cause(self) -> str:
@@ -41,7 +43,7 @@ def weigh(logs: Sequence[Log]) -> list[Clue]:
     healthy = not troubled and any(map(shows_progress, logs))
     if healthy:
         clues = [clue for clue in clues if clue.score > EARLIER_RUN or _is_symptom(clue)]
-    clues = _without_the_better_explained(clues, logs)
+    clues = _without_the_better_explained(_with_chains(clues), logs)
     return sorted(clues, key=lambda clue: (-clue.score, clue.cause == "unknown" and _is_symptom(clue)))
 
 
@@ -70,6 +72,16 @@ def ends_in_trouble(log: Log) -> bool:
     return not all(map(_outlived, signs))
 
 
+def last_complaint(log: Log) -> Sighting | None:
+    """Find the last line that was logged as an error or worse, if the job made no step after it."""
+    endings = marks(log, "exit")
+    for line in reversed(marks(log, "complaint")):
+        before_the_end = not endings or line.offset < endings[-1].offset
+        if before_the_end and not _outlived(line, steps=1) and not _is_in_our_report(line):
+            return line
+    return None
+
+
 def shows_progress(log: Log) -> bool:
     return bool(log.moment.steps or marks(log, "finish"))
 
@@ -91,16 +103,25 @@ def _suspects(log: Log) -> list[Sighting]:
 
     order = {signature: index for index, signature in enumerate(signatures())}
     found.sort(key=lambda each: (each.number, order[each.signature]))
-    return [_by_frame(each) if each.signature is exception else each for each in found]
+    return found
 
 
-def _by_frame(error: Sighting) -> Sighting:
-    """Judge an unknown exception by where it was raised. One from the loader of weights is no bug of the script's."""
-    frame = tracebacks.innermost_frame(error)
-    for signature in signatures():
-        if signature.raised_in and re.search(signature.raised_in, frame) and signature.fits(error.line.text):
-            return replace(error, signature=replace(signature, weight="error", inferred=True))
-    return error
+def _with_chains(clues: Sequence[Clue]) -> list[Clue]:
+    """Read the tracebacks of the best exceptions, and judge by them those that no phrase knows. Drop the others."""
+    read = []
+    left = MOST_CHAINS
+    for clue in sorted(clues, key=lambda each: -each.score):
+        sighting = clue.sighting
+        is_unknown = sighting.signature.id == "exception"
+        if (sighting.context or is_unknown) and left:
+            left -= 1
+            chain = tracebacks.chain_of(sighting)
+            if is_unknown:
+                sighting = replace(sighting, signature=blame.judge(chain))
+            read.append(Clue(sighting, clue.score, chain))
+        elif not is_unknown:
+            read.append(clue)
+    return read
 
 
 def _score(sighting: Sighting, troubled: bool) -> int:

@@ -1,5 +1,6 @@
 """An explanation for people: the lines that show it, and then the cause and its fix, where a log's tail keeps them."""
 
+import re
 from collections.abc import Iterator
 
 from preflight.core.text import printable
@@ -12,8 +13,10 @@ PHASES = {
     "loading": "while loading the model",
     "optimizer": "while building the optimizer",
     "training": "in training",
+    "evaluating": "in an evaluation",
     "saving": "at the save",
 }
+_INSTALL_FOLDER = re.compile(r'File "[^"]*-packages/')
 
 
 def render(explanation: Explanation, *, places: bool = True) -> str:
@@ -34,7 +37,7 @@ def _evidence(explanation: Explanation, places: bool) -> Iterator[str]:
             file = each.file
             yield f"{printable(file)}:"
         margin = str(each.line).rjust(width + 2) if places else " "
-        yield from wrap(each.text, f"{margin} | ", " |   ".rjust(len(margin) + 5))
+        yield from wrap(_INSTALL_FOLDER.sub('File ".../', each.text), f"{margin} | ", " |   ".rjust(len(margin) + 5))
 
 
 def _verdict(explanation: Explanation) -> Iterator[str]:
@@ -59,8 +62,11 @@ def _details(explanation: Explanation) -> dict[str, str | None]:
     if explanation.phase:
         step = f" (step {explanation.step})" if explanation.step else ""
         details["when"] = PHASES[explanation.phase] + step
+    details["raised in"] = explanation.package
     details["could also be"] = ", ".join(explanation.others)
-    if explanation.check:
+    if explanation.check == "smoke":
+        details["check for it"] = "preflight check --smoke"
+    elif explanation.check:
         details["check for it"] = f"preflight check ({explanation.check})"
     return details
 

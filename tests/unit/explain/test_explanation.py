@@ -15,7 +15,11 @@ from tests.support.logs import FINISHED, OOM, RESET, STEPS, TIMEOUT, died
 from tests.support.running import ROOT
 
 DATA = ROOT / "tests/data/crashes"
-REPORTS = [json.loads(line) for line in (DATA / "logs.jsonl").read_text(encoding="utf-8").splitlines()]
+REPORTS = [
+    json.loads(line)
+    for name in ("logs.jsonl", "reports.jsonl")
+    for line in (DATA / name).read_text(encoding="utf-8").splitlines()
+]
 EXAMPLES = tomllib.loads((DATA / "examples.toml").read_text(encoding="utf-8"))
 
 
@@ -32,12 +36,18 @@ def explained(*texts):
 
 
 def with_traceback(example):
-    frame, arrow, error = example.partition(" -> ")
-    if not arrow or ", in " not in frame:
+    """Write out "FILE, in NAME -> LINE". A FILE that is indented stands for a line of code in a library."""
+    *frames, error = example.split(" -> ")
+    if not frames or ", in " not in frames[0]:
         return example
-    file, name = frame.split(", in ")
-    path = Path("/v/site-packages", file)
-    return f'Traceback (most recent call last):\n  File "{path}", line 1, in {name}\n    f()\n{error}'
+    text = "Traceback (most recent call last):\n"
+    for frame in frames:
+        file, name = frame.split(", in ")
+        code = "    f()"
+        if file.startswith(" "):
+            file, code = "library/module.py", file
+        text += f'  File "{Path("/v/site-packages", file)}", line 1, in {name}\n{code}\n'
+    return text + error
 
 
 @pytest.mark.parametrize("id", [signature.id for signature in signatures() if signature.cause])

@@ -35,7 +35,7 @@ def test_measurements_decide_only_what_the_output_leaves_open():
 
 @pytest.mark.parametrize(
     ("code", "cause"),
-    [(-9, "host-oom"), (137, "host-oom"), (-7, "shm"), (-1, "hangup"), (-11, "unknown"), (1, "unknown")],
+    [(-9, "host-oom"), (137, "host-oom"), (-7, "shm"), (-1, "hangup"), (-11, "native-crash"), (1, "unknown")],
 )
 def test_an_exit_code_says_the_same_live_and_in_a_saved_log(code, cause):
     live = diagnose(Log("-"), code, Peaks())
