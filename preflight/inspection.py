@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from preflight.catalog import Catalog, discover
 from preflight.core.findings import Finding, skipped, unknown
-from preflight.core.plugins import Check, Unavailable
+from preflight.core.plugins import Check, NotApplicable, Unavailable
 from preflight.core.redaction import redact, redact_all, secrets_in
 from preflight.engine import Engine
 from preflight.facts.command import Command
@@ -18,6 +18,7 @@ from preflight.facts.gpus import Driver, Gpus
 from preflight.facts.host import Host
 from preflight.facts.job import Job
 from preflight.facts.model import Model
+from preflight.facts.observed import Observed
 from preflight.facts.recipe import Recipe
 from preflight.facts.request import LATE_CHECKS, TIMEOUT, Environ, Options
 from preflight.facts.script import Script
@@ -166,7 +167,7 @@ def prepare(
         env = os.environ
     command, environ = read_command(argv, env, working_folder() / (cwd or ""))
 
-    facts: dict[type, object] = {}
+    facts: dict[type, object] = {Observed: NotApplicable("pass --smoke")}
     elsewhere = None
     if machine is not None:
         facts.update(machine)
