@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from preflight.facts.shape import Shape
-from preflight.facts.training import DeepSpeed, Fsdp, Training
+from preflight.facts.training import DeepSpeed, Fsdp, Setting, Source, Training
 from preflight.facts.workload import Workload
 from preflight.memory import unmodelled
 from preflight.memory.host import fills_zeros
@@ -58,6 +58,9 @@ def favourable(workload: Workload, *, for_host: bool = False) -> Workload:
         least = least.with_training(fsdp=replace(least.training.fsdp, cpu_ram_efficient_loading=False))
     if loaded_dtype(least) != "fp32" and _may_be_pure(workload, least):
         least = least.with_training(pure=True)
+        if not training.certain("weights_dtype"):  # the adapters may be cast too, and then copy no input to fp32
+            declared = {**least.training.settings, "pure": Setting(True, Source("option"))}
+            least = replace(least, training=replace(least.training, settings=declared))
     return least
 
 
