@@ -4,14 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from preflight.core.edits import Variable
-from preflight.core.findings import Finding, flagged, passed, skipped, unknown, warned
+from preflight.core.findings import Finding, flagged, passed, skipped, unknown, unless_rehearsed, warned
 from preflight.core.plugins import check
 from preflight.core.text import listing, quote
 from preflight.facts.accelerators import AMD
 from preflight.facts.job import Job
 from preflight.facts.nccl import NcclLibrary, NcclSettings
 from preflight.facts.network import Interface, Interfaces, Master, OwnName, uses_gloo
-from preflight.facts.rehearsal import Rehearsal
 from preflight.facts.script import Script
 
 from .._gpus import may_set, not_read, surely_uses_nccl
@@ -31,7 +30,6 @@ def nccl_interface(
     settings: NcclSettings,
     library: NcclLibrary | None,
     master: Master | None,
-    rehearsal: Rehearsal | None,
     script: Script | None,
 ) -> Iterator[Finding]:
     """NCCL and gloo choose an interface that works, names resolve, and the master can be reached."""
@@ -57,17 +55,16 @@ def nccl_interface(
     first = chosen[0]
     across = _across_machines(job, master)
     flaw = _flaw(first, best, across, bool(asked), master)
-    if rehearsal and rehearsal.proves(between_nodes=across):
-        yield passed(f"NCCL worked over {first}")
-    elif flaw:
+    if flaw:
         cut_off = first.loopback or not first.running
         why = f"{asked} selects it first." if asked else "NCCL takes the first in the kernel's list."
-        yield flagged(
+        finding = flagged(
             f"NCCL would use {first}, {flaw}",
             certain=sure and across and cut_off and not _may_be_one_machine(job, master),
             cause=f"{why} The ranks would hang, or fail to connect, in the first collective.",
             **_use(NCCL, best, job, script),
         )
+        yield unless_rehearsed(finding, between_nodes=across)
     else:
         yield passed(f"NCCL will use {first}", notable=across, data={"interface": first.name}, notes=_others(chosen))
 
@@ -205,6 +202,6 @@ def _use(variable: str, best: Interface | None, job: Job | None, script: Script 
     edit = Variable(variable, value)
     file = job.sources.get(f"${variable}") if job else None
     if file:  # the launcher's file overrules the environment, so --fix can't help
-        return {"fix": [f"Name the right one in {quote(file)}:", edit], "fault": "environment"}
+        return {"fix": ["Name the right one:", edit], "fault": "environment"}
     data = {"set": {variable: value}} if best else {}
     return {"fix": ["Name the right one:", edit], "fault": "environment", "data": data}
