@@ -75,7 +75,8 @@ def test_no_endless_file_is_read(project, replace):
     assert capped(project, "check", "--", *shlex.split(LINES["hostfile"]))[0] in (0, 1)
     assert capped(project, "check", "--machine=node.json")[0] == 2
     spoil("preflight.toml")
-    assert "preflight.toml is not" in capped(project, "check")[1]
+    said = capped(project, "check")[1]
+    assert "preflight.toml is not" in said or "preflight.toml is passed over" in said  # root distrusts a device
 
 
 def test_a_device_is_no_log(project):
