@@ -8,7 +8,7 @@ one of the job's libraries first, but waits for the job to (`patching.after_impo
 import importlib
 
 # Each has an `install()`. Where two wrap the same function, the later one is the outer.
-PARTS: "list[str]" = []
+PARTS = ["stand_ins", "miniature"]
 
 
 def install() -> None:

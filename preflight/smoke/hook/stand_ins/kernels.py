@@ -1,4 +1,4 @@
-"""Puts plain torch in the place of GPU kernels: flash attention, bitsandbytes, Liger, fused optimizers, compiled code."""
+"""Puts plain torch in the place of GPU kernels: flash attention, bitsandbytes, Liger and fused optimizers."""
 
 from __future__ import annotations
 
