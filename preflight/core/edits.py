@@ -182,6 +182,8 @@ class Spelling:
             return replace(self, form="flag", name=f"--{name}", words=())
         if self.form in ("flag", "launcher flag"):
             name = f"--{name}"
+        elif self.name.endswith((".", "++")):  # a pattern for the keys of one section
+            name = self.name + name
         return replace(self, name=name, words=())
 
 

@@ -20,10 +20,11 @@ class LauncherOption:
     needs: tuple[str, ...] = ()  # words that this command lacks, and that must stand before the flag
     replaces: tuple[str, ...] = ()  # flags of this command that can't stay beside it
     replaces_when_one: tuple[str, ...] = ()  # and those that can't where the value is 1
+    is_override: bool = False  # it stands at the end of the command, as Hydra's trainer.devices=4
 
     @property
     def is_variable(self) -> bool:
-        return not self.name.startswith("-")
+        return not self.name.startswith("-") and not self.is_override
 
 
 VISIBLE_DEVICES = LauncherOption("CUDA_VISIBLE_DEVICES")
@@ -150,7 +151,7 @@ class Spawn:
 
     where: str
     ranks: int | None = None  # None where their number was not seen
-    flag: str = ""  # the script's own flag for that number, as in "--world_size"
+    flag: str = ""  # the script's own flag or override for that number, as in "--world_size"
     gpus: int | None = None  # what torch.cuda.device_count() was taken to give
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from preflight.core.edits import Spelling
+from preflight.facts.command import Problem
 from preflight.facts.training import Setting
 
 
@@ -84,6 +85,8 @@ class Script:
     changed: frozenset[str] = frozenset()  # the options that it may set anew after parsing them
     parser: Parser | None = None  # None where unknown flags are let through, or not all flags were seen
     unknown_keywords: tuple[Keyword, ...] = ()
+    config: Mapping[str, Setting] = field(default_factory=dict)  # what Hydra and its like give it, by last name
+    problems: tuple[Problem, ...] = ()  # what those would refuse
     opens_config: bool = False  # it is seen to read the file of `Arguments`
     trainer: str | None = None  # the class that runs the job, as in "transformers.Trainer" or "trl.SFTTrainer"
     uses_accelerate: bool = False  # by itself or through a Trainer

@@ -16,6 +16,7 @@ CONFIG_FLAGS = ("config", "config_file", "config_path", "cfg", "train_args_file"
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 # How the names begin of the libraries' flags that take a truth value, for which "1" and "no" are such values too.
 SWITCHES = ("bf16", "fp16", "tf32", "do_", "use_", "load_in_", "gradient_checkpointing", "packing", "push_to_hub")
+OVERRIDE = r"\+*[\w.@]+="  # as in config=sft.yaml
 NUMBER = r"[-+]?(\d[\d_]{0,30}\.?\d*|\.\d+)([eE][-+]?\d{1,3})?"
 
 
@@ -127,7 +128,7 @@ def _config_file(argv: Sequence[str], words: Mapping[str, tuple[str, ...]]) -> s
     for flag in CONFIG_FLAGS:
         candidates += words.get(flag, ())[:1]
     for word in candidates:
-        if word.endswith(CONFIG_SUFFIXES) and not is_flag(word):
+        if word.endswith(CONFIG_SUFFIXES) and not is_flag(word) and not re.match(OVERRIDE, word):
             return word
     return None
 

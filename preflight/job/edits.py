@@ -160,6 +160,8 @@ def _write_launch(job: Job | None, settings: dict[str, Any]) -> list[Line]:
 def _launcher_line(argument: launcher_edits.LauncherArgument) -> Line:
     if argument.is_variable:
         return Line("variable", argument.name, argument.value, shown=argument.line)
+    if argument.option.is_override:
+        return Line("override", argument.name, argument.value)
     value = True if argument.option.switch else argument.value
     return Line("launcher flag", argument.name, value, shown=argument.line)
 

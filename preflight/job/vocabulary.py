@@ -127,6 +127,7 @@ NAMES: dict[str, FieldNames] = {
             "per_device_train_batch_size",
             "per_gpu_train_batch_size",
             "micro_batch_size",
+            "micro_batch_size_per_gpu",
             "micro_train_batch_size",
             "batch_size_training",
             "per_device_batch_size",

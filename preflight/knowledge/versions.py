@@ -270,6 +270,7 @@ SWIFT_SAYS_TUNER_TYPE = Change("ms-swift", "4.0", "base_args.py")  # train_type 
 TORCHTUNE_IS_STANDALONE = Change("torchtune", "0.5", "_cli/run.py")
 # Before, its Trainer took one CPU unless told otherwise. pytorch-lightning has the same versions.
 LIGHTNING_TAKES_ALL_DEVICES = Change("lightning", "2.0", "trainer/trainer.py")
+HYDRA_HAS_NESTED_DEFAULTS = Change("hydra-core", "1.1", "_internal/defaults_list.py")
 FLASH_ATTENTION_NEEDS_AMPERE = Change("flash-attn", "2.0", "csrc/flash_attn/flash_api.cpp")
 HUB_COMMAND_IS_HF = Change("huggingface-hub", "0.34", "its console scripts")  # huggingface-cli before
 WANDB_SERVER_IS_COREWEAVE = Change("wandb", "0.31", "sdk/wandb_settings.py, base_url")

@@ -118,7 +118,8 @@ def job(launch: Launch, spawn: Spawn | None) -> Job:
 def _with_spawn(job: Job, spawn: Spawn) -> Job:
     job = replace(job, spawned_at=spawn.where)
     if spawn.flag:
-        job = replace(job, launcher=job.launcher.with_options(nproc_per_node=LauncherOption(spawn.flag)))
+        option = LauncherOption(spawn.flag, is_override=not spawn.flag.startswith("-"))
+        job = replace(job, launcher=job.launcher.with_options(nproc_per_node=option))
     if "nproc_per_node" in job.sources:  # our own option
         return job
     return replace(job, nproc_per_node=spawn.ranks, sources={**job.sources, "nproc_per_node": spawn.where})

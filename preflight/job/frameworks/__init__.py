@@ -54,7 +54,7 @@ def read_recipe(job: Job, context: Context) -> Recipe | None:
     if program.script is None:
         return None
     if reader := _reader_of_command(program):
-        task = arguments.pop(0) if reader.descriptor else ""
+        task = arguments.pop(0) if reader.descriptor and reader.descriptor.training_verbs else ""
     elif reader := _reader_of_program(program, context):
         task = _dotted(program).rpartition(".")[2]
     else:
@@ -79,7 +79,7 @@ def _reader_of_command(command: Program) -> FrameworkReader | None:
     for key, framework in FRAMEWORKS.items():
         if name in framework.commands:
             trains = bool(command.arguments) and command.arguments[0] in framework.training_verbs
-            return _builtin(key) if trains else None
+            return _builtin(key) if trains or not framework.training_verbs else None
     if command.kind == "file" or name.partition(".")[0] in NEVER_A_PLUGIN:
         return None
     target = entry_points(GROUP).get(name)

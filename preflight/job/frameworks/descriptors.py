@@ -8,7 +8,7 @@ class Framework:
     """How to tell that a job is one framework's."""
 
     package: str  # what pip installs it with
-    # Its console scripts and the modules that are the same under `python -m`, and the subcommands that train.
+    # Its console scripts and the modules that are the same under `python -m`, and any subcommands that train.
     commands: tuple[str, ...] = ()
     training_verbs: tuple[str, ...] = ()
     # What the ranks run: how the module's name, or the script's path with dots for slashes, ends.
@@ -84,6 +84,11 @@ FRAMEWORKS = {
             "pretrain",
         ),
         own_layout=True,
+    ),
+    "verl": Framework(
+        package="verl",
+        commands=("verl.trainer.main_ppo",),
+        programs=("verl.trainer.main_ppo", "verl.trainer.fsdp_sft_trainer", "verl.trainer.sft_trainer"),
     ),
 }
 

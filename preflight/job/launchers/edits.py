@@ -42,7 +42,7 @@ class LauncherArgument:
             return f"{self.name}={quote(self.value)} ..."
         if self.option.switch:
             flag = self.name
-        elif self.option.joined:
+        elif self.option.joined or self.option.is_override:
             flag = f"{self.name}={quote(self.value)}"
         else:
             flag = f"{self.name} {quote(self.value)}"
@@ -87,13 +87,15 @@ def _text(value: object) -> str:
 def apply(command: Command, job: Job, arguments: Sequence[LauncherArgument]) -> tuple[str, ...] | None:
     """The command with these arguments in place of any earlier ones. None where a flag's place is not known."""
     variables = {argument.name: argument.value for argument in arguments if argument.is_variable}
-    flags = [argument for argument in arguments if not argument.is_variable]
+    overrides = [argument for argument in arguments if argument.option.is_override]
+    flags = [argument for argument in arguments if not argument.is_variable and argument not in overrides]
     inner = list(command.inner)
     if flags:
         if job.after_flags is None:
             return None
         end = len(inner) - job.after_flags
         inner = [*_with_flags(inner[:end], flags), *inner[end:]]
+    inner += [f"{argument.name}={argument.value}" for argument in overrides]
     return (*with_variables(command.words[: command.start], variables), *inner)
 
 

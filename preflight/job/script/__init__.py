@@ -27,7 +27,7 @@ from preflight.facts.python import PythonEnv
 from preflight.facts.request import Environ
 from preflight.facts.script import Keyword, Script
 from preflight.facts.training import Arguments
-from preflight.job.script import configs, effects, pitfalls, values
+from preflight.job.script import config_names, configs, effects, pitfalls, values
 from preflight.job.script.evidence import ScriptEvidence
 from preflight.job.script.flow import LimitReached
 from preflight.job.script.libraries import commands
@@ -97,7 +97,7 @@ def _describe(path: Path, reader: Reader) -> Script:
     read_training(evidence)
     read_loading(evidence)
     trainer = evidence.trainer
-    changes_folder = bool(evidence.named("chdir"))
+    changes_folder = reader.changes_folder or bool(evidence.named("chdir"))
     changed = {name: value for name, value in reader.environ.items() if value is not reader.inherited.get(name)}
     return Script(
         path=path,
@@ -107,7 +107,9 @@ def _describe(path: Path, reader: Reader) -> Script:
         missing=tuple(reader.missing.values()),
         declared=frozenset(name for name in reader.declared if isinstance(name, str)),
         changed=parsers.changed(),
-        parser=parsers.strict[0] if parsers.strict and not reader.unread else None,
+        parser=reader.strict_parsers[0] if reader.strict_parsers and not reader.unread else None,
+        config=config_names.by_name(reader.parsed_settings),
+        problems=tuple(reader.problems),
         unknown_keywords=_unknown_keywords(reader),
         opens_config=reader.opens_config and not changes_folder,
         trainer=f"{trainer.library}.{trainer.name}" if trainer else None,

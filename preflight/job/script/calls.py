@@ -37,8 +37,10 @@ class Calls(Expressions):
         """The result of a call of something that is not the script's own."""
         raise NotImplementedError
 
-    def flags_for(self, function: Function) -> dict[str, Any] | None:
-        """The keywords that a function's decorator passes. None where no decorator fills in its parameters."""
+    def arguments_for(
+        self, function: Function, args: list[Any], keywords: dict[Any, Any]
+    ) -> tuple[list[Any], dict[Any, Any]]:
+        """The arguments that a function gets through its decorators, when it is called with these."""
         raise NotImplementedError
 
     def is_inside(self, function: Function) -> bool:
@@ -112,10 +114,7 @@ class Calls(Expressions):
             return UNKNOWN
         if len(self._stack) >= DEPTH_LIMIT:
             return self.call_library(UNKNOWN, args, keywords, where)
-        flags = self.flags_for(function)
-        if flags is not None:
-            keywords = {**flags, **keywords, MORE: UNKNOWN}
-        scope = _bind(function, args, keywords)
+        scope = _bind(function, *self.arguments_for(function, args, keywords))
         guard = self.reach.guard
         if guard is None and any(decorator.endswith(RANK_ZERO_DECORATORS) for decorator in function.decorators):
             guard = Guard(scope.where(node), first=True)

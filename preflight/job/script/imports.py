@@ -61,6 +61,15 @@ class Imports(Statements):
                 top = alias.name.partition(".")[0]
                 self.bind(top, self._module(top, where), scope)
 
+    def import_dotted(self, top: str, rest: list[str]) -> Any:
+        """What a name such as "models.small.Net" stands for, where a library imports it for the script."""
+        found = self._module(top, None)
+        for count, part in enumerate(rest, 1):
+            if isinstance(found, Scope) and part not in found.names:
+                self._read(".".join([top, *rest[:count]]))
+            found = self.attribute(found, part)
+        return found
+
     def _import_from(self, node: ast.ImportFrom, scope: Scope) -> None:
         name = _absolute_name(node, scope.package)
         if node.level and not scope.package:  # a relative import outside any package

@@ -1,15 +1,18 @@
 """The state of one reading of a script: the job's ranks, variables and arguments, and what was noticed on the way."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from preflight.core.redaction import secrets_in
+from preflight.facts.command import Problem
 from preflight.facts.job import Job
-from preflight.facts.training import Arguments
+from preflight.facts.script import Parser
+from preflight.facts.training import Arguments, Setting
 from preflight.job.script.flow import LibraryCall
 from preflight.job.script.imports import Imports
 from preflight.job.script.modules import Modules
-from preflight.job.script.values import MORE, UNKNOWN, LibraryObject, fold_constant, ranked
+from preflight.job.script.values import MORE, UNKNOWN, ConfigNode, LibraryObject, fold_constant, ranked, reachable
 
 SET_BY_LAUNCHERS = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "OMP_NUM_THREADS")
 DEVICES = "CUDA_VISIBLE_DEVICES"
@@ -28,6 +31,10 @@ class Interpreter(Imports):
         self.declared: set[str] = set()  # the script's own options, by name_like_this
         self.may_install = False  # it runs pip
         self.opens_config = False  # it is seen to read the file of `arguments`
+        self.parsed_settings: dict[str, Setting] = {}  # what Hydra and its like give it, by dotted key
+        self.strict_parsers: list[Parser] = []  # those that exit on a flag which they lack
+        self.problems: list[Problem] = []  # what such a library would refuse
+        self.changes_folder = False  # a library does, as Hydra may
         self.calls_before_training: int | None = None  # None until a Trainer has surely started
 
         self.far_rank = _rank_on_second_node(job)
@@ -62,6 +69,16 @@ class Interpreter(Imports):
         if self.gpus and same_devices:
             return self.gpus
         return UNKNOWN
+
+    def note_problem(self, problem: Problem, call: LibraryCall) -> None:
+        """Keep what a library would refuse. That is certain only on a line that is surely reached."""
+        self.problems.append(replace(problem, certain=problem.certain and self.reach.certain and call.reach.certain))
+
+    def doubt_config(self, node: ConfigNode) -> None:
+        """Make every value under a node uncertain."""
+        for item in reachable([node]):
+            if isinstance(item, dict):
+                self.mark_unknown(item)
 
     def _variables_of_ranks(self, job: Job) -> dict[Any, Any]:
         """What os.environ holds when the script starts."""

@@ -11,6 +11,7 @@ from preflight.job.script.evidence import ScriptEvidence, setting
 from preflight.job.script.flow import LibraryCall
 from preflight.job.script.tuning import read_tuning
 from preflight.job.script.unfollowed import changer_of_model, is_part
+from preflight.job.script.unsloth import read_unsloth
 from preflight.job.script.values import MORE, Either, LibraryObject, map_options, options, truth
 from preflight.knowledge import versions
 
@@ -36,6 +37,8 @@ def read_loading(evidence: ScriptEvidence) -> None:
     _read_casts(evidence, load)
     read_checkpointing(evidence)
     read_tuning(evidence, load, sure)
+    if load.library == "unsloth":
+        read_unsloth(evidence, load)
 
 
 def _read_name(evidence: ScriptEvidence, load: LibraryCall, sure: bool) -> None:

@@ -7,12 +7,13 @@ from typing import Any
 from preflight.facts.job import Job
 from preflight.facts.training import Arguments
 from preflight.job import vocabulary
+from preflight.job.script.expressions import lookup
 from preflight.job.script.flow import LibraryCall
 from preflight.job.script.interpreter import Interpreter
 from preflight.job.script.libraries import builtin, commands, models, processes, ranks, standard, trainers, unfamiliar
 from preflight.job.script.libraries.parsers import Parsers
 from preflight.job.script.modules import Modules
-from preflight.job.script.values import ABSENT, Function, LibraryObject, Method, options, truth
+from preflight.job.script.values import ABSENT, UNKNOWN, ConfigNode, Function, LibraryObject, Method, options, truth
 
 # Each gives the result of a call that it knows, and ABSENT for any other. The first result counts.
 CALL_HANDLERS: tuple[Callable[[Interpreter, LibraryCall], Any], ...] = (
@@ -44,7 +45,10 @@ class Reader(Interpreter):
         self.sets_checkpointing: str | None = None  # where it turns that on by an attribute of a module
 
     def attribute(self, owner: Any, name: str) -> Any:
-        found = super().attribute(owner, name)
+        if isinstance(owner, ConfigNode) and not hasattr(dict, name):
+            found = self._config_entry(owner, name)
+        else:
+            found = super().attribute(owner, name)
         if name in vocabulary.SAVING_SWITCHES:
             self.switches[name] = found
         return found
@@ -52,6 +56,21 @@ class Reader(Interpreter):
     def store(self, owner: Any, key: Any, value: Any) -> None:
         self.assigned |= {option.name for option in options(owner) if isinstance(option, LibraryObject)}
         super().store(owner, key, value)
+        for option in options(owner):
+            if isinstance(option, ConfigNode):
+                self._doubt_references(option, str(key))
+
+    def _config_entry(self, node: ConfigNode, name: str) -> Any:
+        if name.startswith("merge_with"):
+            self.doubt_config(node)
+        return lookup(node, name, UNKNOWN)
+
+    def _doubt_references(self, changed: ConfigNode, key: str) -> None:
+        """OmegaConf expands a reference when it is read, so one to a key that has changed is no longer known."""
+        for node in changed.family:
+            for name in [name for name, text in node.references.items() if key in text]:
+                if node.references.pop(name, None):
+                    self.store(node, name, UNKNOWN)
 
     def note_attribute(self, owner: Any, name: str, value: Any, where: str) -> None:
         if name != "gradient_checkpointing" or truth(value) is False:
@@ -59,8 +78,10 @@ class Reader(Interpreter):
         if not any(unfamiliar.is_settings(option) for option in options(owner)):
             self.sets_checkpointing = where
 
-    def flags_for(self, function: Function) -> dict[str, Any] | None:
-        return commands.flags_for(self, function)
+    def arguments_for(
+        self, function: Function, args: list[Any], keywords: dict[Any, Any]
+    ) -> tuple[list[Any], dict[Any, Any]]:
+        return commands.arguments_for(self, function, args, keywords)
 
     def library_attribute(self, owner: LibraryObject, name: str) -> Any:
         for handle in ATTRIBUTE_HANDLERS:

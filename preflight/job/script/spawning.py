@@ -7,11 +7,11 @@ from preflight.facts.job import Spawn
 from preflight.job import vocabulary
 from preflight.job.script.evidence import ScriptEvidence
 from preflight.job.script.flow import LibraryCall
+from preflight.job.script.lightning import LIGHTNING
 from preflight.job.script.modules import FAMILIAR
 from preflight.job.script.values import MORE, FlagNumber, fold_constant, options
 from preflight.knowledge import versions
 
-LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric"}
 # Calls that start ranks whose number on this node is not read, by library.
 OTHER_STARTERS = {
     "torch": ("elastic_launch", "launch_agent"),
@@ -45,11 +45,11 @@ def find_spawn(evidence: ScriptEvidence) -> Spawn | None:
 
 
 def _flag_of(number: int) -> str:
-    """The script's flag that a number comes from; empty if there is none."""
+    """The script's flag or override that a number comes from; empty if there is none."""
     if not isinstance(number, FlagNumber) or number.origin.spelling is None:
         return ""
-    name = number.origin.spelling.name
-    return name if name.startswith("--") else ""
+    spelling = number.origin.spelling
+    return spelling.name if spelling.form in ("flag", "override") else ""
 
 
 def _starts_ranks(evidence: ScriptEvidence, call: LibraryCall) -> bool:
@@ -99,8 +99,10 @@ def _lightning_ranks(evidence: ScriptEvidence, call: LibraryCall) -> Any:
         return 1
     if any(kind not in ("auto", "gpu", "cuda") for kind in options(call.get("accelerator", default="auto"))):
         return None
-    if devices == [0]:
-        return 1
+    if isinstance(devices, str) and devices.strip().isdecimal():
+        return int(devices)
+    if isinstance(devices, list) and devices == list(range(len(devices))):
+        return len(devices)
     version = evidence.reader.modules.version(call.library.replace("_", "-"))
     takes_all = devices in (-1, "-1") or (
         devices == "auto" and versions.LIGHTNING_TAKES_ALL_DEVICES.surely_holds_for(version)

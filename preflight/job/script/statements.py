@@ -19,6 +19,7 @@ class Statements(Calls):
     def __init__(self, until: float) -> None:
         super().__init__(until)
         self.classes: list[Class] = []
+        self.decorated: list[Function] = []  # by a library
 
     def import_names(self, node: ast.Import | ast.ImportFrom, scope: Scope) -> None:
         """Run an import statement."""
@@ -210,7 +211,8 @@ class Statements(Calls):
                 wrapped = self.call(decorator, [result], {}, scope.where(node))
                 result = wrapped if isinstance(wrapped, Function) else result
             elif isinstance(decorator, LibraryObject):
-                result.decorators.add(decorator.name.removeprefix("builtins."))
+                result.decorate(values.Decorator(decorator, scope.file))
+                self.decorated.append(result)
         return result
 
     def _class(self, node: ast.ClassDef, scope: Scope) -> Class:
@@ -221,6 +223,7 @@ class Statements(Calls):
         fields = [each for each in node.body if isinstance(each, ast.AnnAssign)]
         annotations = {each.target.id: each.annotation for each in fields if isinstance(each.target, ast.Name)}
         cls = Class([self.value(base, scope) for base in node.bases], inner.names, annotations)
+        cls.scope = scope
         if cls.base and cls.base.library == "enum":
             cls.members = dict.fromkeys(cls.members, UNKNOWN)
         for member in inner.names.values():

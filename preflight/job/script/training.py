@@ -6,10 +6,11 @@ from preflight.core.edits import Spelling
 from preflight.facts.training import Fsdp, Setting, Source
 from preflight.job import vocabulary
 from preflight.job.arguments import file_key, file_settings
-from preflight.job.script import values
+from preflight.job.script import config_names, values
 from preflight.job.script.evidence import ScriptEvidence, setting
 from preflight.job.script.flow import LibraryCall
 from preflight.job.script.libraries.trainers import is_arguments
+from preflight.job.script.lightning import read_lightning
 from preflight.job.script.values import ABSENT, MORE, FlagNumber, FlagText, LibraryObject, options, same, truth
 
 OBJECTIVES = {"": "sft", "Seq2Seq": "sft", "SFT": "sft", "CPO": "orpo", "RLOO": "grpo", "GKD": "distill"}
@@ -33,6 +34,7 @@ def read_training(evidence: ScriptEvidence) -> None:
         _read_trainer(evidence, evidence.trainer)
     else:
         _read_loop(evidence)
+        read_lightning(evidence)
     _read_strategy(evidence)
     _read_lengths(evidence)
     _read_data(evidence)
@@ -77,7 +79,8 @@ def _read_arguments(evidence: ScriptEvidence, trainer: LibraryCall, config: Libr
 
     in_file = file_settings(arguments) if evidence.reader.opens_config else {}
     if not config.parsed:
-        evidence.spelling = Spelling("keyword", where=origin.where)
+        section = config_names.unpacked_section(evidence.reader, config)
+        evidence.spelling = section or Spelling("keyword", where=origin.where)
     elif in_file and "config" not in arguments.flags:
         evidence.spelling = file_key("", arguments.file or "")
     else:
@@ -91,7 +94,7 @@ def _read_arguments(evidence: ScriptEvidence, trainer: LibraryCall, config: Libr
         if name in trainer.keywords:
             fields[name] = trainer.keywords[name]
 
-    typed = {**in_file, **arguments.flags}
+    typed = {**in_file, **arguments.flags, **config_names.unique(evidence.reader.parsed_settings)}
     for name, value in fields.items():
         if not isinstance(name, str):
             continue

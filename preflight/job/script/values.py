@@ -4,7 +4,7 @@ import ast
 import itertools
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from preflight.facts.training import Setting
 
@@ -62,6 +62,31 @@ class FlagNumber(int):
     origin: Setting
 
 
+class ConfigNode(dict[Any, Any]):
+    """OmegaConf's DictConfig, whose keys are attributes too."""
+
+    def __init__(self, entries: dict[Any, Any]) -> None:
+        super().__init__(entries)
+        self.at_first = dict(entries)
+        self.references: dict[Any, str] = {}  # the text of each entry that was expanded, as in "${data.size}"
+        self.family: list[ConfigNode] = [self]  # all the nodes of its config
+        self.unexpanded: Any = None  # of a top node, the section that it was made of
+
+    def is_unchanged(self) -> bool:
+        """Whether the script has left all of its config as it was."""
+        for node in self.family:
+            if node.keys() != node.at_first.keys() or any(node[key] is not node.at_first[key] for key in node):
+                return False
+        return True
+
+
+class Decorator(NamedTuple):
+    """A library's decorator, and the file in which it is applied."""
+
+    value: LibraryObject
+    file: Path
+
+
 class Scope:
     """The names of a module, a class body or one call of a function."""
 
@@ -91,7 +116,12 @@ class Function:
         self.node, self.scope = node, scope
         self.defaults: dict[str, Any] = {}
         self.decorators: set[str] = set()  # its decorators from libraries, as in "staticmethod" or "click.command"
+        self.applied: list[Decorator] = []  # the same, from the innermost
         self.cls: Class | None = None  # whose method it is
+
+    def decorate(self, decorator: Decorator) -> None:
+        self.decorators.add(decorator.value.name.removeprefix("builtins."))
+        self.applied.append(decorator)
 
     def is_decorated_by(self, prefixes: tuple[str, ...]) -> bool:
         return any(decorator.startswith(prefixes) for decorator in self.decorators)
@@ -109,6 +139,7 @@ class Class:
 
     def __init__(self, bases: list[Any], members: dict[str, Any], annotations: dict[str, ast.expr]) -> None:
         self.members = members
+        self.scope: Scope | None = None  # in which its annotations are to be read
         own_bases = [base for base in bases if isinstance(base, Class)]
         self.mro: list[Class] = [self]  # itself and its ancestors in the script, in the order of lookup
         self.library_bases: list[LibraryObject] = []

@@ -42,6 +42,8 @@ def read_training(
         draft = Draft(job, environ, script, python, has_recipe=False)
         draft.given = _given_to_script(arguments, script)
         draft.problems += _config_problems(arguments, draft)
+        if script:
+            draft.problems += script.problems
     fields.read(draft)
     fsdp.read(draft)
     deepspeed.read(draft)
@@ -67,6 +69,8 @@ def _given_to_script(arguments: Arguments, script: Script | None) -> dict[str, S
     """Return what the job sets. A flag is a guess until the script is seen to declare it, or to hand it on."""
     opens_config = bool(script and script.opens_config)
     typed = {name: each.guessed(not opens_config) for name, each in file_settings(arguments).items()}
+    if script:
+        typed |= script.config
     typed |= arguments.flags
     honoured = _honoured_names(script)
     given = {name: each.guessed(name not in honoured) for name, each in typed.items()}

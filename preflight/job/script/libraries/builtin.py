@@ -10,6 +10,7 @@ from preflight.job.script.values import (
     ABSENT,
     MORE,
     UNKNOWN,
+    ConfigNode,
     FlagNumber,
     FlagText,
     LibraryObject,
@@ -73,6 +74,8 @@ def _call_function(reader: Interpreter, name: str, args: list[Any], keywords: di
             reader.store(owner, key, value)
         case "vars", [owner]:
             return reader.attribute(owner, "__dict__")
+        case "isinstance", [ConfigNode(), _]:  # it is no dict, unless to_container gave it
+            return UNKNOWN
         case "isinstance", [value, LibraryObject() as kind] if kind.name in TYPES:
             return fold_constant(lambda known: isinstance(known, TYPES[kind.name]), value)
         case "isinstance", [str(), LibraryObject() as kind] if kind.library == "io":

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from preflight.facts.script import Parser
 from preflight.facts.training import Setting
 from preflight.job import vocabulary
 from preflight.job.arguments import file_settings
@@ -30,7 +29,6 @@ class Parsers:
     def __init__(self, reader: Interpreter) -> None:
         self.reader = reader
         self.defaults: dict[str, Setting] = {}  # of the options that were not given
-        self.strict: list[Parser] = []
         self._parsers: dict[LibraryObject, DeclaredParser] = {}
         self._parsed: list[tuple[LibraryObject, dict[Any, Any]]] = []  # each result, and what it held at first
 
@@ -101,7 +99,7 @@ class Parsers:
         if input_is_known and self.reader.current_argv == self.reader.argv:
             strict = strict_parser(parser, call, self.reader.modules)
             if strict:
-                self.strict.append(strict)
+                self.reader.strict_parsers.append(strict)
 
         if call.name.startswith("parse_known"):
             return namespace, UNKNOWN

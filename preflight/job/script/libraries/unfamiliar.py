@@ -13,6 +13,8 @@ from preflight.job.script.values import (
     reachable,
 )
 
+ONLY_READ_CONFIGS = ("save_hyperparameters", "log_hyperparams")  # Lightning's
+
 
 def expose_arguments(reader: Interpreter, call: LibraryCall) -> None:
     """Note what a call may change, and mark the settings among that as unknown."""
@@ -43,6 +45,8 @@ def _exposed_to(call: LibraryCall) -> list[Any]:
     if call.library in FAMILIAR or call.library == "builtins" or call.name in WRAPPERS:
         return []
     roots = [*call.args, *call.keywords.values()]
+    if call.library == "hydra" or call.name in ONLY_READ_CONFIGS:
+        roots = [root for root in roots if not isinstance(root, dict)]
     if is_settings(owner):
         roots.insert(0, owner)
     return reachable(roots)
