@@ -79,9 +79,12 @@ def _extend_path(reader: Interpreter, call: LibraryCall) -> None:
     texts = [value for value in call.possible_arguments() if isinstance(value, str)]
     if call.library == "pip" or any("install" in text.split() for text in texts):
         reader.may_install = True
-    if not call.target.name.startswith("sys.path.") or not call.args:
+    if call.library in PATH_LIBRARIES:
+        folder = UNKNOWN  # the project's root
+    elif call.target.name.startswith("sys.path.") and call.args:
+        folder = call.args[-1]
+    else:
         return
-    folder = call.args[-1]
     search = reader.modules.search
     if isinstance(folder, str):
         search.append(Path(os.path.normpath(reader.cwd / folder)))
