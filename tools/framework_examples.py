@@ -1,13 +1,15 @@
-"""Reads every training config that LLaMA-Factory, axolotl, TRL and torchtune ship, as a job on eight A100s.
+"""Reads every training config that LLaMA-Factory, axolotl, TRL, torchtune and ms-swift ship, on eight A100s.
 
-    python tools/framework_examples.py --llama-factory DIR --axolotl DIR --trl DIR --torchtune DIR
+    python tools/framework_examples.py --llama-factory DIR --axolotl DIR --trl DIR --torchtune DIR --swift DIR
 
 Each DIR is a checkout. A job is complete when its ranks and the fields of NEEDED are all certain. The configs are
 taken to be healthy, so each warning or failure of the checks that judge only the job's settings is listed too.
+Keys are judged only with --site, a folder with the packages that the configs were written for; it may be repeated.
 """
 
 import argparse
 import re
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -61,7 +63,18 @@ def torchtune(root: Path) -> Iterator[Line]:
             yield from (["tune", "run", *ranks, recipe, "--config", name] for name in names)
 
 
-def judge(line: Line, root: Path) -> tuple[list[str], list[str]]:
+def swift(root: Path) -> Iterator[Line]:
+    """Its examples are shell scripts. One that uses the shell's variables is left out."""
+    for path in sorted(root.glob("examples/**/*.sh")):
+        text = re.sub(r"\\ *\n", " ", path.read_text())
+        for line in re.findall(r"(?m)^(?:\w+=\S+ +)*swift (?:sft|pt|rlhf) [^$\n]*$", text):
+            try:
+                yield shlex.split(line, comments=True)
+            except ValueError:
+                continue
+
+
+def judge(line: Line, root: Path, sites: list[Path]) -> tuple[list[str], list[str]]:
     """The fields that are not certain, and the warnings and failures."""
     packages = {
         "torch": "2.9.0",
@@ -70,8 +83,10 @@ def judge(line: Line, root: Path) -> tuple[list[str], list[str]]:
         "trl": "1.9.0",
         "deepspeed": "0.18.0",
     }
+    for site in reversed(sites):
+        packages |= dict(found.stem.replace("_", "-").rsplit("-", 1) for found in site.glob("*.dist-info"))
     python = PythonEnv(
-        executable=root, prefix=root, python=(3, 12), paths=(root,),
+        executable=root, prefix=root, python=(3, 12), paths=(root, *sites),
         packages={name: Package(version) for name, version in packages.items()},
     )  # fmt: skip
     inspection = prepare(line, Options(only=CHECKS), env={}, cwd=root, given={Gpus: A100S, PythonEnv: python})
@@ -84,13 +99,14 @@ def judge(line: Line, root: Path) -> tuple[list[str], list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    sources = (llama_factory, axolotl, trl, torchtune)
+    sources = (llama_factory, axolotl, trl, torchtune, swift)
+    parser.add_argument("--site", type=Path, action="append", default=[], metavar="FOLDER")
     for source in sources:
         parser.add_argument("--" + source.__name__.replace("_", "-"), type=Path, metavar="DIR")
     roots = vars(parser.parse_args())
     for source in (source for source in sources if roots[source.__name__]):
         root = roots[source.__name__].resolve()
-        results = [(line, *judge(line, root)) for line in source(root)]
+        results = [(line, *judge(line, root, roots["site"])) for line in source(root)]
         for line, gaps, alarms in results:
             if alarms or set(gaps) - {"seq_len"}:
                 print(f"  {line[-1]}: {', '.join([*(f'no {field}' for field in gaps), *alarms])}")

@@ -23,10 +23,12 @@ from preflight.facts.job import AccelerateSettings, Job, Launch, Launcher, Progr
 from preflight.facts.python import Package, PythonEnv
 from preflight.facts.request import Environ, Options
 from preflight.job.arguments import read_arguments
+from preflight.job.declarations.review import review
 from preflight.job.script import read_script
 from preflight.job.training import read_training
 from preflight_checks.checkpoint_save import all_ranks_gather
 from preflight_checks.deepspeed_config import config_is_consistent
+from preflight_checks.launch import keys_are_declared
 from preflight_checks.launch.flags import takes_its_flags
 from preflight_checks.precision import settings_agree
 
@@ -61,16 +63,19 @@ def judge(root, path, line, python):
     script = read_script(jobs[0], arguments, environ, python, time.monotonic() + 60)
     seconds = time.process_time() - started
     findings = takes_its_flags(Launch(job=jobs[0]), arguments, script)
+    training = read_training(jobs[0], arguments, Options(), environ, script=script, python=python)
+    keys = review(jobs[0], training, environ, python, script, None, time.monotonic() + 60)
+    findings += keys_are_declared(keys)
     for job in jobs:
         training = read_training(job, arguments, Options(), environ, script=script, python=python)
         findings += all_ranks_gather(job, training, script) + settings_agree(job, training, python, None)
-        findings += config_is_consistent(job, training, python)
+        findings += config_is_consistent(job, training, python, keys)
     return script, training, [each for each in findings if each.status in (Status.WARN, Status.FAIL)], seconds
 
 
-def survey(root, site, verbose):
+def survey(root, sites, verbose):
     versions = {"transformers": Package("4.57.1"), "trl": Package("1.9.0")}
-    paths = (root, Path(sysconfig.get_path("stdlib")), site)
+    paths = (root, Path(sysconfig.get_path("stdlib")), *sites)
     python = PythonEnv(
         executable=Path(sys.executable),
         prefix=Path(sys.prefix),
@@ -113,10 +118,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--verbose", action="store_true", help="print what was read; a guess ends in ?")
-    site = sysconfig.get_path("purelib")
     parser.add_argument(
-        "--site", type=Path, default=site, help="a folder with the transformers that they were written for"
+        "--site", type=Path, action="append", help="a folder with the libraries that they were written for; repeatable"
     )
     options = parser.parse_args()
+    sites = [site.resolve() for site in options.site or [Path(sysconfig.get_path("purelib"))]]
     for folder in options.folders:
-        survey(folder.resolve(), options.site.resolve(), options.verbose)
+        survey(folder.resolve(), sites, options.verbose)

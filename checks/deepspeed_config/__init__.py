@@ -13,6 +13,7 @@ from preflight.core.edits import DeepSpeedKey, Fix, TrainerArgument
 from preflight.core.findings import Finding, flagged, passed, skipped, unknown
 from preflight.core.plugins import check
 from preflight.core.text import listing, shorten
+from preflight.facts.declarations import KeyReview
 from preflight.facts.job import Job
 from preflight.facts.python import PythonEnv
 from preflight.facts.training import DeepSpeed, Training
@@ -41,8 +42,10 @@ class ConfigInUse:
 
 
 @check("deepspeed-config")
-def config_is_consistent(job: Job, training: Training, python: PythonEnv | None) -> Iterator[Finding]:
-    """DeepSpeed's batch sizes add up, and its values agree with the Trainer's."""
+def config_is_consistent(
+    job: Job, training: Training, python: PythonEnv | None, keys: KeyReview | None = None
+) -> Iterator[Finding]:
+    """DeepSpeed knows the config's keys, its batch sizes add up, and its values agree with the Trainer's."""
     used = training.deepspeed
     if used is None or (used.config and not used.path and not used.reader):
         yield skipped("the job has no DeepSpeed config")
@@ -64,6 +67,8 @@ def config_is_consistent(job: Job, training: Training, python: PythonEnv | None)
         of_the_batch += _mismatches(config, [key for key in config.trainer if key in BATCH_KEYS])
     findings = [*_refusals(config), *of_the_batch]
     findings += _mismatches(config, [key for key in config.trainer if key not in BATCH_KEYS])
+    for problem in keys.deepspeed_problems if keys else ():
+        findings.append(flagged(problem.summary, certain=problem.certain, cause=problem.cause, fix=problem.fix))
     yield from findings
     if not findings:
         yield _no_conflict(job, training, config)

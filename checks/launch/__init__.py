@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from preflight.core.findings import Finding, flagged, passed, unknown, warned
 from preflight.core.plugins import check
-from preflight.core.text import quote
+from preflight.core.text import listing, quote
 from preflight.facts.command import Command, Problem
+from preflight.facts.declarations import KeyReview
 from preflight.facts.host import Login
 from preflight.facts.job import Job, Launch
 from preflight.facts.script import Script
@@ -13,7 +14,9 @@ from preflight.facts.training import Training
 
 
 @check("launch")
-def launcher_accepts(command: Command, launch: Launch, script: Script | None) -> Iterator[Finding]:
+def launcher_accepts(
+    command: Command, launch: Launch, script: Script | None, keys: KeyReview | None
+) -> Iterator[Finding]:
     """The launcher, its script and its config files exist, and it accepts its own flags."""
     faults = list(_findings(launch.problems, script))
     yield from faults
@@ -24,7 +27,7 @@ def launcher_accepts(command: Command, launch: Launch, script: Script | None) ->
         return
     elif job.launcher.known:
         if not faults:
-            yield passed(_what_was_read(job))
+            yield passed(_what_was_read(job), notes=_key_notes(keys))
     elif job.doubt:
         shown = [quote(word) for word in command.inner[:2]]
         if command.inner[2:]:
@@ -43,6 +46,12 @@ def launcher_accepts(command: Command, launch: Launch, script: Script | None) ->
 def settings_are_read(training: Training, script: Script | None) -> Iterator[Finding]:
     # Apart from the launcher's own problems, since a launcher that refuses to start leaves no `Training`.
     yield from _findings(training.problems, script)
+
+
+@check("launch")
+def keys_are_declared(keys: KeyReview | None) -> Iterator[Finding]:
+    if keys:
+        yield from _findings(keys.problems, None)
 
 
 @check("launch")
@@ -81,6 +90,15 @@ def _what_was_read(job: Job) -> str:
     if not job.launcher.starts_ranks:
         return "plain python has no launcher's flags to get wrong"
     return f"no fault was seen in {job.launcher.name}'s own flags"
+
+
+def _key_notes(keys: KeyReview | None) -> tuple[str, ...]:
+    notes = []
+    if keys and keys.checked:
+        notes.append(f"Names were compared with the installed source of: {listing(keys.checked)}.")
+    if keys and keys.unchecked:
+        notes.append(f"Not compared, since no closed list of names was found: {listing(keys.unchecked)}.")
+    return tuple(notes)
 
 
 def _findings(problems: tuple[Problem, ...], script: Script | None) -> Iterator[Finding]:

@@ -6,7 +6,7 @@ from itertools import takewhile
 from preflight.core.edits import Edit, Fix
 from preflight.core.findings import Finding, failed, flagged, warned
 from preflight.core.plugins import check
-from preflight.core.text import closest, listing, quote, shorten
+from preflight.core.text import listing, quote, shorten
 from preflight.facts.job import Job, Launch
 from preflight.facts.script import Parser, Script
 from preflight.facts.training import Arguments, Training
@@ -64,21 +64,6 @@ def takes_its_flags(launch: Launch, arguments: Arguments, script: Script) -> Ite
 
 
 @check("launch")
-def trainer_takes_keywords(script: Script) -> Iterator[Finding]:
-    if not script.unknown_keywords:
-        return
-    first = script.unknown_keywords[0]
-    names = [each.name for each in script.unknown_keywords]
-    yield failed(
-        f"the installed TrainingArguments has no {listing(names, 2)}",
-        cause=f"{first.where} passes {listing(names)}, so each rank would stop with a TypeError. The script was "
-        "written for another version of transformers.",
-        fix=_instead(first.name, first.known),
-        data={"keywords": names, "where": first.where},
-    )
-
-
-@check("launch")
 def one_device_per_rank(job: Job, training: Training) -> Iterator[Finding]:
     spreads = training.device_map not in (None, "device") and training.certain("device_map")
     several_gpu_ranks = (job.nproc_per_node or 0) > 1 and not job.on_cpu
@@ -96,13 +81,23 @@ def _corrections(refused: Sequence[str], argv: Sequence[str], parser: Parser) ->
     """For each refused flag, the nearest that the script has, with the same value, or else its removal."""
     lines = []
     for flag in refused:
-        close = closest(flag, parser.flags, 0.75)
+        close = _nearest_flag(flag, parser, argv)
         if close:
             corrected = " ".join(map(quote, [close, *_values_of(flag, argv)]))
             lines.append(f"  {corrected}  # in place of {quote(flag)}")
         else:
             lines.append(f"  # remove {quote(flag)}")
     return "\n".join(["Remove what it lacks, or use the nearest flag that it has:", *lines])
+
+
+def _nearest_flag(flag: str, parser: Parser, argv: Sequence[str]) -> str | None:
+    """The flag that was probably meant, unless the command has that one too."""
+    from preflight.knowledge.renames import nearest
+
+    name = nearest(flag[2:], [own[2:] for own in parser.flags if own.startswith("--")])
+    if name is None or any(word.partition("=")[0] == f"--{name}" for word in argv):
+        return None
+    return f"--{name}"
 
 
 def _values_of(flag: str, argv: Sequence[str]) -> list[str]:
@@ -114,13 +109,6 @@ def _values_of(flag: str, argv: Sequence[str]) -> list[str]:
             return [value]
         return list(takewhile(lambda following: not following.startswith("--"), argv[index + 1 :]))
     return []
-
-
-def _instead(name: str, known: frozenset[str]) -> str:
-    close = closest(name, known, 0.75)
-    if close:
-        return f"Remove {quote(name)}, or use the nearest that there is:\n  {quote(close)}"
-    return f"Remove {quote(name)}."
 
 
 def _accepts(parser: Parser, flag: str) -> bool:

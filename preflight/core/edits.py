@@ -21,7 +21,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from preflight.core.text import printable, quote
 
@@ -66,7 +66,15 @@ class Variable:
     value: Any
 
 
-AnyEdit = Edit | TrainerArgument | DeepSpeedKey | AccelerateKey | Variable
+class SpelledEdit(NamedTuple):
+    """Set something where a reader met it, such as a key that no other code knows. None removes it."""
+
+    name: str
+    value: Any
+    spelling: "Spelling"
+
+
+AnyEdit = SpelledEdit | Edit | TrainerArgument | DeepSpeedKey | AccelerateKey | Variable
 Fix = str | Sequence[str | AnyEdit]
 """Plain text, or paragraphs of prose with edits between them."""
 

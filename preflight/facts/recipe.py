@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from preflight.facts.command import Problem
+from preflight.facts.declarations import Handover
 from preflight.facts.training import Dialect, Setting
 
 
@@ -16,4 +17,5 @@ class Recipe:
     settings: Mapping[str, Setting] = field(default_factory=dict)  # by field of `Training`; these overrule `arguments`
     dialect: Dialect = field(default_factory=Dialect)
     own_layout: bool = False  # it doesn't load the model with from_pretrained
+    handover: Handover | None = None  # all its settings, where it refuses unknown ones
     problems: tuple[Problem, ...] = ()

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from preflight.core.edits import Spelling
 from preflight.facts.command import Problem
+from preflight.facts.declarations import Handover, ImportedName
 from preflight.facts.training import Setting
 
 
@@ -53,14 +54,6 @@ class Pretrained(NamedTuple):
     keywords: frozenset[str] = frozenset()  # those that may be set; "**" where not all were seen
 
 
-class Keyword(NamedTuple):
-    """One that the script surely gives to TrainingArguments, and that the installed transformers lacks."""
-
-    name: str
-    where: str
-    known: frozenset[str]
-
-
 class Parser(NamedTuple):
     """An argparse parser that exits on a flag which it doesn't declare."""
 
@@ -84,9 +77,12 @@ class Script:
     declared: frozenset[str] = frozenset()  # its own options, by name_like_this
     changed: frozenset[str] = frozenset()  # the options that it may set anew after parsing them
     parser: Parser | None = None  # None where unknown flags are let through, or not all flags were seen
-    unknown_keywords: tuple[Keyword, ...] = ()
     config: Mapping[str, Setting] = field(default_factory=dict)  # what Hydra and its like give it, by last name
     problems: tuple[Problem, ...] = ()  # what those would refuse
+    handovers: tuple[Handover, ...] = ()  # what surely reaches a class of transformers, TRL or PEFT
+    imported: tuple[ImportedName, ...] = ()  # from those libraries
+    may_shadow_libraries: bool = False  # it may put another copy of one first on sys.path
+    trainer_without_eval_data: str | None = None  # where the Trainer is made, if it surely gets no eval_dataset
     opens_config: bool = False  # it is seen to read the file of `Arguments`
     trainer: str | None = None  # the class that runs the job, as in "transformers.Trainer" or "trl.SFTTrainer"
     uses_accelerate: bool = False  # by itself or through a Trainer

@@ -28,6 +28,7 @@ from preflight.core.edits import (
     DeepSpeedKey,
     Edit,
     Line,
+    SpelledEdit,
     TrainerArgument,
     Variable,
     option_name,
@@ -112,6 +113,8 @@ def _write(edit: AnyEdit, settings: dict[str, Any], writer: Writer) -> list[Line
     """The lines of one edit. `settings` holds the whole change, for those that are said together."""
     if isinstance(edit, Variable):
         return [_write_variable(edit, writer.job)]
+    if isinstance(edit, SpelledEdit):
+        return [edit.spelling.line(edit.value)]
     if isinstance(edit, TrainerArgument):
         return [writer.argument(edit.name, edit.value) or writer.in_prose(edit.name, edit.value)]
     if isinstance(edit, AccelerateKey):

@@ -159,6 +159,8 @@ class Terminal:
         """Take out a key of a file, or a flag with its value. Returns where the flag stood."""
         if file and file.endswith((".json", ".yaml", ".yml")):
             return self.set_key(name, None, file, None)
+        if file and ".py:" in file:
+            return self.remove_keyword(name, *file.split(":"))
         if not name.startswith("-"):
             raise NotPastable
         place = None
@@ -202,6 +204,14 @@ class Terminal:
         call = (having or with_keywords or calls)[-1]
         call.keywords = [keyword for keyword in call.keywords if keyword.arg != name]
         call.keywords.append(ast.keyword(name, ast.Name(value)))
+        path.write_text(ast.unparse(tree))
+
+    def remove_keyword(self, name, file, line):
+        path = self.touch(file)
+        tree = self.scripts.setdefault(path, ast.parse(path.read_text()))
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Call) and node.lineno == int(line):
+                node.keywords = [keyword for keyword in node.keywords if keyword.arg != name]
         path.write_text(ast.unparse(tree))
 
     def add_import(self, line):

@@ -12,6 +12,7 @@ from preflight.facts.job import Job, Program
 from preflight.facts.python import Package, PythonEnv
 from preflight.facts.request import Environ, Options
 from preflight.job.arguments import read_arguments
+from preflight.job.declarations.review import review
 from preflight.job.launchers.descriptors import TORCHRUN
 from preflight.job.script import read_script
 from preflight.job.training import read_training
@@ -83,6 +84,10 @@ class Project:
     def findings(self, *checks, **facts):
         facts = vars(self) | facts
         return [each for check in checks for each in check(**{n.name: facts.get(n.name) for n in check.needs})]
+
+    def review(self):
+        """The job's keys and keywords, against the packages in its site folder."""
+        return review(self.job, self.training, self.environ, self.python, self.script, None, time.monotonic() + 60)
 
     def seen(self, field):
         """A field of the Training, and whether it is certain."""

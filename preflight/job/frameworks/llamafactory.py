@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from preflight.core.edits import OPPOSITES, Variable
+from preflight.core.edits import OPPOSITES, SpelledEdit, Variable
 from preflight.core.text import quote
 from preflight.facts.command import Problem
 from preflight.facts.job import Job, Launch, Program
@@ -40,6 +40,7 @@ V1_FIELDS: FieldTable = {
     "attention": ("flash_attn", "sdpa"),
     "output_dir": ("output_dir", None),
 }
+TEMPLATES = ("template", "llamafactory.data.template.register_template")
 ATTENTION = {"fa2": "flash", "fa3": "flash", "true": "flash", "sdpa": "sdpa", "disabled": "eager", "off": "eager"}
 OBJECTIVES = {"pt": "sft", "sft": "sft", "rm": "reward", "ppo": "ppo", "dpo": "dpo", "kto": "kto"}
 UNMODELLED = {
@@ -145,6 +146,35 @@ def _read_trainer(made: Translation, job: Job) -> None:
     made.leave_out({feature: settings.on(*keys) for feature, keys in UNMODELLED.items()})
     made.leave_out({"a run without training": settings.on("do_predict", "do_eval") and not settings.on("do_train")})
     made.problems += _deepspeed_problems(settings, job)
+    if not _enabled(job.env, "USE_MCA", "USE_MEGATRON_BRIDGE"):  # those bring arguments of their own
+        _declare(made, job)
+        made.problems += _evaluation_problems(made)
+
+
+def _declare(made: Translation, job: Job) -> None:
+    takes_any_key = _enabled(job.env, "ALLOW_EXTRA_ARGS", "ALLOW_EXTRA_KEYS")
+    made.declare(
+        "LLaMA-Factory",
+        ("llamafactory.hparams.parser._TRAIN_ARGS",),
+        ignored=frozenset(made.settings.found if takes_any_key else ()),
+        registries=(TEMPLATES,) if job.framework else (),  # a script may register its own
+    )
+
+
+def _evaluation_problems(made: Translation) -> list[Problem]:
+    settings = made.settings
+    strategy = settings.word("eval_strategy")
+    has_data = settings.on("eval_dataset", "val_size", "tokenized_path")
+    if strategy not in ("steps", "epoch") or has_data or settings.partial:
+        return []
+    share = SpelledEdit("val_size", 0.1, made.spelling("val_size"))
+    return [
+        Problem(
+            summary=f"eval_strategy is {strategy}, but there is no eval_dataset or val_size",
+            cause="LLaMA-Factory would stop for lack of data to evaluate on.",
+            fix=["Name an eval_dataset, or set a share aside:", share],
+        )
+    ]
 
 
 def _weights_dtype(settings: Settings, method: str, job: Job) -> str:

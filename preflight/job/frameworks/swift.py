@@ -12,7 +12,7 @@ from preflight.job import vocabulary
 from preflight.job.arguments import CONFIG_SUFFIXES, truth
 from preflight.job.context import Context
 from preflight.job.frameworks import launching
-from preflight.job.frameworks.settings import Settings
+from preflight.job.frameworks.settings import Settings, find_installed
 from preflight.job.frameworks.translation import FieldTable, Translation
 from preflight.knowledge import versions
 from preflight.system.files import BadFile, read_json
@@ -41,6 +41,11 @@ TRAINER_DEFAULTS: dict[str, Any] = {
     "save_strategy": "steps",
     "report_to": "tensorboard",
     "output_dir": "output",
+}
+ARGUMENT_CLASSES = {  # in versions 4 and 3
+    "sft": ("swift.arguments.SftArguments", "swift.llm.TrainArguments"),
+    "pt": ("swift.arguments.PretrainArguments", "swift.llm.TrainArguments"),
+    "rlhf": ("swift.arguments.RLHFArguments", "swift.llm.RLHFArguments"),
 }
 TUNER = ("tuner_type", "train_type", "sft_type")
 FREEZING = ("freeze_parameters", "freeze_parameters_ratio", "freeze_parameters_regex", "lisa_activated_layers")
@@ -106,10 +111,27 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
             "tensor parallelism": settings.several("deepspeed_autotp_size"),
         }
     )
+    if not megatron and (job.framework or job.program.kind == "module"):  # a script may bring its own arguments
+        _declare(made, task)
     one_gpu_each = job.per_task or job.env.get("SWIFT_SINGLE_DEVICE_MODE") == "1"
     if not (one_gpu_each or megatron or settings.on("use_ray")):
         _read_placement(made, job, certain=task != "rlhf" and job.framework == NAME)
     return made.recipe()
+
+
+def _declare(made: Translation, task: str) -> None:
+    """Name the class that this task's flags fill. Swift turns a file's keys into flags too."""
+    settings = made.settings
+    newer, older = ARGUMENT_CLASSES.get(task, ARGUMENT_CLASSES["sft"])
+    has_newer = find_installed("swift/arguments/__init__.py", settings.context)
+    made.declare(
+        f"swift {task}",
+        (newer if has_newer else older,),
+        route="flags",
+        others=frozenset(("ENV", "config")),
+        ignored=frozenset(settings.found if settings.on("ignore_args_error", "use_ray") else ()),
+        values_arrive=False,  # it settles them among themselves before the Trainer's arguments see them
+    )
 
 
 def _read(argv: list[str], context: Context) -> Settings:

@@ -8,6 +8,7 @@ from typing import Any
 from preflight.core.edits import Form, Line, Spelling
 from preflight.core.plugins import Unavailable
 from preflight.facts.command import Problem
+from preflight.facts.declarations import Handover
 from preflight.facts.job import Job
 from preflight.facts.recipe import Recipe
 from preflight.facts.training import DeepSpeed, Dialect, Setting, Source
@@ -39,6 +40,7 @@ class Translation:
         self.arguments: dict[str, Setting] = {}
         self.fields: dict[str, Setting] = {}
         self.problems: list[Problem] = []
+        self.handover: Handover | None = None
         # These four become the `Dialect`.
         self.spellings: dict[str, Spelling] = {}
         self.presets: dict[tuple[str, Any], tuple[Line, ...]] = {}
@@ -87,6 +89,13 @@ class Translation:
         for name in TRAINER_ARGUMENTS:
             self.hand_on(name, self.settings.get(name, default=defaults.get(name)))
         self.trainer = self._pattern()
+
+    def declare(self, receiver: str, classes: tuple[str, ...], **details: Any) -> None:
+        """Note the installed classes that the framework parses all its settings into. `details` are of `Handover`."""
+        found = self.settings.found
+        outermost = {key: each for key, each in found.items() if "." not in key and key[:1] not in ("", "-")}
+        complete = not self.settings.partial
+        self.handover = Handover(receiver, classes, outermost, complete=complete, pattern=self._pattern(), **details)
 
     def doubt_defaults(self, *names: str) -> None:
         """Make guesses of these fields and arguments, where they hold only a default."""
@@ -159,6 +168,7 @@ class Translation:
                 accelerate=self.accelerate,
                 presets=self.presets,
             ),
+            handover=self.handover,
             problems=tuple(self.problems),
         )
 

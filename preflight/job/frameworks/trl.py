@@ -1,15 +1,18 @@
 """TRL's command and the scripts that it runs [0.13 to 1.9: cli/, scripts/utils.py and trainer/*_config.py]."""
 
 import os
+import re
 
 from preflight.core.edits import Line, Spelling
 from preflight.facts.job import VISIBLE_DEVICES, Job, Launch, Program
 from preflight.facts.recipe import Recipe
 from preflight.job import vocabulary
+from preflight.job.arguments import key_of
 from preflight.job.context import Context, Refused
 from preflight.job.frameworks import launching
 from preflight.job.frameworks.settings import Settings, find_installed
 from preflight.job.frameworks.translation import FieldTable, Translation
+from preflight.job.launchers import torchrun
 from preflight.job.launchers.accelerate_flags import GRAMMAR
 from preflight.job.launchers.descriptors import ACCELERATE
 from preflight.knowledge import versions
@@ -80,7 +83,50 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
         made.doubt_defaults("bf16", "gradient_checkpointing", "weights_dtype", "fused_loss")
     if job.framework and versions.TRL_HAS_PRESETS.holds_for(context.python):
         _offer_presets(made, job)
+    if job.framework or job.program.kind == "module":  # a copy of its script may have other arguments
+        _declare(made, task, by_command=bool(job.framework))
     return made.recipe()
+
+
+def _declare(made: Translation, task: str, *, by_command: bool) -> None:
+    """Name the classes that the task's script parses into, and what this release lets through."""
+    context = made.settings.context
+    script = context.installed_source(f"trl/scripts/{task}.py")
+    classes = f"trl.scripts.{task}.dataclass_types"
+    if not script:
+        classes = f"trl.commands.scripts.{task}.parser"  # before 0.13
+    others = {"config", "env"}
+    if by_command:
+        others |= {"accelerate_config", *_launcher_flags(made.settings)}
+
+    launcher_gets_the_rest = by_command and _hands_the_rest_to_its_launcher(task, context)
+    takes_any_flag = "return_remaining_strings=True" in script
+    parser_refuses_keys = "Unknown arguments from config file" in context.installed_source("trl/scripts/utils.py")
+    takes_any_key = takes_any_flag or "fail_with_unknown_args=False" in script or not parser_refuses_keys
+    ignored = set()
+    for key, setting in made.settings.found.items():
+        is_let_through = takes_any_key if setting.source.kind == "file" else takes_any_flag
+        if is_let_through and not launcher_gets_the_rest:
+            ignored.add(key)
+    made.declare(f"trl {task}", (classes,), others=frozenset(others), ignored=frozenset(ignored))
+
+
+def _hands_the_rest_to_its_launcher(task: str, context: Context) -> bool:
+    """Say whether the command gives what the script doesn't declare to a launcher, which refuses what it doesn't."""
+    if "launch_args" in context.installed_source("trl/cli/commands/training.py"):
+        return True
+    branch = re.search(rf'command == "{task}":(.*?)launch_command\(', context.installed_source("trl/cli.py"), re.DOTALL)
+    return branch is not None and "launch_args" in branch[1]
+
+
+def _launcher_flags(settings: Settings) -> set[str]:
+    """Return the names that accelerate or torchrun takes, by our tables or by their installed source."""
+    names = {key for key in settings.found if key.startswith(GRAMMAR.open_prefixes)}
+    for grammar in (GRAMMAR, torchrun.GRAMMAR):
+        names |= {flag.name for flag in grammar.flags}
+        declared = re.findall(r'"(--[\w-]+)"', settings.context.installed_source(grammar.source))
+        names |= set(map(key_of, declared))
+    return names
 
 
 def _read_loss(made: Translation, task: str, usual_loss: str | None) -> None:

@@ -9,7 +9,7 @@ records each call of one as a `LibraryCall`, with how surely the line is reached
        flow > expressions > calls > statements > imports > interpreter > reader
     2. `libraries/`: what a library's call gives back or changes, where the script's later lines depend on that.
     3. Conclusions, drawn from the recorded calls afterwards, through `evidence`:
-       loading, tuning, checkpointing, training, saves, effects, configs, spawning, unfollowed, pitfalls
+       loading, tuning, checkpointing, training, saves, effects, configs, spawning, unfollowed, pitfalls, handovers
 
 To teach it a call whose result matters, such as a parser of flags, write `handle_call(reader, call)` in a module of
 `libraries/` and list it in `reader.CALL_HANDLERS`. A decorator that fills in a function's parameters belongs in
@@ -25,9 +25,9 @@ from preflight.core.plugins import Unavailable
 from preflight.facts.job import Job, Spawn
 from preflight.facts.python import PythonEnv
 from preflight.facts.request import Environ
-from preflight.facts.script import Keyword, Script
+from preflight.facts.script import Script
 from preflight.facts.training import Arguments
-from preflight.job.script import config_names, configs, effects, pitfalls, values
+from preflight.job.script import config_names, configs, effects, handovers, pitfalls
 from preflight.job.script.evidence import ScriptEvidence
 from preflight.job.script.flow import LimitReached
 from preflight.job.script.libraries import commands
@@ -110,7 +110,10 @@ def _describe(path: Path, reader: Reader) -> Script:
         parser=reader.strict_parsers[0] if reader.strict_parsers and not reader.unread else None,
         config=config_names.by_name(reader.parsed_settings),
         problems=tuple(reader.problems),
-        unknown_keywords=_unknown_keywords(reader),
+        handovers=handovers.find_handovers(reader),
+        imported=handovers.find_imported(reader),
+        may_shadow_libraries=handovers.may_shadow_libraries(reader),
+        trainer_without_eval_data=handovers.trainer_without_eval_data(evidence),
         opens_config=reader.opens_config and not changes_folder,
         trainer=f"{trainer.library}.{trainer.name}" if trainer else None,
         uses_accelerate=bool(trainer or evidence.named("Accelerator")),
@@ -147,28 +150,3 @@ def _named_variables(changed: dict[object, object]) -> dict[str, str | None]:
         if isinstance(name, str):
             variables[name] = str(value) if isinstance(value, str) else None
     return variables
-
-
-def _unknown_keywords(reader: Reader) -> tuple[Keyword, ...]:
-    """The keywords that TrainingArguments surely gets, and that the installed transformers lacks."""
-    if "unsloth" in reader.libraries or reader.may_install:  # either replaces the classes
-        return ()
-    unknown = []
-    for call in reader.calls:
-        makes_arguments = call.library == "transformers" and call.name.endswith("TrainingArguments")
-        if not makes_arguments or not call.reach.certain or call.result.cls is not None:
-            continue
-        fields = reader.modules.trainer_fields(call.name)
-        if not fields:
-            continue
-        for name, value in call.keywords.items():
-            if isinstance(name, str) and name not in fields and _surely_given(value, call.keywords):
-                unknown.append(Keyword(name, call.where, fields))
-    return tuple(unknown)
-
-
-def _surely_given(value: object, keywords: dict[object, object]) -> bool:
-    """Whether a keyword is passed on every path. A dict that unread code got hold of may have lost any key."""
-    possible = values.options(value)
-    may_be_removed = values.MORE in keywords and values.UNKNOWN in possible
-    return values.ABSENT not in possible and not may_be_removed

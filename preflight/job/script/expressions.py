@@ -67,6 +67,8 @@ class Expressions(Flow):
                 function = self.value(target, scope)
                 if isinstance(function, LibraryObject) and function.name == "builtins.super":
                     return self._named("super()", scope)
+                if keywords:
+                    self.keyword_nodes.setdefault(scope.where(node), keywords)
                 named = self._mapping([(each.arg, each.value) for each in keywords], scope)
                 return self.call(function, self._items(args, scope), named, scope.where(node))
             case ast.Compare(left, [relation], [right]):

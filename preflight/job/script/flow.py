@@ -1,5 +1,6 @@
 """Where the reader is in the script: how sure it is to get there, on which ranks, and what it has seen so far."""
 
+import ast
 import contextlib
 import time
 from collections.abc import Callable, Iterator
@@ -98,6 +99,7 @@ class Flow:
     def __init__(self, until: float) -> None:
         self.reach = Reach()
         self.calls: list[LibraryCall] = []
+        self.keyword_nodes: dict[str, list[ast.keyword]] = {}  # of the first call on each line that has any
         self.early_returns = 0  # counts `return`, `break` and `continue` in the function that is being read
         self._until = until
         self._steps = 0

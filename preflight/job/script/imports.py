@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from preflight.core.plugins import Unavailable
+from preflight.facts.declarations import ImportedName
 from preflight.facts.script import Import
 from preflight.job.script.modules import Modules
 from preflight.job.script.statements import Statements
@@ -18,6 +19,7 @@ class Imports(Statements):
         self.modules, self.cwd = modules, cwd
         self.libraries: dict[str, LibraryObject] = {}
         self.missing: dict[str, Import] = {}
+        self.imported: list[ImportedName] = []  # from libraries, on lines that are surely reached
         self.unread: list[str] = []
         self.path_extended = False  # the script may make more modules importable
         self._own: dict[str, Scope | None] = {}
@@ -55,6 +57,7 @@ class Imports(Statements):
         where = scope.where(node)
         for alias in node.names:
             module = self._module(alias.name, where)
+            self._note_import(module, alias.name, "", where)
             if alias.asname:
                 self.bind(alias.asname, module, scope)
             else:
@@ -80,6 +83,7 @@ class Imports(Statements):
             if alias.name == "*":
                 scope.names |= _starred_names(module)
                 continue
+            self._note_import(module, name, alias.name, scope.where(node))
             if isinstance(module, Scope) and alias.name not in module.names:
                 self._read(f"{name}.{alias.name}")
             self.bind(alias.asname or alias.name, self.attribute(module, alias.name), scope)
@@ -95,6 +99,11 @@ class Imports(Statements):
         for part in rest:
             module = self.attribute(module, part)
         return module
+
+    def _note_import(self, module: Any, dotted: str, name: str, where: str) -> None:
+        is_library = isinstance(module, LibraryObject) and module.library != "?"
+        if is_library and self.reach.certain and not self.reach.contexts:  # a context may suppress the error
+            self.imported.append(ImportedName(dotted, name, where))
 
     def _note_if_missing(self, top: str, where: str) -> None:
         if not self.reach.certain or top in self.missing:

@@ -7,7 +7,9 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
@@ -16,6 +18,9 @@ from preflight.core.text import KiB
 from preflight.facts.python import PythonEnv
 from preflight.knowledge import versions
 from preflight.system.files import BadFile, read_bytes
+
+if TYPE_CHECKING:
+    from preflight.job.declarations.source import Installed
 
 FILE_LIMIT = 256 * KiB
 TOTAL_LIMIT = 512 * KiB
@@ -62,11 +67,6 @@ HARMLESS = (
     "yaml",
 )
 FAMILIAR = MODELLED | sys.stdlib_module_names | {*HARMLESS, "object"}
-# The files of transformers that declare each class's fields.
-ARGUMENT_FILES = {
-    "TrainingArguments": ("training_args.py",),
-    "Seq2SeqTrainingArguments": ("training_args.py", "training_args_seq2seq.py"),
-}
 # .pth files that are known to supply no module that we can't find.
 PLAIN_HOOKS = ("distutils-precedence", "_virtualenv", "__editable__", "coloredlogs", "easy-install", "a1_coverage")
 
@@ -130,14 +130,12 @@ class Modules:
             return False
         return name.lower().replace("_", "-") not in self.python.packages
 
-    def trainer_fields(self, cls: str) -> frozenset[str]:
-        """The fields of the installed transformers' TrainingArguments or Seq2SeqTrainingArguments; else none."""
-        found = self.find("transformers")
-        if not found or (self.python and self.python.may_change):
-            return frozenset()
-        text = b"".join(_content(found[0].parent / file) for file in ARGUMENT_FILES.get(cls, ()))
-        fields = frozenset(name.decode() for name in re.findall(rb"\n    (\w+):", text))
-        return fields if "output_dir" in fields else frozenset()
+    @cached_property
+    def installed(self) -> "Installed":
+        """The libraries' source. None of it counts where a wrapper may yet install other releases."""
+        from preflight.job.declarations.source import Installed
+
+        return Installed([] if self.python and self.python.may_change else self.search)
 
     def has_hooks(self) -> bool:
         """Whether an archive on the path, or code that runs at start-up, may supply what we can't find."""

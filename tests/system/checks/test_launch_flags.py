@@ -10,15 +10,16 @@ import pytest
 
 from preflight.core.findings import Status
 from preflight.facts.job import Launch
-from preflight_checks.launch.flags import one_device_per_rank, takes_its_flags, takes_local_rank, trainer_takes_keywords
+from preflight_checks.launch import keys_are_declared
+from preflight_checks.launch.flags import one_device_per_rank, takes_its_flags, takes_local_rank
 from tests.support.scripts import HEAD, TRAINER, Project
 
 PARSER = "import argparse, sys\np = argparse.ArgumentParser()\np.add_argument('--learning-rate')\n"
 
 
 def judge(project):
-    checks = takes_local_rank, takes_its_flags, trainer_takes_keywords, one_device_per_rank
-    return project.judge(*checks, launch=Launch(job=project.job))
+    checks = takes_local_rank, takes_its_flags, keys_are_declared, one_device_per_rank
+    return project.judge(*checks, launch=Launch(job=project.job), keys=project.review())
 
 
 @pytest.mark.parametrize("given", ["--local-rank", "--local_rank", "--learning_rate", "--learn"])
@@ -55,7 +56,7 @@ def test_against_the_installed_training_arguments(tmp_path):
     assert not judge(project.read(TRAINER, line=every + " --no_remove_unused_columns"))
     for source, line, offer in (
         (TRAINER, "--evaluation_strategy no", "__eval_strategy no  # in place of __evaluation_strategy"),
-        (HEAD + "TrainingArguments(evaluation_strategy=0)", "", "eval_strategy"),
+        (HEAD + "TrainingArguments(evaluation_strategy=0)", "", "eval_strategy=0  # train.py:12"),
     ):
         [finding] = judge(project.read(source, line=line))
         assert finding.status is Status.FAIL

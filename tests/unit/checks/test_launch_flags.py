@@ -2,15 +2,16 @@ import pytest
 
 from preflight.core.findings import Status
 from preflight.facts.job import Launch
-from preflight_checks.launch.flags import one_device_per_rank, takes_its_flags, takes_local_rank, trainer_takes_keywords
+from preflight_checks.launch import keys_are_declared
+from preflight_checks.launch.flags import one_device_per_rank, takes_its_flags, takes_local_rank
 from tests.support.scripts import HEAD, LOAD, TRAIN, TRAINER, Project
 
 PARSER = "import argparse, sys\np = argparse.ArgumentParser()\np.add_argument('--learning-rate')\n"
 
 
 def judge(project):
-    checks = takes_local_rank, takes_its_flags, trainer_takes_keywords, one_device_per_rank
-    return project.judge(*checks, launch=Launch(job=project.job))
+    checks = takes_local_rank, takes_its_flags, keys_are_declared, one_device_per_rank
+    return project.judge(*checks, launch=Launch(job=project.job), keys=project.review())
 
 
 @pytest.mark.parametrize("given", ["p", "{'all': [p]}", "p.add_argument", "sys.argv"])
@@ -31,7 +32,8 @@ def test_a_library_may_add_flags(tmp_path, given):
 )
 def test_a_keyword_fails_only_if_it_reaches_this_version(tmp_path, change, python, fails):
     project = Project(tmp_path)
-    project.write(project.site / "transformers/training_args.py", "class TrainingArguments:\n    output_dir: str")
+    declaration = "@dataclass\nclass TrainingArguments:\n    output_dir: str"
+    project.write(project.site / "transformers/training_args.py", declaration)
     project.read(HEAD, "given = {'old': 1}\n", change, "\nTrainingArguments(**given)", python=python)
     assert bool(judge(project)) is fails
 

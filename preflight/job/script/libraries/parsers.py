@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from preflight.facts.declarations import Handover
 from preflight.facts.training import Setting
 from preflight.job import vocabulary
 from preflight.job.arguments import file_settings
 from preflight.job.script.flow import LibraryCall
 from preflight.job.script.interpreter import Interpreter
-from preflight.job.script.libraries.accepted_flags import strict_parser
+from preflight.job.script.libraries.accepted_flags import parser_handover, strict_parser
 from preflight.job.script.libraries.declared_parser import DeclaredParser, option_name
 from preflight.job.script.libraries.parsed_values import ParsedValues
 from preflight.job.script.values import (
@@ -29,6 +30,7 @@ class Parsers:
     def __init__(self, reader: Interpreter) -> None:
         self.reader = reader
         self.defaults: dict[str, Setting] = {}  # of the options that were not given
+        self.handovers: list[Handover] = []
         self._parsers: dict[LibraryObject, DeclaredParser] = {}
         self._parsed: list[tuple[LibraryObject, dict[Any, Any]]] = []  # each result, and what it held at first
 
@@ -100,6 +102,9 @@ class Parsers:
             strict = strict_parser(parser, call, self.reader.modules)
             if strict:
                 self.reader.strict_parsers.append(strict)
+            if not may_differ and not call.name.startswith("parse_known"):
+                handover = parser_handover(parser, call, given, self.reader.modules)
+                self.handovers += [handover] if handover else []
 
         if call.name.startswith("parse_known"):
             return namespace, UNKNOWN

@@ -1,0 +1,45 @@
+"""What a job asks of the installed libraries, and how that compares with what their source declares."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from preflight.core.edits import Code, Spelling
+from preflight.facts.command import Problem
+from preflight.facts.training import Setting
+
+
+class Handover(NamedTuple):
+    """Settings that reach installed classes, by a call or through a parser."""
+
+    receiver: str  # as a report names it: "SFTConfig", "trl sft"
+    classes: tuple[str, ...]  # dotted names, each of a class or of a variable that lists classes
+    settings: Mapping[str, Setting]  # a value that was not seen is a guess
+    route: Literal["call", "parser", "flags"] = "parser"  # with "flags", a file's keys are made flags too
+    others: frozenset[str] = frozenset()  # names that something else declares: the script, or a launcher
+    ignored: frozenset[str] = frozenset()  # names that may be unknown without a finding
+    registries: tuple[tuple[str, str], ...] = ()  # a setting, and the function that registers each of its values
+    values_arrive: bool = True  # no code of the user's changes them on the way
+    complete: bool = True  # what is not in `settings` keeps its default
+    certain: bool = True
+    pattern: Spelling | None = None  # how to add a setting
+    where: str = ""  # of a call
+    expressions: Mapping[str, Code] = {}  # the source of each keyword's value there
+
+
+class ImportedName(NamedTuple):
+    """What a line that is surely reached takes from a library."""
+
+    module: str
+    name: str  # empty for the module itself
+    where: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeyReview:
+    """The job's keys, keywords, values and imported names, against the installed packages' declarations."""
+
+    problems: tuple[Problem, ...] = ()
+    deepspeed_problems: tuple[Problem, ...] = ()
+    checked: tuple[str, ...] = ()  # the receivers whose declarations were read
+    unchecked: tuple[str, ...] = ()

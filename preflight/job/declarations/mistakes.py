@@ -1,0 +1,172 @@
+"""Compares the settings that a job hands over with what their receiver declares, and words the fix."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from preflight.core.edits import AnyEdit, SpelledEdit
+from preflight.core.text import listing, shorten
+from preflight.facts.command import Problem
+from preflight.facts.declarations import Handover
+from preflight.facts.training import Setting
+from preflight.job.declarations.choices import Choices, choices_of, is_handled, registered
+from preflight.job.declarations.classes import Declared
+from preflight.job.declarations.source import Installed
+from preflight.knowledge.renames import nearest, successor
+
+MOST_CORRECTED = 12
+LONGEST_NAME = 40
+
+
+def unknown_names(handover: Handover, declared: Declared, config: tuple[Handover, Declared] | None) -> list[Problem]:
+    """Report the names that the receiver refuses. `config` is the Trainer's arguments, where one may belong."""
+    known = declared.names | handover.others
+    refused = [name for name in handover.settings if not _is_taken(name, handover, declared)]
+    if not refused:
+        return []
+    edits: list[AnyEdit] = []
+    moves = ""
+    for name in refused[:MOST_CORRECTED]:
+        target, new_name = handover, successor(name, known)
+        if new_name:
+            moves += f" Its name for {name} is {new_name}."
+        elif config and (new_name := _name_in(config[1], name)):
+            target = config[0]
+            moves += f" {new_name} belongs to the Trainer's args."
+        edits += _correction(handover, name, target, new_name or nearest(name, known))
+
+    shown = [shorten(_as_typed(name, handover.settings[name]), LONGEST_NAME) for name in refused]
+    if handover.route == "call":
+        cause = f"{handover.where} passes {listing(shown)}, so each rank would stop with a TypeError."
+    else:
+        places = {_place(handover.settings[name]) for name in refused}
+        cause = f"It stops at a setting that it doesn't declare: {listing(shown)}, in {listing(sorted(places))}."
+    owner = "the script's parser" if handover.receiver == "parser" else f"the installed {handover.receiver}"
+    return [
+        Problem(
+            summary=f"{owner} has no {listing(shown, 2)}",
+            cause=cause + moves,
+            fix=["Remove what it lacks, or use the nearest name that it has:", *edits],
+            certain=handover.certain,
+        )
+    ]
+
+
+def _name_in(declared: Declared, name: str) -> str | None:
+    return name if name in declared.names else successor(name, declared.names)
+
+
+def _correction(handover: Handover, name: str, target: Handover, new_name: str | None) -> list[AnyEdit]:
+    """Remove a setting, and give its value to `new_name` unless that has one."""
+    setting = handover.settings[name]
+    spelling = setting.spelling
+    if handover.route == "call" and handover.pattern:
+        spelling = handover.pattern.named(name)
+    if spelling is None:
+        return []
+    edits: list[AnyEdit] = [SpelledEdit(name, None, spelling)]
+    pattern = spelling if target is handover else target.pattern
+    value = setting.value if setting.certain else None
+    if pattern and pattern.form == "keyword":
+        value = handover.expressions.get(name, value)
+    rival = target.settings.get(new_name or "")
+    is_taken = rival is not None and (rival.source.kind, setting.source.kind) != ("file", "flag")  # a flag overrules
+    if new_name and pattern and value is not None and not is_taken:
+        edits.append(SpelledEdit(new_name, value, pattern.named(new_name)))
+    return edits
+
+
+def wrong_values(installed: Installed, handover: Handover, declared: Declared) -> Iterator[Problem]:
+    """Report each value that is outside its closed set."""
+    registries = dict(handover.registries)
+    for name, setting in handover.settings.items():
+        if not setting.certain or not _may_be_a_choice(setting.value):
+            continue
+        by_parser = _is_flag(setting, handover) and name not in handover.others
+        if name in registries:
+            choices = registered(installed, registries[name])
+        elif by_parser or handover.values_arrive:
+            choices = choices_of(installed, declared, name, by_parser=by_parser)
+        else:
+            continue
+        if choices is None or not is_outside(setting.value, choices):
+            continue
+        if by_parser or not is_handled(declared, name, str(setting.value)):
+            edits = []
+            if setting.spelling:
+                edits.append(SpelledEdit(name, meant_value(setting.value, choices), setting.spelling))
+            yield wrong_value(name, setting.value, choices, handover.receiver, edits, certain=handover.certain)
+
+
+def is_outside(value: Any, choices: Choices) -> bool:
+    if value is False:  # YAML reads a bare `no` so
+        return "no" in choices.values
+    return isinstance(value, str) and value not in choices.values
+
+
+def meant_value(value: Any, choices: Choices) -> str | None:
+    """Return the choice that was probably meant; None, which removes the setting, if none is near."""
+    if value is False:
+        return "no"
+    return nearest(value.lower(), choices.values, 0.5)
+
+
+def wrong_value(
+    name: str, value: Any, choices: Choices, receiver: str, edits: Collection[Any], *, certain: bool
+) -> Problem:
+    verb = "takes" if choices.enforced else "declares"
+    meant = meant_value(value, choices)
+    ordered = sorted(choices.values, key=lambda choice: choice != meant)
+    cause = f"The installed {receiver} {verb} only {listing(ordered)}."
+    if value is False:
+        cause += " YAML reads a bare no as false."
+    advice = "Use the nearest:" if meant else "Use one of those, or leave it out:"
+    return Problem(
+        summary=f"{name} can't be {shorten(repr(value), LONGEST_NAME)}",
+        cause=cause,
+        fix=[advice, *edits],
+        certain=certain and choices.enforced,
+    )
+
+
+def _may_be_a_choice(value: Any) -> bool:
+    return value is False or (isinstance(value, str) and value != "" and "${" not in value)
+
+
+def _is_flag(setting: Setting, handover: Handover) -> bool:
+    """Say whether argparse gets the setting as a flag."""
+    if handover.route == "call":
+        return False
+    is_typed = setting.spelling is not None and setting.spelling.form in ("flag", "switch")
+    return is_typed or handover.route == "flags"
+
+
+def _is_taken(name: str, handover: Handover, declared: Declared) -> bool:
+    if name in declared.names or name in handover.others or name in handover.ignored:
+        return True
+    if not _is_flag(handover.settings[name], handover):
+        return False
+    name = name.replace("-", "_")
+    if name in declared.names or _negates(name, declared):
+        return True
+    # argparse takes a prefix of one flag, and refuses a prefix of several.
+    completions = [each for each in declared.names if each.startswith(name)]
+    if not completions:
+        return any(each.startswith(name) for each in handover.others)
+    return len(completions) == 1
+
+
+def _negates(name: str, declared: Declared) -> bool:
+    """Say whether this is the --no_x that HfArgumentParser adds for a field which is on by default."""
+    field = declared.fields.get(name.removeprefix("no_"))
+    if field is None:
+        return False
+    default = field.default()
+    return default is None or default.value is True
+
+
+def _as_typed(name: str, setting: Setting) -> str:
+    return setting.spelling.name if setting.spelling else name
+
+
+def _place(setting: Setting) -> str:
+    return setting.source.where if setting.source.kind == "file" else "the command"
