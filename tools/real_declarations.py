@@ -39,7 +39,7 @@ def describe():
     real = {"classes": {}, "exports": {}, "parsers": {}}
     for library in ("transformers", "trl", "peft"):
         module = importlib.import_module(library)
-        real["exports"][library] = [name for name in dir(module) if not name.startswith("__")]
+        real["exports"][library] = [name for name in dir(module) if not name.startswith("_")]
         places = getattr(module, "_class_to_module", {})
         for name in real["exports"][library]:
             is_model = library == "transformers" and places.get(name, "models").startswith("models")

@@ -15,7 +15,7 @@ from preflight.facts.training import Training
 
 @check("launch")
 def launcher_accepts(
-    command: Command, launch: Launch, script: Script | None, keys: KeyReview | None
+    command: Command, launch: Launch, script: Script | None, keys: KeyReview | None = None
 ) -> Iterator[Finding]:
     """The launcher, its script and its config files exist, and it accepts its own flags."""
     faults = list(_findings(launch.problems, script))
