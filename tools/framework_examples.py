@@ -25,6 +25,7 @@ from preflight.inspection import prepare
 NEEDED = ("model", "strategy", "tuning", "precision", "micro_batch", "seq_len")
 CHECKS = ("launch", "gpu-count", "deepspeed-config", "precision")
 A100S = Gpus(devices=tuple(Gpu(index=n, name="A100", total=80 * GiB, capability=(8, 0)) for n in range(8)))
+FACTORY_MODES = {"v1": "USE_V1", "megatron": "USE_MCA"}  # the variable that a folder's examples are run with
 Line = list[str]
 
 
@@ -36,7 +37,8 @@ def configs(root: Path, key: str) -> Iterator[Path]:
 
 def llama_factory(root: Path) -> Iterator[Line]:
     for path in configs(root, r"^(do_train: true|train_dataset:)"):
-        yield [*["USE_V1=1"] * ("v1" in path.parts), "llamafactory-cli", "train", str(path)]
+        variables = [f"{name}=1" for folder, name in FACTORY_MODES.items() if folder in path.parts]
+        yield [*variables, "llamafactory-cli", "train", str(path)]
 
 
 def axolotl(root: Path) -> Iterator[Line]:
@@ -67,9 +69,11 @@ def swift(root: Path) -> Iterator[Line]:
     """Its examples are shell scripts. One that uses the shell's variables is left out."""
     for path in sorted(root.glob("examples/**/*.sh")):
         text = re.sub(r"\\ *\n", " ", path.read_text())
-        for line in re.findall(r"(?m)^(?:\w+=\S+ +)*swift (?:sft|pt|rlhf) [^$\n]*$", text):
+        text = text.replace("ASCEND_RT_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+        exported = re.findall(r"(?m)^export (\w+=[\w,]+)$", text)
+        for line in re.findall(r"(?m)^(?:\w+=[^\s$<]+ +)*swift (?:sft|pt|rlhf) [^$\n]*$", text):
             try:
-                yield shlex.split(line, comments=True)
+                yield [*exported, *shlex.split(line, comments=True)]
             except ValueError:
                 continue
 

@@ -21,7 +21,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from preflight.core.text import printable, quote
 
@@ -66,7 +66,8 @@ class Variable:
     value: Any
 
 
-class SpelledEdit(NamedTuple):
+@dataclass(frozen=True)
+class SpelledEdit:
     """Set something where a reader met it, such as a key that no other code knows. None removes it."""
 
     name: str
