@@ -129,9 +129,10 @@ def _compose(application: Application, line: CommandLine, repository: Repository
     for override in parsed:
         if override.key == "hydra.searchpath":
             places = override.value
-    for place in places if isinstance(places, list) else ():
-        repository.add_place(str(place), repository.cwd)
-    if places and not isinstance(places, list):
+    if isinstance(places, list):
+        for place in places:
+            repository.add_place(str(place), repository.cwd)
+    elif places:
         repository.is_complete = False
 
     parsed = [each for each in parsed if not each.key.startswith("hydra/")]

@@ -35,7 +35,10 @@ class _Expander:
     def entry(self, path: Path, raw: Any) -> Any:
         if path not in self.done:
             self.done[path] = UNSEEN  # for a reference to itself
-            self.done[path] = self._section(path, raw) if isinstance(raw, Section) else self._setting(path, raw)
+            if isinstance(raw, Section):
+                self.done[path] = self._section(path, raw)
+            else:
+                self.done[path] = self._setting(path, raw)
         return self.done[path]
 
     def _section(self, path: Path, raw: Section) -> Section:
@@ -51,7 +54,9 @@ class _Expander:
             return UNSEEN._replace(spelling=raw.spelling)
         if not isinstance(raw.value, str | list) or "${" not in str(raw.value):
             return raw
-        found = self._text(path, raw.value, raw.source) if isinstance(raw.value, str) else UNSEEN
+        if isinstance(raw.value, list):
+            return UNSEEN._replace(spelling=raw.spelling)
+        found = self._text(path, raw.value, raw.source)
         if isinstance(found, Section):
             return found
         return found._replace(spelling=raw.spelling).guessed(not raw.certain)
@@ -87,7 +92,9 @@ class _Expander:
             return Setting(None if value is None else str(value), source).guessed(may_be_set)
         if resolver == "oc.select":
             found = self._look_up(path, name)
-            return Setting(read_value(default or "null"), source) if found is None else found
+            if found is None:
+                return Setting(read_value(default or "null"), source)
+            return found
         return UNSEEN
 
     def _look_up(self, origin: Path, key: str) -> Any:

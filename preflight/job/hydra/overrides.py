@@ -38,7 +38,7 @@ def parse(word: str, multirun: bool = False) -> Override:
     target = left.strip().lstrip("+~")
     prefix = left.strip().removesuffix(target)
     key, at, package = target.partition("@")
-    if not equals and prefix != "~":
+    if not key or (not equals and prefix != "~"):
         raise Refused(f"{_shown(word)} is not an override", cause=STOPS, fix="Write each as key=value, with no spaces.")
     is_sweep = len(_split_outside_brackets(text, ",")) > 1
     has_bare_equals = len(_split_outside_brackets(text, "=")) > 1
@@ -50,8 +50,10 @@ def parse(word: str, multirun: bool = False) -> Override:
             cause=STOPS,
             fix=f"Quote it for Hydra as well as for the shell:\n  {_double_quoted(quoted)}",
         )
-    value = read_value(text) if equals else None
-    return Override(prefix, key, package if at else None, COMPUTED if is_sweep else value, word)
+    value = read_value(text)
+    if is_sweep:
+        value = COMPUTED
+    return Override(prefix, key, package if at else None, value, word)
 
 
 def _double_quoted(word: str) -> str:
@@ -116,11 +118,14 @@ def apply(override: Override, config: Section) -> Problem | None:
         tree.merge(config, tree.nested(path, tree.UNSEEN))
         return None
     if override.prefix == "~":
-        return _delete(override, config, exists, entry) if is_judged else None
+        if not is_judged:
+            return None
+        return _delete(override, config, exists, entry)
 
     # Keys that a `+` brings may be a group's, from a config that a library registers.
     was_added = isinstance(entry, Setting) and entry.source.where.startswith("+")
-    may_exist = exists or was_added or (isinstance(entry, Section) and entry.is_open)
+    is_missing = isinstance(entry, Setting) and entry.value == tree.MISSING
+    may_exist = exists or was_added or is_missing or (isinstance(entry, Section) and entry.is_open)
     if is_judged and not override.prefix and not may_exist:
         return _unknown_key(override, config)
     holds_value = exists and (isinstance(entry, Section) or _is_plain_value(entry))

@@ -135,6 +135,9 @@ def _keywords(reader: Interpreter, options: list[Option]) -> dict[str, Any]:
     is_exact = reader.current_argv == reader.argv and not reader.modules.mention(*CHANGE_THE_VALUES)
     keywords = {}
     for option in options:
+        if option.name == "local_rank" and reader.local_rank_flag is not None:
+            keywords[option.name] = reader.local_rank_flag if option.kind.name == "int" else UNKNOWN
+            continue
         setting = _setting(reader, option)
         value = with_origin(setting.value, setting) if setting.certain else UNKNOWN
         is_sure = is_exact and option.is_plain and option.name not in keywords

@@ -97,7 +97,9 @@ def arguments_for(
         return args, keywords
     calls = _decorator_calls(reader, function)
     is_bare_call = not args and keywords.keys() <= {MORE}
-    for call in calls if is_bare_call else ():
+    if not is_bare_call:
+        return args, {**keywords, MORE: UNKNOWN}
+    for call in calls:
         if call.target.name == "hydra.main":
             from preflight.job.script.libraries.hydra_app import main_config
 
@@ -108,7 +110,7 @@ def arguments_for(
 
             return [wrapped_config(reader, call, function)], {}
     passed = {}
-    if is_bare_call and function.is_decorated_by(("click.", "typer.")):
+    if function.is_decorated_by(("click.", "typer.")):
         from preflight.job.script.libraries.click_commands import click_keywords, typer_keywords
 
         if function.is_decorated_by(("click.",)):

@@ -72,6 +72,8 @@ def _field_default(reader: Interpreter, cls: Class, name: str) -> Any:
     default = cls.member(name)
     if default is ABSENT or _is_missing(default):
         return fields.nested_class(reader, cls, name) or UNKNOWN
+    if default is None and fields.nested_class(reader, cls, name):  # an override may reach into it
+        return UNKNOWN
     return default
 
 

@@ -159,6 +159,10 @@ class Filler:
             if self.syntax.rebuilds and self._is_mentioned(f"{key}."):
                 default = ABSENT
             return self.instance(kind.cls, f"{key}.", default)
+        if key == "local_rank" and self.reader.local_rank_flag is not None:
+            return self.reader.local_rank_flag
+        if self._may_be_abbreviated(key):
+            return UNKNOWN
         spelling = self._spelling(key, kind, default)
         if kind.name not in (*CONVERTERS, "sequence"):
             self.all_flags_seen = False
@@ -179,6 +183,16 @@ class Filler:
             return UNKNOWN
         return default
 
+    def _may_be_abbreviated(self, key: str) -> bool:
+        """Whether a flag that names no field begins this key, as argparse allows."""
+        for typed in self.reader.arguments.flags:
+            if key.startswith(typed) and key != typed and not self._classes_with(typed.rpartition(".")[2]):
+                return True
+        return False
+
+    def _classes_with(self, name: str) -> int:
+        return sum(name in cls.fields for cls in self.reader.classes)
+
     def _is_mentioned(self, start: str) -> bool:
         return any(key.startswith(start) for key in (*self.reader.arguments.flags, *self.in_file))
 
@@ -195,8 +209,8 @@ class Filler:
 
     def _given(self, key: str, kind: Kind, spelling: Spelling) -> Setting | None:
         """What the command line or the file says of a field."""
-        negated = self._typed(self._negated(key)) if self.syntax.negation and kind.name == "bool" else None
-        if negated:
+        negated = self._typed(self._negated(key))
+        if negated and self.syntax.negation and kind.name == "bool":
             return Setting(False, negated.source, spelling)
         typed = self._typed(key)
         if typed is None:
@@ -217,8 +231,11 @@ class Filler:
 
     def _flag(self, key: str) -> str:
         if self.syntax.flat:
-            key = key.rpartition(".")[2]
-        return "--" + (key.replace("_", "-") if self.syntax.hyphens else key)
+            parts = key.split(".")
+            key = parts[-1] if self._classes_with(parts[-1]) <= 1 else ".".join(parts[-2:])
+        if self.syntax.hyphens:
+            key = key.replace("_", "-")
+        return f"--{key}"
 
     def _accept(self, key: str) -> None:
         self.flags |= {self._flag(key), self._flag(self._negated(key))}
@@ -230,7 +247,7 @@ class Filler:
             return
         flags = set(self.flags)
         if self.syntax.hyphens:
-            typed = [each.source.where for each in self.reader.arguments.flags.values()]
+            typed = [each.source.where for each in self.reader.arguments.flags.values()] + ["--local_rank"]
             flags |= {flag for flag in typed if flag.replace("_", "-") in flags}
         self.reader.strict_parsers.append(Parser(frozenset(flags), self.call.where, self.call.reach.certain))
 
@@ -248,4 +265,6 @@ def convert(words: tuple[str, ...], kind: Kind, source: Source) -> Setting:
         value = CONVERTERS[kind.name](words[0])  # type: ignore[operator]
     except ValueError:
         return unseen
-    return unseen if value is None else Setting(value, source)
+    if value is None:
+        return unseen
+    return Setting(value, source)

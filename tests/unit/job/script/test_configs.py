@@ -66,6 +66,7 @@ def test_fixes_are_overrides(app):
         ("~sise", "~size"),
         ("model=lage", "model=large"),
         ("+model=large", "  model=large"),
+        ("=4", "key=value"),
         ("--size 4", "size=4"),
         ("--config-name mian", "--config-name main"),
         ("--config_name main", "--config-name main"),
@@ -144,6 +145,27 @@ def test_unsloth_loads_in_four_bits_by_default(project, keywords, tuning):
     """)
     training = project.training
     assert (training.model, training.tuning, training.lora_rank, training.seq_len) == ("./base", tuning, 32, 512)
+
+
+@pytest.mark.parametrize(
+    ("parse", "line", "advice"),
+    [
+        ("draccus.parse", "--data.per_step 4", "--data.per_step 1"),
+        ("tyro.cli", "", "--data.per-step 1"),
+        ("simple_parsing.parse", "", "--per_step 1"),
+    ],
+)
+def test_a_dataclass_is_changed_by_its_parsers_flag(project, parse, line, advice):
+    script = f"""
+        import torch, {parse.partition(".")[0]}
+        class Data:
+            per_step: int = 4
+        class Config:
+            data: Data
+        torch.utils.data.DataLoader([], batch_size={parse}(Config).data.per_step)
+    """
+    assert project.read(script, line=line).seen("micro_batch") == (4, True)
+    assert fix(project, Edit("micro_batch", 1)) == [advice]
 
 
 def test_lightnings_precision(project):
