@@ -78,6 +78,8 @@ class Terminal:
         text, _, replaced = line.partition("  # in place of ")
         for flag in re.findall(r"--[\w-]+", replaced):
             self.remove(flag)
+        if re.fullmatch(r"[\w.]+", replaced):  # the key of an override
+            self.inner = [word for word in self.inner if not word.startswith(f"{replaced}=")]
         return self.type(text)
 
     def type(self, line):
