@@ -43,7 +43,7 @@ SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 ReturnToService=2
-NodeName={nodes} CPUs=2
+NodeName={nodes} {hardware}
 PartitionName=all Nodes=ALL Default=YES
 """
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -72,11 +72,11 @@ def start_sshd(hosts, folder):
     return {"PATH": f"{folder}/bin:{PATH}", "HOME": str(folder)}
 
 
-def start_slurm(controller, nodes, folder, settings=""):
+def start_slurm(controller, nodes, folder, settings="", hardware="CPUs=2"):
     folder.mkdir(parents=True, exist_ok=True)
     names = ",".join(node.name for node in nodes)
     (folder / "slurm.conf").write_text(
-        SLURM_CONFIG.format(folder=folder, controller=controller.name, nodes=names) + settings
+        SLURM_CONFIG.format(folder=folder, controller=controller.name, nodes=names, hardware=hardware) + settings
     )
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # the one that works without systemd
     (folder / "munge.key").write_bytes(os.urandom(128))
@@ -91,6 +91,6 @@ def start_slurm(controller, nodes, folder, settings=""):
     wait_for(lambda: controller.sh("ss -Hltn sport = 6817"), "slurmctld")
     for node in nodes:
         node.start("slurmd", "-D", env=env, cwd=folder, **QUIET)
-    idle = ["sinfo", "--noheader", "--Node", "--format=%t"]
+    idle = ["sinfo", "--noheader", "--Node", "--partition=all", "--format=%t"]
     wait_for(lambda: controller.run(*idle, env=env).stdout.split() == ["idle"] * len(nodes), "idle nodes")
     return env
