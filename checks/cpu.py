@@ -7,11 +7,14 @@ from preflight.core.edits import Edit, Fix, Variable
 from preflight.core.findings import Finding, passed, warned
 from preflight.core.plugins import check
 from preflight.core.text import count
+from preflight.facts.batch import Submission
 from preflight.facts.gpus import Gpus
 from preflight.facts.host import Host
 from preflight.facts.job import Job
 from preflight.facts.node import Cpus
 from preflight.facts.training import Training
+
+from ._request import request_findings
 
 PER_CPU = 2  # loader workers and OpenMP threads mostly wait, so this many may share a CPU
 CPUS_FOR_A_RANK = 4  # the fewest that a fix asks for
@@ -20,7 +23,7 @@ MOST_DIGITS = 5  # of a number of threads that is believed
 
 @check("cpu")
 def enough_cpus(
-    cpus: Cpus, host: Host, gpus: Gpus | None, job: Job | None, training: Training | None
+    cpus: Cpus, host: Host | None, gpus: Gpus | None, job: Job | None, training: Training | None
 ) -> Iterator[Finding]:
     """Each rank has a CPU, and loader workers don't crowd them."""
     devices = len(gpus.devices) if gpus else 0
@@ -37,7 +40,7 @@ def enough_cpus(
     fix: Fix
     if feeds_gpus and is_confined and ranks > max(cpus.usable, 1):
         crowd = count(ranks, "rank" if job else "GPU")
-        fix = _more_cpus(cpus, host, ranks * max(1 + workers, CPUS_FOR_A_RANK))
+        fix = _more_cpus(cpus, host, job, ranks * max(1 + workers, CPUS_FOR_A_RANK))
     elif workers > most:
         crowd = count(ranks * workers, "loader worker")
         fix = [Edit("loader_workers", advised)]
@@ -50,7 +53,12 @@ def enough_cpus(
     else:
         yield passed(usable, data=data)
         return
-    yield warned(f"{crowd} share {usable}", cause=_cause(cpus), fix=fix, fault="environment", data=data)
+    yield warned(f"{crowd} share {usable}", cause=_cause(cpus, job), fix=fix, fault="environment", data=data)
+
+
+@check("cpu")
+def request_fits_a_node(submission: Submission | None) -> Iterator[Finding]:
+    yield from request_findings(submission, "cpu")
 
 
 def _ranks(job: Job | None, cpus: Cpus, devices: int) -> int:
@@ -78,17 +86,22 @@ def _describe(cpus: float) -> str:
     return f"{cpus:.0f} CPUs"
 
 
-def _cause(cpus: Cpus) -> str:
+def _cause(cpus: Cpus, job: Job | None) -> str:
     cause = "A rank that waits for a CPU leaves its GPU idle, and holds up the others."
     if cpus.usable >= cpus.total:
         return cause
     bound = "the cgroup's quota" if cpus.usable < cpus.allowed else "the affinity mask"
+    if job and job.allocation:
+        bound = "the request"
     return f"{cause} The node has {cpus.total}, but {bound} allows no more."
 
 
-def _more_cpus(cpus: Cpus, host: Host, wanted: int) -> str:
+def _more_cpus(cpus: Cpus, host: Host | None, job: Job | None, wanted: int) -> Fix:
     """Say how to get more CPUs, from where the user is."""
     wanted = min(wanted, cpus.total)
+    if job and job.allocation:
+        return ["Ask for more:", Edit("cpus_per_node", wanted)]
+    host = host or Host(name="")
     if host.slurm_job:
         return f"Ask for more, from both sbatch and srun:\n  --cpus-per-task={wanted}"
     if host.container == "kubernetes":

@@ -7,6 +7,7 @@ from preflight.core.findings import Finding, failed, flagged, passed, skipped, u
 from preflight.core.plugins import check
 from preflight.core.text import count, quote
 from preflight.facts.accelerators import other_accelerator
+from preflight.facts.batch import Allocation, Submission
 from preflight.facts.gpus import Gpus
 from preflight.facts.host import GpuShare, Host
 from preflight.facts.job import Job
@@ -17,6 +18,7 @@ from preflight.facts.script import Script
 from preflight.facts.training import Training
 
 from ._gpus import DEVICES, may_set, not_read
+from ._request import request_findings
 
 
 @check("gpu-count")
@@ -67,8 +69,27 @@ def devices_count_per_node(job: Job | None, gpus: Gpus | None, script: Script | 
         )
 
 
+@check("gpu-count")
+def request_names_gpus(job: Job | None, training: Training | None) -> Iterator[Finding]:
+    if not job or not job.allocation or not job.allocation.gets_no_gpu or job.on_cpu or not job.launcher.known:
+        return
+    if _needs_a_gpu(training):
+        yield warned(
+            "the request names no GPU",
+            cause="This partition gives a job only the GPUs that it asks for.",
+            fix=["Ask for one for each rank:", Edit("gpus_per_node", job.nproc_per_node or 1)],
+        )
+
+
+@check("gpu-count")
+def request_fits_a_node(submission: Submission | None) -> Iterator[Finding]:
+    yield from request_findings(submission, "gpu-count")
+
+
 def _share(host: Host | None, job: Job | None) -> GpuShare | None:
     """The part of the node that we were given. A pod that asks for all GPUs and runs no job is a health check."""
+    if job and job.allocation:
+        return GpuShare(owner="request")
     share = host.gpu_share if host else None
     if share and share.asked_for_all and job is None:
         return None
@@ -117,6 +138,9 @@ def _judge_job(job: Job, gpus: Gpus, training: Training | None, script: Script |
     would_crash = visible > 0 or _needs_a_gpu(training)
     devices = sum(len(gpu.instances) or 1 for gpu in gpus.devices)
     may_see_more = ranks <= devices and may_set(script, DEVICES)
+    if job.allocation and job.allocation.gpus and job.allocation.gpus < ranks:
+        certain = not job.allocation.may_get_more_gpus and not _may_share(job, script)
+        return _too_few_asked_for(job, ranks, job.allocation, certain)
     return flagged(
         f"{count(ranks, 'rank')}, but {_how_few(visible)} visible",
         certain=would_crash and not may_see_more and not _may_share(job, script),
@@ -124,6 +148,22 @@ def _judge_job(job: Job, gpus: Gpus, training: Training | None, script: Script |
         fix=[*_shortage_fix(job, ranks, gpus), *notes] or "Start fewer ranks.",
         fault="job" if visible else "environment",
         data=data,
+    )
+
+
+def _too_few_asked_for(job: Job, ranks: int, allocation: Allocation, certain: bool) -> Finding:
+    asked = allocation.gpus or 0
+    fix: list[str | AnyEdit] = []
+    if ranks <= (allocation.most_gpus or ranks):
+        fix += ["Ask for one for each rank:", Edit("gpus_per_node", ranks)]
+    if "nproc_per_node" in job.launcher.options:
+        fix += ["Or start fewer ranks:" if fix else "Start fewer ranks:", Edit("nproc_per_node", asked)]
+    return flagged(
+        f"{count(ranks, 'rank')} on each node, but the request is for {count(asked, 'GPU')}",
+        certain=certain,
+        cause='The extra ranks would die of "invalid device ordinal".',
+        fix=fix or "Start fewer ranks.",
+        data={"ranks": ranks, "visible": asked, "gpus": asked},
     )
 
 

@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from preflight.core.edits import Edit
 from preflight.core.findings import Fault, Finding, Status, flagged, passed
 from preflight.core.plugins import check
 from preflight.core.text import GiB, count, size
+from preflight.facts.batch import Submission
 from preflight.facts.gpus import Gpus
 from preflight.facts.host import Host, HostMemory
 from preflight.facts.job import Job
@@ -22,6 +24,7 @@ from preflight.memory.unfavourable import deciding_guesses, without
 from preflight.memory.unmodelled import affecting
 
 from ._memory import FixSteps, figures, host_room, needs, not_modelled, offer, resting_on, settling, undecided
+from ._request import request_findings
 
 KILL = "kill a rank: exitcode -9 (SIGKILL), no traceback"
 
@@ -50,8 +53,11 @@ def node_fits(
     elif doubt and not certain:
         finding = doubt
     else:
-        fix = [*_smallest_change(job, workload, memory, gpus), _more_ram(peak, memory, machine)]
+        fix = [*_smallest_change(job, workload, memory, gpus), *_more_ram(peak, memory, machine, job)]
         finding = _shortage(workload, memory, phase, peak, fix, certain)
+        if job.allocation and memory.binding:
+            given = f"{job.allocation.memory_source} gives {size(free)}"
+            finding = replace(finding, summary=f"{phase} {needs(peak, free)}; {given}", fault="job")
     need = host_need(workload)
     data = {**figures(peak, free), "load": need.load.expected, "train": need.train.expected}
     yield replace(finding, data=data, notes=tuple(assumptions(workload)))
@@ -63,6 +69,11 @@ def available_memory(job: Job | None, memory: HostMemory) -> Iterator[Finding]:
     if job is None:
         data = {"free": memory.headroom, "total": memory.total}
         yield passed(f"{host_room(memory)}, of {size(memory.total)}", data=data, notable=True)
+
+
+@check("host-memory")
+def request_fits_a_node(submission: Submission | None) -> Iterator[Finding]:
+    yield from request_findings(submission, "host-memory")
 
 
 def _modelled_phases(workload: Workload) -> dict[str, Range]:
@@ -143,8 +154,15 @@ def _smallest_change(job: Job, workload: Workload, memory: HostMemory, gpus: Gpu
     return []
 
 
-def _more_ram(need: Range, memory: HostMemory, machine: Host | None) -> str:
+def _more_ram(need: Range, memory: HostMemory, machine: Host | None, job: Job) -> FixSteps:
     """Say how to get more RAM, from where the user is."""
+    if job.allocation and memory.binding and need.expected <= memory.available:
+        wanted = min(math.ceil(need.high / GiB), memory.total // GiB)
+        return [f"Ask for {wanted} GiB on each node:", Edit("memory_per_node", wanted)]
+    return [_more_ram_here(need, memory, machine)]
+
+
+def _more_ram_here(need: Range, memory: HostMemory, machine: Host | None) -> str:
     limit = memory.binding
     if _is_held_by_others(need, memory):
         used = limit.used if limit else memory.total - memory.available

@@ -32,6 +32,7 @@ class Engine:
         """
         self._catalog = catalog
         self._elsewhere = elsewhere
+        self._read_here: set[type] = set()
         self._results: dict[object, object] = dict(given.items())
         self._done: queue.SimpleQueue[tuple[Task, object]] = queue.SimpleQueue()
         self._running: set[Task] = set()
@@ -54,6 +55,13 @@ class Engine:
     def give(self, fact: type, value: object) -> None:
         """Set a fact, or its `Unavailable`, so that it is not probed."""
         self._results[fact] = value
+
+    def read_here(self, facts: Iterable[type]) -> None:
+        """Probe these facts although the job runs elsewhere, as where it shares this machine's files."""
+        for fact in facts:
+            self._read_here.add(fact)
+            if self._elsewhere and self._results.get(fact) is self._elsewhere:
+                self.forget(fact)
 
     def forget(self, fact: type) -> None:
         """Have the fact read again when it is next needed."""
@@ -117,7 +125,7 @@ class Engine:
         if probe is None:
             self._results[fact] = Unavailable(f"no probe gives {getattr(fact, '__name__', fact)}")
             return None
-        if self._elsewhere and not probe.portable:
+        if self._elsewhere and not probe.portable and fact not in self._read_here:
             self._results[fact] = self._elsewhere
             return None
         return probe

@@ -13,6 +13,7 @@ from preflight.core.findings import Finding, skipped, unknown
 from preflight.core.plugins import Check, NotApplicable, Unavailable
 from preflight.core.redaction import redact, redact_all, secrets_in
 from preflight.engine import Engine
+from preflight.facts.batch import Allocation, Submission
 from preflight.facts.command import Command
 from preflight.facts.gpus import Driver, Gpus
 from preflight.facts.host import Host
@@ -23,16 +24,18 @@ from preflight.facts.recipe import Recipe
 from preflight.facts.request import LATE_CHECKS, TIMEOUT, Environ, Options
 from preflight.facts.script import Script
 from preflight.facts.training import Training
+from preflight.job import schedulers
 from preflight.job.command import read_command
 from preflight.report import Report
 from preflight.report.heading import job_record, job_sources, title
 from preflight.report.scope import job_is_hidden, what_was_not_tried
 from preflight.settings import Misuse, no_such, options_from, parse_all
 from preflight.system.files import working_folder
-from preflight.verdict import Circumstances, settle
+from preflight.verdict import Circumstances, UnseenWork, settle
 
 if TYPE_CHECKING:
     from preflight.facts.rehearsal import Rehearsal
+    from preflight.job.schedulers.slurm.submission import Request
 
 
 @dataclass
@@ -46,6 +49,8 @@ class Inspection:
     engine: Engine
     started: float = field(default_factory=time.monotonic)
     rehearsal: "Rehearsal | None" = None  # once --live has made one
+    request: "Request | None" = None  # of a line that begins with a scheduler's command
+    unseen_work: UnseenWork | None = None  # of the shell script that makes this launch
 
     def report(self) -> Report:
         """Run each check once, and settle the findings."""
@@ -96,6 +101,8 @@ class Inspection:
             options=self.options,
             rehearsal=self.rehearsal,
             elsewhere=self.command.elsewhere,
+            allocation=self.engine.known(Allocation),
+            unseen_work=self.unseen_work,
             job_doubt=job.doubt if job else "",
         )
 
@@ -168,6 +175,14 @@ def prepare(
     command, environ = read_command(argv, env, working_folder() / (cwd or ""))
 
     facts: dict[type, object] = {Observed: NotApplicable("pass --smoke")}
+    facts |= dict.fromkeys((Submission, Allocation), NotApplicable("no scheduler is asked"))
+    given = dict(given or {})
+    request = None
+    if command.elsewhere in schedulers.BY_COMMAND and Allocation not in given:
+        from preflight.allocation import facts_of_request, request_of, scheduler_line
+
+        request = request_of(scheduler_line(command), environ, options, machine)
+        given = facts_of_request(request, environ, machine) | given
     elsewhere = None
     if machine is not None:
         facts.update(machine)
@@ -175,8 +190,10 @@ def prepare(
         elsewhere = Unavailable("a snapshot doesn't hold this", "run preflight on that node")
     elif command.elsewhere:
         elsewhere = Unavailable(f"the job runs behind {command.elsewhere}, not here")
+    elif Allocation in given:
+        elsewhere = Unavailable("the job's node was not seen", "pass --machine")
     facts.update({Command: command, Environ: environ, Options: options})
-    facts.update(given or {})
+    facts.update(given)
 
     catalog = Catalog()
     left = _time_for_reading(options) - (time.monotonic() - started)
@@ -186,7 +203,7 @@ def prepare(
         engine.begin(Driver)
     discover((options.timeout or TIMEOUT) / 3, catalog, without=_late_checks_not_asked(options))
     _refuse_unknown_ids(options, catalog)
-    return Inspection(command, environ, options, catalog, engine, started)
+    return Inspection(command, environ, options, catalog, engine, started, request=request)
 
 
 def _time_for_reading(options: Options) -> float:

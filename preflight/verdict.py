@@ -6,16 +6,25 @@ rehearsal showed later, whether this machine is where the job will run, and what
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from preflight.core.findings import Finding, Status
+from preflight.facts.batch import Allocation
 from preflight.facts.request import Options
 
 if TYPE_CHECKING:
     from preflight.facts.rehearsal import Rehearsal
 
 SHARES_OUR_FILES = ("srun", "sbatch", "salloc", "qsub", "bsub", "sudo")
+ABOUT_THE_SHARE = ("gpu-count", "host-memory", "cpu")  # these judge what a request would get
 ABOUT_FILES = ("launch", "deepspeed-config")
+
+
+class UnseenWork(NamedTuple):
+    """What a shell script would do before a launch, and we could not see."""
+
+    reason: str
+    checks: tuple[str, ...]  # whose findings it may undo
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +34,8 @@ class Circumstances:
     options: Options = field(default_factory=Options)
     rehearsal: "Rehearsal | None" = None
     elsewhere: str | None = None  # the command behind which the job runs, such as ssh
+    allocation: Allocation | None = None  # what a scheduler's request would give the job
+    unseen_work: UnseenWork | None = None
     job_doubt: str = ""  # why the job's ranks may not run here as we read them
     from_snapshot: bool = False
     files_elsewhere: bool = False  # the job's files may be on the snapshot's node only
@@ -73,7 +84,8 @@ def _weigh_obstacle(finding: Finding, circumstances: Circumstances) -> Finding:
 def _allow_for_other_machine(finding: Finding, circumstances: Circumstances) -> Finding:
     """Lower what we saw here when the job runs behind another command."""
     elsewhere = circumstances.elsewhere
-    if not elsewhere:
+    judges_the_share = circumstances.allocation is not None and finding.check in ABOUT_THE_SHARE
+    if not elsewhere or finding.of_request or judges_the_share:
         return finding
     if elsewhere in SHARES_OUR_FILES:
         return _at_most_warning(finding, f"since the job runs behind {elsewhere}")
@@ -83,9 +95,30 @@ def _allow_for_other_machine(finding: Finding, circumstances: Circumstances) -> 
     return finding
 
 
+def _allow_for_unseen_node(finding: Finding, circumstances: Circumstances) -> Finding:
+    """A request that suffices is no pass until a node is known to hold what it asks for."""
+    allocation = circumstances.allocation
+    if allocation is None or allocation.node_seen:
+        return finding
+    if finding.status is not Status.PASS or finding.check not in ABOUT_THE_SHARE:
+        return finding
+    summary = "the request suffices, but its node was not seen"
+    return Finding(status=Status.UNKNOWN, check=finding.check, summary=summary, fix="pass --machine", data=finding.data)
+
+
+def _allow_for_unseen_work(finding: Finding, circumstances: Circumstances) -> Finding:
+    """Call unknown what a shell script may put right before its launch."""
+    work = circumstances.unseen_work
+    if work is None or finding.check not in work.checks or finding.of_request:
+        return finding
+    if finding.status not in (Status.WARN, Status.FAIL):
+        return finding
+    return Finding(status=Status.UNKNOWN, check=finding.check, summary=f"{finding.summary}, but {work.reason}")
+
+
 def _allow_for_doubtful_job(finding: Finding, circumstances: Circumstances) -> Finding:
     """Lower failures of a job that may not run as we read it. The launcher itself does start here."""
-    if circumstances.job_doubt and finding.check != "launch":
+    if circumstances.job_doubt and finding.check != "launch" and not finding.of_request:
         return _at_most_warning(finding, f"since {circumstances.job_doubt}")
     return finding
 
@@ -100,7 +133,7 @@ def _allow_for_snapshot(finding: Finding, circumstances: Circumstances) -> Findi
     """Lower what a snapshot can't prove: what was busy then may be free now, and files may be there but not here."""
     if circumstances.from_snapshot and finding.transient:
         return _at_most_warning(finding, "since it may have passed since the snapshot")
-    if circumstances.files_elsewhere and finding.check in ABOUT_FILES:
+    if circumstances.files_elsewhere and finding.check in ABOUT_FILES and not finding.of_request:
         return _at_most_warning(finding, "since the job's files may be on that node only")
     return finding
 
@@ -116,6 +149,8 @@ RULES = (
     _overrule_prediction,
     _weigh_obstacle,
     _allow_for_other_machine,
+    _allow_for_unseen_node,
+    _allow_for_unseen_work,
     _allow_for_doubtful_job,
     _allow_for_snapshot,
     _obey_warn_only,

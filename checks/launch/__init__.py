@@ -11,6 +11,7 @@ from preflight.facts.host import Login
 from preflight.facts.job import Job, Launch
 from preflight.facts.script import Script
 from preflight.facts.training import Training
+from preflight.job.schedulers import SCHEDULERS
 
 
 @check("launch")
@@ -21,7 +22,9 @@ def launcher_accepts(
     faults = list(_findings(launch.problems, script))
     yield from faults
     job = launch.job
-    if command.elsewhere:
+    if job and not job.launcher.known and _takes_a_script(command):
+        yield _script_not_run(command)
+    elif command.elsewhere:
         yield _runs_elsewhere(command)
     elif job is None:
         return
@@ -29,14 +32,7 @@ def launcher_accepts(
         if not faults:
             yield passed(_what_was_read(job), notes=_key_notes(keys))
     elif job.doubt:
-        shown = [quote(word) for word in command.inner[:2]]
-        if command.inner[2:]:
-            shown.append("...")
-        yield unknown(
-            "the launcher inside the shell script was not seen",
-            cause="To check each launcher as the script calls it:",
-            fix=f"  preflight run --intercept -- {' '.join(shown)}",
-        )
+        yield _script_not_run(command)
     elif command.inner:
         name = command.inner[0].rpartition("/")[2]
         yield unknown(f"{name} is not a launcher that we know", fix="pass --nproc-per-node")
@@ -66,6 +62,25 @@ def survives_logout(command: Command, launch: Launch, login: Login) -> Iterator[
             "the job.",
             fix=f"Run it inside tmux, or in a session of its own:\n  setsid nohup {quote(command.inner[0])} ...",
         )
+
+
+def _takes_a_script(command: Command) -> bool:
+    return any(scheduler.submit in command.wrappers for scheduler in SCHEDULERS.values())
+
+
+def _script_not_run(command: Command) -> Finding:
+    words = command.words if _takes_a_script(command) else command.inner
+    shown = [quote(word) for word in words[:2]]
+    if words[2:]:
+        shown.append("...")
+    fix = f"  preflight check --intercept -- {' '.join(shown)}"
+    if not _takes_a_script(command):
+        fix += f"\nOr as the script runs for real:\n  preflight run --intercept -- {' '.join(shown)}"
+    return unknown(
+        "the launcher inside the shell script was not seen",
+        cause="To check each launch that the script makes, in a sandbox:",
+        fix=fix,
+    )
 
 
 def _runs_elsewhere(command: Command) -> Finding:

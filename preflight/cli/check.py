@@ -2,10 +2,11 @@
 
 from preflight.cli.options import Call, command
 from preflight.cli.waiting import inspect_patiently
+from preflight.inspection import Inspection
 from preflight.settings.table import CHECKS, JOB, LIVE, MACHINE, READING, REPORT, VERDICT, WAIT
 
 
-@command(REPORT, VERDICT, CHECKS, READING, LIVE, WAIT, MACHINE, JOB)
+@command(REPORT, VERDICT, CHECKS, READING, LIVE, WAIT, MACHINE, JOB, only=("intercept",))
 def app(call: Call) -> int:
     """Judge a job on this machine, or the machine alone.
 
@@ -16,7 +17,17 @@ def app(call: Call) -> int:
       preflight check
       preflight check -- torchrun --nproc_per_node=8 train.py --bf16
       preflight check --model 7B --tuning lora -- deepspeed train.py
+      preflight check --intercept -- sbatch job.sbatch
       preflight check --fault node --expect-gpus 8 --format json
     """
-    _, report = inspect_patiently(call.prepare, call.values.get("wait"))
+    _, report = inspect_patiently(lambda: _prepare(call), call.values.get("wait"))
     return call.conclude(report)
+
+
+def _prepare(call: Call) -> Inspection:
+    inspection = call.prepare()
+    if not call.values.get("intercept"):
+        return inspection
+    from preflight.run.capture.judging import with_script_run
+
+    return with_script_run(inspection)

@@ -62,7 +62,9 @@ class Call:
             raise Misuse(f"--machine: {name} {error}") from None
         except Unavailable as error:
             raise Misuse(str(error)) from None
-        return prepare_replay(snapshot, self.argv, self.options, given)
+        replay = prepare_replay(snapshot, self.argv, self.options, given)
+        replay.engine.announce = allow
+        return replay
 
     def emit(self, text: str, error: bool = False) -> None:
         """Write to --output, or else to standard output or error."""

@@ -85,6 +85,8 @@ Form = Literal[
     "switch",  # such a flag that takes no value, so is on or absent: --packing
     "override",  # at the end of the command: cutoff_len=512
     "variable",  # export NCCL_DEBUG=INFO
+    "directive",  # #SBATCH --mem=64G
+    "scheduler flag",  # srun --mem=64G ...
     "yaml key",  # cutoff_len: 512  # in sft.yaml
     "json key",  # "stage": 3  # in ds.json, under zero_optimization
     "keyword",  # batch_size=4  # train.py:31
@@ -126,6 +128,10 @@ class Line:
             return self._removal()
         if self.form == "variable":
             return f"export {self.name}={_shell_word(self.value)}"
+        if self.form == "directive":
+            return f"{self.where} {self.name}={_shell_word(self.value)}"
+        if self.form == "scheduler flag":
+            return f"{self.where} {self.name}={_shell_word(self.value)} ..."
         if self.form == "override":
             return f"{quote(self.name)}={_shell_word(self.value)}"
         if self.form == "yaml key":

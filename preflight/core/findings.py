@@ -54,6 +54,7 @@ class Finding:
     data: Mapping[str, Any] = field(default_factory=dict)  # the numbers for programs; sizes are bytes
     notable: bool = False  # a pass whose figures get a line in the default view
     transient: bool = False  # may clear by itself, so --wait retries
+    of_request: bool = False  # it is about what a scheduler is asked for, so holds wherever the job runs
     notes: tuple[str, ...] = ()  # assumptions, shown by --verbose
     trial: Trial | None = None
     steps: tuple[str | AnyEdit, ...] = ()  # the prose and edits that `fix` is written from, if it was given so

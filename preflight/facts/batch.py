@@ -28,6 +28,7 @@ class Allocation(NamedTuple):
     node_seen: bool = False  # a snapshot or the scheduler has told what the node holds
     most_gpus: int | None = None  # that the node holds
     may_get_more_gpus: bool = False  # as a job that has its node to itself does
+    gets_no_gpu: bool = False  # it names none, where the scheduler gives GPUs only on request
     alone: bool = False  # its script was seen to start nothing on the other nodes
 
     @property

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from preflight.facts.batch import Allocation
 from preflight.facts.command import Problem
 
 
@@ -114,6 +115,7 @@ class Job:
     accelerator: str | None = None  # what it trains on, where we can't read that: "AMD GPUs", "Ascend NPUs"...
     devices_note: str = ""  # where the launcher overrules CUDA_VISIBLE_DEVICES, how, and what to type instead
     per_task: bool = False  # srun or mpirun starts the ranks, and this is one of them: it may see only its own GPU
+    allocation: Allocation | None = None  # what a scheduler's request would give it, where it is not running yet
     spawned_at: str = ""  # where the script itself starts the ranks, as in "train.py:40"
     doubt: str = ""  # why what we see here may not be what the job will meet, so that nothing here may stop it
     env: Mapping[str, str] = field(default_factory=dict, repr=False)  # as the ranks will see it

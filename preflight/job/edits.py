@@ -9,6 +9,7 @@ once: the last of one name counts, and some are said together, as nodes and rank
 The names that an `Edit` takes:
 
 - of the launcher: nproc_per_node, nnodes, master_port, devices and the rest of `launchers.edits.SETTINGS`;
+- of the scheduler's request: gpus_per_node, memory_per_node and the rest of `schedulers.SETTINGS`;
 - strategy ("fsdp" for full sharding with a unit per layer, "zero1" to "zero3"), offload ("none", "optimizer", "all"),
   cpu_ram_efficient_loading (True), and FSDP's state_dict_type ("sharded");
 - tuning ("lora", "qlora"), precision and weights_dtype ("bf16"...), device_map ("device", or None to remove it);
@@ -39,6 +40,7 @@ from preflight.core.findings import Finding
 from preflight.core.text import printable
 from preflight.facts.job import Job
 from preflight.facts.training import Training
+from preflight.job import schedulers
 from preflight.job.launchers import edits as launcher_edits
 from preflight.job.launchers.descriptors import DESCRIBED
 from preflight.job.training import deepspeed_edits, field_edits, fsdp_edits
@@ -121,6 +123,8 @@ def _write(edit: AnyEdit, settings: dict[str, Any], writer: Writer) -> list[Line
         return [writer.accelerate(edit.name, edit.value) or writer.in_prose(edit.name, edit.value)]
     if isinstance(edit, DeepSpeedKey):
         return [deepspeed_edits.write_key(writer, edit.name, edit.value)]
+    if edit.name in schedulers.SETTINGS:
+        return _write_request(edit, writer.job)
     if edit.name in launcher_edits.SETTINGS:
         return _write_launch(writer.job, settings)
     if edit.name in PLACEMENT_SETTINGS:
@@ -128,6 +132,11 @@ def _write(edit: AnyEdit, settings: dict[str, Any], writer: Writer) -> list[Line
     if edit.name in ("tuning", "quantization_bits"):
         return field_edits.write_tuning(writer, settings.get("tuning", "qlora"))
     return field_edits.write(writer, edit.name, edit.value)
+
+
+def _write_request(edit: Edit, job: Job | None) -> list[Line]:
+    scheduler = schedulers.running_under(job.env if job else {}) or schedulers.SLURM
+    return list(scheduler.load().write_edit(edit.name, edit.value, job.allocation if job else None))
 
 
 def _write_variable(edit: Variable, job: Job | None) -> Line:

@@ -3,6 +3,7 @@
 import re
 import shutil
 from collections.abc import Iterator
+from itertools import islice, pairwise
 from pathlib import Path
 
 from preflight.core.plugins import Unavailable
@@ -16,6 +17,7 @@ LONGEST_SCRIPT = 4 << 20  # Slurm's default limit
 SHEBANG = re.compile(r"#!\s*(\S*/env\s+(-S\s*)?)?(\S*/)?(bash|sh)\b")
 BROKEN_CONTINUATION = re.compile(r"\s*[^#\s][^#]*?(?<!\\)\\[ \t]+(#.*)?")
 LAUNCHES = re.compile(r"(?m)^[^#\n]*\b(srun|torchrun|deepspeed|accelerate|python3?|exit|exec)\b")
+CUT_SHORT = "The command ends there, without the arguments below it, and gets a blank one instead."
 MOST_COMPARED = 2000  # file names, in looking for a mistyped one
 
 
@@ -31,11 +33,13 @@ def read_script(name: str, path: Path) -> str:
     """Return a script's text, with its line ends as they are. Raises `Unreadable`."""
     try:
         return read_bytes(path, LONGEST_SCRIPT).decode(errors="replace")
+    except Unavailable as error:
+        raise Unreadable(Problem(summary=error.reason, fix="", certain=False)) from None
     except BadFile as error:
         flaw = str(error)
     fix = f"Change to its folder, or give its whole path:\n  find . -name {quote(path.name)}"
     if not path.exists() and path.parent.is_dir():
-        beside = [each.name for each, _ in zip(path.parent.glob("*"), range(MOST_COMPARED), strict=False)]
+        beside = [each.name for each in islice(path.parent.glob("*"), MOST_COMPARED)]
         if similar := closest(path.name, beside):
             fix = f"A file with a similar name is there:\n  {quote(Path(name).with_name(similar))}"
     raise Unreadable(Problem(summary=f"the script {name} {flaw}", fix=fix, certain=not path.exists() or path.is_dir()))
@@ -94,12 +98,12 @@ def _first_error(text: str) -> tuple[int, str] | None:
 def spaces_after_backslash(name: str, text: str) -> Iterator[Problem]:
     """Yield the first line that is meant to go on, and doesn't."""
     lines = text.split("\n")
-    for number, (line, following) in enumerate(zip(lines, lines[1:], strict=False), start=1):
+    for number, (line, following) in enumerate(pairwise(lines), start=1):
         was_to_go_on = following.strip() and (following[0].isspace() or following.startswith("-"))
         if "\\" in line and was_to_go_on and BROKEN_CONTINUATION.fullmatch(line) and not _in_quotes(lines[:number]):
             yield Problem(
                 summary=f"a space follows the backslash at line {number} of {name}",
-                cause="The command ends there, without the arguments below it, and gets a blank one instead.",
+                cause=CUT_SHORT,
                 fix=f"End the line with its backslash:\n  sed -i -E '{number}s/\\\\\\s+(#.*)?$/\\\\/' {quote(name)}",
                 certain=False,
             )

@@ -8,6 +8,7 @@ from pathlib import Path
 from preflight.core.plugins import NotApplicable, Unavailable, probe
 from preflight.core.text import closest
 from preflight.facts.accelerators import other_accelerator
+from preflight.facts.batch import Allocation
 from preflight.facts.command import Command, Executable
 from preflight.facts.gpus import Gpus
 from preflight.facts.host import Host
@@ -37,6 +38,7 @@ def launch(
     gpus: Gpus | None,
     host: Host | None,
     interfaces: Interfaces | None,
+    allocation: Allocation | None,
 ) -> Launch:
     if not command.words and not options.job:
         raise NotApplicable("no command was given")
@@ -61,7 +63,7 @@ def launch(
     torch_wants_none = torch is None or torch.cpu_only
     only_cpu_is_left = bool(command.words) and no_device and torch_wants_none
     on_cpu = job.on_cpu or only_cpu_is_left or _asks_for_cpu(job.program.arguments)
-    job = replace(job, on_cpu=on_cpu, accelerator=None if on_cpu else accelerator)
+    job = replace(job, on_cpu=on_cpu, accelerator=None if on_cpu else accelerator, allocation=allocation)
     return replace(read, job=_with_options(job, options))
 
 

@@ -178,7 +178,7 @@ SETTINGS = {
             "intercept",
             RUN,
             switch,
-            "Check each launcher that a bash script calls.",
+            "Check each launch that a shell or batch script makes.",
             risk=when_on("runs a script with our hook in it"),
         ),
         OptionSpec("model", JOB, text, "A folder, config.json, Hub id, or size such as 7B.", "MODEL"),

@@ -36,6 +36,7 @@ class Replay(Inspection):
     """An inspection whose node is a snapshot."""
 
     taken: str = ""
+    snapshot: Snapshot | None = None
 
     def summary(self, findings: Iterable[Finding]) -> Report:
         report = super().summary(findings)
@@ -56,25 +57,32 @@ class Replay(Inspection):
 
 
 def prepare_replay(
-    snapshot: Snapshot, argv: Sequence[str], options: Options, given: Mapping[type, object] | None = None
+    snapshot: Snapshot,
+    argv: Sequence[str],
+    options: Options,
+    given: Mapping[type, object] | None = None,
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
 ) -> Replay:
     """Set an inspection up, as `prepare` does, with the snapshot's facts in place of this machine's."""
-    # Exported variables go along to a job, but this machine's choice of GPUs means nothing there.
-    exported = {name: text for name, text in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-    env = {**snapshot.stored.variables, **exported}
-    inspection = prepare(argv, options, env=env, given=given, machine=snapshot.facts)
+    if env is None:  # exported variables go along to a job, but this machine's choice of GPUs means nothing there
+        env = {name: text for name, text in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    env = {**snapshot.stored.variables, **env}
+    python_is_given = PythonEnv in (given or {})
+    inspection = prepare(argv, options, env=env, cwd=cwd, given=given, machine=snapshot.facts)
     engine = inspection.engine
     has_job = bool(argv or options.job)
-    if options.python:
+    if options.python and not python_is_given:
         _take_python_from_here(engine, options)
-    elif has_job:
+    elif has_job and not python_is_given:
         _distrust_other_python(engine, snapshot, inspection.command)
     needless = _needless_for_job(engine) if has_job else _needless_without_job(inspection)
     for fact in needless:
         engine.give(fact, NotApplicable("it doesn't apply here"))
-    if not options.python:
+    if not options.python and not python_is_given:
         _trust_only_listed_packages(engine)
-    return Replay(**vars(inspection), taken=snapshot.stored.taken)
+    return Replay(**vars(inspection), taken=snapshot.stored.taken, snapshot=snapshot)
 
 
 def _take_python_from_here(engine: Engine, options: Options) -> None:

@@ -37,15 +37,21 @@ def intercept(argv: Sequence[str], env: Mapping[str, str], forward: Sequence[str
     """Run `argv` and end as it does. `forward` holds the options for each inner `preflight run`."""
     queue = SignalQueue()
     with tempfile.TemporaryDirectory(prefix="preflight-", ignore_cleanup_errors=True) as folder:
-        commands = _commands()
-        _write_shims(Path(folder, "bin"), [name for name in commands if "." not in name])
-        hooked = {**env, **_variables(env, folder, commands, forward), **_pythonpath(argv, env)}
-        code = _run(argv, hooked, queue)
+        code = _run(argv, with_hook(argv, env, folder, forward=forward), queue)
         seen = _appears(Path(folder, "seen"), timeout=LINGER if code == 0 else 0)
     if not seen:
         with contextlib.suppress(OSError):
             os.write(2, NONE_SEEN.encode())
     return end_as(code)
+
+
+def with_hook(
+    argv: Sequence[str], env: Mapping[str, str], folder: str, *, forward: Sequence[str] = (), stand_ins: str = ""
+) -> dict[str, str]:
+    """Give the variables under which a script meets the hook. With `stand_ins`, a folder, nothing is launched."""
+    commands = commands_to_check()
+    _write_shims(Path(folder, "bin"), [name for name in commands if "." not in name])
+    return {**env, **_variables(env, folder, commands, forward, stand_ins), **_pythonpath(argv, env)}
 
 
 def _appears(path: Path, timeout: float) -> bool:
@@ -57,13 +63,13 @@ def _appears(path: Path, timeout: float) -> bool:
     return True
 
 
-def _commands() -> dict[str, list[str]]:
+def commands_to_check() -> dict[str, list[str]]:
     """List the console scripts and modules to check, each with the subcommands that launch; none stands for any."""
     return {**training_commands(), **launch_commands(), "preflight": []}
 
 
 def _variables(
-    env: Mapping[str, str], folder: str, commands: Mapping[str, list[str]], forward: Sequence[str]
+    env: Mapping[str, str], folder: str, commands: Mapping[str, list[str]], forward: Sequence[str], stand_ins: str
 ) -> dict[str, str]:
     """Give the variables that the hook and `bash_env.sh` read."""
     state = {
@@ -71,6 +77,7 @@ def _variables(
         "path": ":".join(map(os.path.abspath, sys.path)),
         "options": [*forward, "--no-intercept"],  # a variable or a settings file may have turned it on
         "commands": commands,
+        "stand_ins": stand_ins,
     }
     return {
         "_PREFLIGHT_HOOK": json.dumps(state),
@@ -100,7 +107,7 @@ def _reads_pythonpath(script: str) -> bool:
 
 def _write_shims(folder: Path, names: Sequence[str]) -> None:
     line = os.fsencode(f"#!/bin/sh {HERE / 'shim.sh'}\n")
-    folder.mkdir()
+    folder.mkdir(parents=True)
     if len(line) > LONGEST_SHEBANG:
         return
     for name in (*names, *PYTHONS):

@@ -6,7 +6,14 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from preflight.facts.batch import Allocation, Asked
-from preflight.job.schedulers.slurm.options import gpus_in_gres, number, size_in_bytes
+from preflight.job.schedulers.slurm.options import (
+    GPU_OPTIONS,
+    MEMORY_OPTIONS,
+    for_step,
+    gpus_in_gres,
+    number,
+    size_in_bytes,
+)
 
 Options = Mapping[str, Asked]
 
@@ -20,6 +27,7 @@ class Node(NamedTuple):
     memory: int | None = None
     threads_per_core: int = 1
     whole: bool = False  # every job gets its nodes to itself
+    schedules_gpus: bool = False  # Slurm knows of its GPUs
     defaults: Mapping[str, int] = {}  # for the options mem, mem-per-cpu, mem-per-gpu and cpus-per-gpu
 
 
@@ -51,7 +59,29 @@ def allocate(options: Options, command: str, node: Node) -> Allocation:
         node_seen=bool(node.name),
         most_gpus=node.gpus,
         may_get_more_gpus=whole and not node.name,
+        gets_no_gpu=node.schedules_gpus and not whole and gpus is None and not _may_name_gpus(options),
     )
+
+
+def allocate_step(job: Allocation, own: Options, node: Node) -> Allocation:
+    """Give the share that an srun with these options of its own gets inside a job."""
+    options = for_step(job.options, own)
+    step = allocate(options, job.command, node)
+    if job.nodes and not step.nodes:
+        step = step._replace(nodes=min(job.nodes, step.tasks))
+    if not own.keys() & set(MEMORY_OPTIONS):
+        step = step._replace(memory=job.memory, memory_source=job.memory_source)
+    if job.gpus and step.gpus:
+        step = step._replace(gpus=min(job.gpus, step.gpus))
+    # In 22.05 a step gets only the GPUs that were asked for, though its job has the whole node.
+    asked = allocate(options, job.command, Node()).gpus
+    if asked and step.gpus and asked < step.gpus:
+        step = step._replace(gpus=asked, may_get_more_gpus=True)
+    return step._replace(cpus=job.cpus, gets_no_gpu=job.gets_no_gpu)
+
+
+def _may_name_gpus(options: Options) -> bool:
+    return any(name in options for name in GPU_OPTIONS)
 
 
 def _at_least(asked: int | None, on_node: int | None) -> int | None:

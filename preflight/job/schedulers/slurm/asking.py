@@ -23,7 +23,7 @@ NO_ANSWER = re.compile(
     re.IGNORECASE,
 )
 NODE_FORMAT = "--format=%P|%c|%m|%Z|%t|%G"
-IN_SERVICE = re.compile(r"(idle|mix|alloc|comp|plnd)[+~-]?")
+IN_SERVICE = re.compile(r"(idle|mix|alloc|comp|plnd)[+~*#-]?")
 DEFAULTS = {"mem": "DefMemPerNode", "mem-per-cpu": "DefMemPerCPU", "mem-per-gpu": "DefMemPerGPU"}
 
 
@@ -37,7 +37,9 @@ class Answer(NamedTuple):
     all_in_service: bool = True  # else it may refuse now what it will run once those nodes are back
 
 
-def ask(sbatch: str, arguments: Sequence[str], options: Mapping[str, Asked], environ: Environ, seconds: float) -> Answer:
+def ask(
+    sbatch: str, arguments: Sequence[str], options: Mapping[str, Asked], environ: Environ, seconds: float
+) -> Answer:
     """Have `sbatch --test-only` judge the request, and read its partition."""
     program = _find(sbatch, environ)
     if program is None:
@@ -119,9 +121,11 @@ def _node(rows: list[list[str]], partitions: str, config: str) -> Node:
     names = list(dict.fromkeys(row[0].rstrip("*") for row in rows))
     own = "\n".join(line for line in partitions.splitlines() if line.split(" ")[0].partition("=")[2] in names)
     memory = max(int(row[2]) for row in rows) * MiB
+    gpus = max(gpus_in_gres(row[5]) or 0 for row in rows)
     return Node(
         name=f"partition {','.join(names)}",
-        gpus=max(gpus_in_gres(row[5]) or 0 for row in rows) or None,  # a site need not tell Slurm of its GPUs
+        gpus=gpus or None,  # a site need not tell Slurm of its GPUs
+        schedules_gpus=gpus > 0,
         cpus=max(int(row[1]) for row in rows),
         memory=memory if memory > MiB else None,  # 1 is what Slurm says where the site has not told it
         threads_per_core=max(1, *(int(row[3]) for row in rows)),

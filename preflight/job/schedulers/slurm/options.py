@@ -126,7 +126,7 @@ def from_variables(env: Mapping[str, str], command: str) -> Options:
     return {name: Asked(env[prefix + end], prefix + end) for name, end in endings.items() if prefix + end in env}
 
 
-def for_step(job: Options, step: Options) -> Options:
+def for_step(job: Mapping[str, Asked], step: Mapping[str, Asked]) -> Options:
     """Lay srun's own options over those of its job."""
     options = dict(job)
     for group in (MEMORY_OPTIONS, GPU_OPTIONS):

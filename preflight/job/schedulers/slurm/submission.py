@@ -14,7 +14,7 @@ from preflight.facts.command import Problem
 from preflight.facts.request import Environ
 from preflight.job import shell
 from preflight.job.schedulers.slurm import asking
-from preflight.job.schedulers.slurm.allocation import Node, allocate
+from preflight.job.schedulers.slurm.allocation import Node, allocate, allocate_step
 from preflight.job.schedulers.slurm.directives import read_directives, unexpanded
 from preflight.job.schedulers.slurm.options import (
     CONTAINER_OPTIONS,
@@ -46,8 +46,8 @@ class Request:
     problems: list[Problem] = field(default_factory=list)
     unseen: list[Problem] = field(default_factory=list)
     understood: bool = True  # it is one job, and we know where its options end
-    answer: asking.Answer = asking.Answer()
-    node: Node = Node()
+    answer: asking.Answer = field(default_factory=asking.Answer)
+    node: Node = field(default_factory=Node)
 
     @property
     def name(self) -> str:
@@ -69,7 +69,9 @@ class Request:
         return environ.cwd
 
 
-def read_request(argv: Sequence[str], environ: Environ, *, snapshot: Node | None, offline: bool, seconds: float) -> Request:
+def read_request(
+    argv: Sequence[str], environ: Environ, *, snapshot: Node | None, offline: bool, seconds: float
+) -> Request:
     """Read a line that begins with sbatch or srun. The `snapshot`'s node goes before what Slurm says of one."""
     if os.path.basename(argv[0]) == "sbatch":
         request = _read_sbatch(argv[1:], environ)
@@ -88,7 +90,9 @@ def read_request(argv: Sequence[str], environ: Environ, *, snapshot: Node | None
         request.answer = asking.ask(sbatch, test, request.options, environ, seconds)
     request.node = request.answer.node
     if snapshot:
-        request.node = snapshot._replace(defaults=request.node.defaults, whole=request.node.whole)
+        request.node = request.node._replace(
+            name=snapshot.name, gpus=snapshot.gpus, cpus=snapshot.cpus, memory=snapshot.memory
+        )
 
     if request.script is not None:
         _check_log_folders(request, environ)
@@ -107,6 +111,23 @@ def read_srun(arguments: Sequence[str], environ: Environ) -> Request:
         options = for_step(inherited, line.options)
     is_one_program = ":" not in line.rest and not options.keys() & {"multi-prog", "het-group"}
     return Request("srun", options, line.rest, understood=line.sure and is_one_program)
+
+
+def read_step(
+    arguments: Sequence[str], environ: Environ, job: Allocation | None, node: Node
+) -> tuple[Request, Allocation]:
+    """Read an srun that a script calls, and give its share of the script's job, if there is one."""
+    request = read_srun(arguments, environ)
+    if job is None:
+        return request, allocate(request.options, "srun", node)
+    return request, allocate_step(job, parse(arguments, "srun").options, node)
+
+
+def exported(request: Request) -> dict[str, str]:
+    """Give the variables that --export sets."""
+    entries = request.options["export"].value.split(",") if "export" in request.options else []
+    pairs = [entry.partition("=") for entry in entries]
+    return {name: value for name, equals, value in pairs if name and equals}
 
 
 def _read_sbatch(arguments: Sequence[str], environ: Environ) -> Request:

@@ -8,13 +8,24 @@ from typing import NamedTuple
 from preflight.core.text import MiB
 from preflight.facts.batch import Allocation
 from preflight.job.schedulers.slurm.options import SRUN_VARIABLES, number, size_in_bytes
+from preflight.system.files import read_if_possible, read_kernel
 
 JOB_ID = "1000"
 FIRST_SPECIAL_STEP = 2**32 - 16  # the batch, extern and interactive steps have numbers above it
 BINDS_GPUS = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_NTASKS_PER_GPU", "SLURM_GPU_BIND")
 # Options that reach the job as they were given.
-ECHOED = ("gpus", "gpus-per-node", "gpus-per-task", "cpus-per-gpu", "cpus-per-task", "ntasks-per-node", "ntasks-per-gpu")
+ECHOED = (
+    "gpus",
+    "gpus-per-node",
+    "gpus-per-task",
+    "cpus-per-gpu",
+    "cpus-per-task",
+    "ntasks-per-node",
+    "ntasks-per-gpu",
+)
 NODE_NAME = "node{}"
+# Another script, or anything in the background, may start the other nodes too.
+MAY_REACH_NODES = re.compile(r"(?m)srun|ssh|pdsh|clush|mpi|sh\b|source|^\s*\.|(?<![&>])&(?![&>])")
 
 
 class Task(NamedTuple):
@@ -30,6 +41,7 @@ class Task(NamedTuple):
     node_name: str
     gpus: int | None  # of this node
     binds_gpus: bool  # each task may see only its own
+    script_starts_nothing: bool  # this is the batch script's own command, and it has no way to the other nodes
 
 
 def read_task(env: Mapping[str, str]) -> Task | None:
@@ -51,7 +63,24 @@ def read_task(env: Mapping[str, str]) -> Task | None:
         node_name=env.get("SLURMD_NODENAME", ""),
         gpus=_count(env, "SLURM_GPUS_ON_NODE"),
         binds_gpus=any(name in env for name in BINDS_GPUS),
+        script_starts_nothing=not in_step and _script_starts_nothing(env),
     )
+
+
+def _script_starts_nothing(env: Mapping[str, str]) -> bool:
+    """Read the running batch script, which is the process that SLURM_TASK_PID names."""
+    words = (read_kernel(f"/proc/{_count(env, 'SLURM_TASK_PID')}/cmdline") or "").split("\0")
+    scripts = [word for word in words if word.endswith("/slurm_script")]
+    text = read_if_possible(Path(scripts[0])) if scripts else ""
+    commands = re.sub(r"(?m)^\s*#.*|.*(/activate|/conda\.sh|bashrc)\b.*", "", text)
+    return "preflight" in commands and not MAY_REACH_NODES.search(commands)
+
+
+def without_job(env: Mapping[str, str]) -> dict[str, str]:
+    """Drop what a new job or step would set anew."""
+    kept = {name: value for name, value in env.items() if name == "SLURM_CONF" or not name.startswith("SLURM")}
+    kept.pop("CUDA_VISIBLE_DEVICES", None)
+    return kept
 
 
 def _count(env: Mapping[str, str], name: str) -> int | None:
@@ -120,6 +149,7 @@ def task_variables(step: Allocation, node: int, local: int) -> dict[str, str]:
         **dict.fromkeys(("SLURM_NNODES", "SLURM_STEP_NUM_NODES"), str(nodes)),
         **dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"), str(step.tasks)),
         **dict.fromkeys(("SLURM_TASKS_PER_NODE", "SLURM_STEP_TASKS_PER_NODE"), layout),
+        "SLURM_JOB_ID": JOB_ID,
         "SLURM_STEP_NODELIST": node_list(nodes),
         "SLURM_LAUNCH_NODE_IPADDR": address_of(0),
         **_position(node, local, rank=min(node * step.tasks_per_node + local, step.tasks - 1)),

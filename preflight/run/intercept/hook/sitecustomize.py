@@ -7,16 +7,21 @@ import contextlib
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
 STATE = "_PREFLIGHT_HOOK"
 HERE = os.path.dirname(os.path.abspath(__file__))
 FOR_NOTHING = HERE + "/."  # stands in an empty PYTHONPATH, so that `$PYTHONPATH:lib` still means the current folder too
 # Isolated, so that the script's PYTHONPATH and folder can't shadow preflight's own imports.
 LOAD = "import sys; sys.path[:] = sys.argv.pop(1).split(':'); from preflight.cli import main"
+COUNTS_GPUS = r"\s*import torch\s*[;\n]\s*print\(torch\.cuda\.device_count\(\)\)[;\s]*"
 
 
-def own_pythonpath() -> str:
+def own_pythonpath(env: "Mapping[str, str]") -> str:
     """Give PYTHONPATH as the script would have had it."""
-    entries = os.environ.get("PYTHONPATH", "").split(":")
+    entries = env.get("PYTHONPATH", "").split(":")
     return ":".join("" if entry == FOR_NOTHING else entry for entry in entries if entry != HERE)
 
 
@@ -66,18 +71,46 @@ def starts_a_job(commands: "dict[str, list[str]]", name: str, arguments: "list[s
     return not subcommands or arguments[0] in subcommands
 
 
+def unhooked(env: "Mapping[str, str]") -> "dict[str, str]":
+    """Give these variables as the script would have had them."""
+    bash_env = env.get("BASH_ENV", "")
+    if bash_env == os.path.join(os.path.dirname(HERE), "bash_env.sh"):
+        bash_env = env.get("_PREFLIGHT_BASH_ENV", "")
+    ours = ("_PREFLIGHT_", "__preflight_")  # the second are exported under `set -a`
+    own = {name: value for name, value in env.items() if not name.startswith(ours)}
+    for name, value in (("PYTHONPATH", own_pythonpath(env)), ("BASH_ENV", bash_env)):
+        if value:
+            own[name] = value
+        else:
+            own.pop(name, None)
+    return own
+
+
 def unhook() -> str:
     """Give the environment back as the script would have had it. Returns the folder of this run."""
-    folder = os.environ.pop("_PREFLIGHT_FOLDER", "")
-    bash_env = os.environ.pop("_PREFLIGHT_BASH_ENV", "")
-    if os.environ.get("BASH_ENV") != os.path.join(os.path.dirname(HERE), "bash_env.sh"):
-        bash_env = os.environ.get("BASH_ENV", "")
-    put("PYTHONPATH", own_pythonpath())
-    put("BASH_ENV", bash_env)
-    for name in list(os.environ):
-        if name.startswith(("_PREFLIGHT_", "__preflight_")):  # the second are exported under `set -a`
-            del os.environ[name]
+    folder = os.environ.get("_PREFLIGHT_FOLDER", "")
+    own = unhooked(os.environ)
+    for name in set(os.environ) - set(own):
+        del os.environ[name]
+    os.environ.update(own)
     return folder
+
+
+def trains(arguments: "list[str]") -> bool:
+    """Whether Python's arguments name a plain script that trains. A rank of some other launcher is left alone."""
+    if "LOCAL_RANK" in os.environ:
+        return False
+    path = os.path.join(os.path.dirname(HERE), "training.py")
+    names = {}  # type: dict[str, Any]
+    with open(path, "rb") as file:
+        exec(compile(file.read(), path, "exec"), names)  # the job's Python can't import our package
+    return bool(names["runs_training"](arguments))
+
+
+def only_counts_gpus(arguments: "list[str]") -> bool:
+    import re
+
+    return arguments[:1] == ["-c"] and bool(re.fullmatch(COUNTS_GPUS, arguments[1]))
 
 
 def put(name: str, value: str) -> None:
@@ -95,13 +128,19 @@ def may_start_a_launcher() -> bool:
 
 
 def hand_over() -> None:
-    """Become `preflight run -- THIS COMMAND`, if it is a launcher's. What that starts no longer has the hook."""
+    """Become `preflight run -- THIS COMMAND`, if it launches or trains. What that starts no longer has the hook."""
     import json
 
     state = json.loads(os.environ[STATE])
     name, arguments, line = typed_command()
-    if not starts_a_job(state["commands"], name, arguments):
+    python_arguments = line[1:] if line[0] == sys.executable else line
+    stand_ins = state["stand_ins"]
+    if stand_ins and only_counts_gpus(python_arguments):  # the sandbox shows none
+        os.execv(stand_ins + "/preflight-gpu-count", ["preflight-gpu-count"])
+    if not starts_a_job(state["commands"], name, arguments) and not trains(python_arguments):
         return
+    if stand_ins:
+        os.execv(stand_ins + "/preflight-record", ["preflight-record", *line])
     folder = unhook()
     if name != "preflight" or arguments[0] == "run":
         with contextlib.suppress(OSError):  # the script may have ended, or this may be another node
@@ -143,7 +182,7 @@ if __name__ == "sitecustomize":
         sys.stderr.write(
             f"preflight: this call goes unchecked, as preflight could not start ({type(error).__name__})\n"
         )
-    pythonpath = own_pythonpath()
+    pythonpath = own_pythonpath(os.environ)
     if not may_start_a_launcher():
         put("PYTHONPATH", pythonpath)
     step_aside(pythonpath)

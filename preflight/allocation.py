@@ -1,0 +1,97 @@
+"""Puts what a scheduler's request would get in the place of the node's own facts. It loads only for such a job."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+
+from preflight.core.plugins import NotApplicable
+from preflight.facts.batch import Allocation, Submission
+from preflight.facts.command import Command
+from preflight.facts.gpus import Driver, Gpu, Gpus
+from preflight.facts.host import Host, HostMemory, MemoryLimit
+from preflight.facts.node import Cpus
+from preflight.facts.processes import GpuHolders, Processes
+from preflight.facts.request import TIMEOUT, Environ, Options
+from preflight.job.schedulers.slurm.allocation import Node
+from preflight.job.schedulers.slurm.submission import Request, judge_request, read_request
+from preflight.job.schedulers.slurm.variables import sample_tasks, task_variables, without_job
+
+Facts = Mapping[type, object]
+SHARE_FOR_ASKING = 0.25  # of the timeout
+ANY_MEMORY = 1 << 50  # what a node is taken to hold where nothing is known of it
+MOST_GPUS = 1024
+
+
+def request_of(argv: tuple[str, ...], environ: Environ, options: Options, machine: Facts | None) -> Request:
+    """Read a line that begins with a scheduler's command, and ask the scheduler about it."""
+    seconds = (options.timeout or TIMEOUT) * SHARE_FOR_ASKING
+    return read_request(argv, environ, snapshot=_node_of(machine), offline=options.offline, seconds=seconds)
+
+
+def scheduler_line(command: Command) -> tuple[str, ...]:
+    """Drop the wrappers that stand before the scheduler's command."""
+    names = [os.path.basename(word) for word in command.words]
+    return command.words[names.index(command.elsewhere or "") :]
+
+
+def facts_of_request(request: Request, environ: Environ, machine: Facts | None) -> dict[type, object]:
+    """Give the facts for a typed line of sbatch or srun. Behind srun, the job is judged as its last task."""
+    facts: dict[type, object] = {Submission: judge_request(request)}
+    allocation = request.allocation
+    if request.command == "sbatch":
+        return facts | {Allocation: allocation}
+    if not request.understood:
+        return facts
+    variables = without_job(environ.variables)
+    if job_nodes := environ.variables.get("SLURM_JOB_NUM_NODES"):
+        variables["SLURM_JOB_NUM_NODES"] = job_nodes
+    if allocation.nodes:
+        variables |= task_variables(allocation, *sample_tasks(allocation)[-1])
+    facts[Environ] = replace(environ, variables=variables, cwd=request.folder(environ))
+    return facts | facts_of_allocation(allocation, request.node, machine)
+
+
+def facts_of_allocation(allocation: Allocation, node: Node, machine: Facts | None) -> dict[type, object]:
+    """Cut the node down to the job's share. A queued job starts only once that share is free."""
+    facts: dict[type, object] = {Allocation: allocation}
+    facts |= dict.fromkeys((Processes, GpuHolders), NotApplicable("the job will wait until its share is free"))
+    driver = (machine or {}).get(Driver)
+    gpus = allocation.gpus or node.gpus
+    if isinstance(driver, Driver):
+        idle = tuple(_idle(gpu) for gpu in driver.gpus.devices[:gpus])
+        facts[Driver] = replace(driver, gpus=replace(driver.gpus, devices=idle))
+    elif gpus and gpus <= MOST_GPUS:
+        facts[Gpus] = Gpus(devices=tuple(Gpu(index=index) for index in range(gpus)))
+
+    total = node.memory or ANY_MEMORY
+    if allocation.memory:
+        limit = MemoryLimit(path=allocation.memory_source, limit=allocation.memory, used=0)
+        facts[HostMemory] = HostMemory(total=total, available=total, limits=(limit,))
+    elif node.memory:
+        facts[HostMemory] = HostMemory(total=total, available=total)
+
+    if node.cpus:
+        facts[Cpus] = Cpus(total=node.cpus, allowed=min(allocation.cpus or node.cpus, node.cpus))
+    return facts
+
+
+def _idle(gpu: Gpu) -> Gpu:
+    if not gpu.users:
+        return gpu
+    return replace(gpu, users=(), free=gpu.total)
+
+
+def _node_of(machine: Facts | None) -> Node | None:
+    """Describe the node of a snapshot."""
+    if machine is None:
+        return None
+    node = Node(name="the snapshot's node")
+    driver, memory, cpus, host = (machine.get(fact) for fact in (Driver, HostMemory, Cpus, Host))
+    saw_only_a_share = isinstance(host, Host) and host.gpu_share is not None
+    if isinstance(driver, Driver) and not saw_only_a_share:
+        node = node._replace(gpus=sum(len(gpu.instances) or 1 for gpu in driver.gpus.devices) or None)
+    if isinstance(memory, HostMemory):
+        node = node._replace(memory=memory.total)
+    if isinstance(cpus, Cpus):
+        node = node._replace(cpus=cpus.total)
+    return node
