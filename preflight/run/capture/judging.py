@@ -13,7 +13,7 @@ from preflight.cluster.snapshots.replay import Replay
 from preflight.cluster.snapshots.storage import Snapshot
 from preflight.core.findings import Finding, Status, flagged, unknown
 from preflight.core.plugins import Unavailable
-from preflight.core.text import count, listing, quote, shorten
+from preflight.core.text import listing, quote, shorten
 from preflight.facts.batch import Submission
 from preflight.facts.command import Problem
 from preflight.facts.gpus import Gpus

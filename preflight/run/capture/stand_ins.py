@@ -88,9 +88,11 @@ def _hooked(call: Call, argv: list[str]) -> int:
     command, *arguments = argv[names.index("preflight") + 1 :] or [""]
     if command != "run":
         return 0
-    from preflight.cli.line import read_line
-
-    return _run(["env", *read_line(command, arguments).argv], dict(os.environ))
+    if "--" in arguments:
+        arguments = arguments[arguments.index("--") + 1 :]
+    elif not arguments or arguments[0].startswith("-"):
+        return call.guess()
+    return _run(["env", *arguments], dict(os.environ))
 
 
 def _missing_python(call: Call) -> int:

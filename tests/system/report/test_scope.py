@@ -20,8 +20,10 @@ from tests.support.running import environment
 )
 def test_the_last_lines_say_how_deep_it_went(tmp_path, command, untried, verdict):
     (tmp_path / "train.py").write_text("print(1)")
-    (tmp_path / "go.sh").write_text("python train.py")
-    report = inspect(command, cwd=tmp_path, env=environment(), only=["launch", "cpu", "limits"], timeout=60)
+    (tmp_path / "go.sh").write_text("#!/bin/sh\npython train.py")
+    report = inspect(
+        command, cwd=tmp_path, env=environment(), only=["launch", "cpu", "limits"], timeout=60, offline=True
+    )
     above, last = report.render().rpartition("\n\n")[2].rstrip().rsplit("\n", 1)
     assert report.ready
     assert above.startswith(untried)

@@ -29,7 +29,7 @@ def read_directives(name: str, text: str) -> Directives:
     """Read the options that stand above the script's first command."""
     lines = text.split("\n")
     options: Options = {}
-    problems = []
+    problems: list[Problem] = []
     first_command = _first_command(lines)
     for number, line in enumerate(lines[:first_command], start=1):
         if not line.startswith(MARK):

@@ -10,6 +10,7 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
+    from typing import Any
 
 STATE = "_PREFLIGHT_HOOK"
 HERE = os.path.dirname(os.path.abspath(__file__))
@@ -97,11 +98,9 @@ def unhook() -> str:
 
 
 def trains(arguments: "list[str]") -> bool:
-    """Whether Python's arguments name a plain script that trains. A rank of some other launcher is left alone."""
-    if "LOCAL_RANK" in os.environ:
-        return False
+    """Whether Python's arguments name a plain script that trains."""
     path = os.path.join(os.path.dirname(HERE), "training.py")
-    names = {}  # type: dict[str, Any]
+    names: "dict[str, Any]" = {}  # noqa: UP037
     with open(path, "rb") as file:
         exec(compile(file.read(), path, "exec"), names)  # the job's Python can't import our package
     return bool(names["runs_training"](arguments))
@@ -137,7 +136,8 @@ def hand_over() -> None:
     stand_ins = state["stand_ins"]
     if stand_ins and only_counts_gpus(python_arguments):  # the sandbox shows none
         os.execv(stand_ins + "/preflight-gpu-count", ["preflight-gpu-count"])
-    if not starts_a_job(state["commands"], name, arguments) and not trains(python_arguments):
+    is_a_running_rank = "LOCAL_RANK" in os.environ and not stand_ins  # of a launcher that we don't know
+    if not starts_a_job(state["commands"], name, arguments) and (is_a_running_rank or not trains(python_arguments)):
         return
     if stand_ins:
         os.execv(stand_ins + "/preflight-record", ["preflight-record", *line])
