@@ -27,6 +27,7 @@ def loud(statuses):
 
 def test_a_healthy_node_passes_and_this_machine_has_no_say(judge, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("PATH", "/nowhere")  # no Slurm to ask
     statuses = judge(node(), ("srun", *JOB))
     assert not loud(statuses)
     assert {statuses[id] for id in ("gpu-count", "shm", "cuda-stack", "nccl", "network", "cpu", "packages")} == {"pass"}
