@@ -26,7 +26,7 @@ from preflight.core.plugins import Unavailable
 from preflight.system import child, lifeline
 from preflight.system.sandbox import scratch
 
-WAYS = ("namespaces",)  # the best first
+WAYS = ("namespaces", "landlock")  # the best first
 START_TIMEOUT = 15.0
 KILL_TIMEOUT = 5.0  # a process that is stuck in a driver can't die
 BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from keeper.main import main; main()"
@@ -106,7 +106,7 @@ class Sandbox:
         if not self.protection.writes_vanish:
             temporary = self.scratch / "tmp"
             temporary.mkdir(exist_ok=True)
-            variables["TMPDIR"] = str(temporary)
+            variables |= {"TMPDIR": str(temporary), "PYTHONDONTWRITEBYTECODE": "1"}
         self._keeper.send({"argv": [str(word) for word in argv], "env": variables, "output": str(self.output)})
 
     def poll(self) -> int | None:

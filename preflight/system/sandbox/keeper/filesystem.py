@@ -13,10 +13,9 @@ import time
 from . import mounts, places
 from .messages import Plan
 from .mounts import MS_NODEV, MS_NOEXEC, MS_NOSUID, is_within
+from .way import device_paths
 
 SPECIAL = ("/proc", "/sys", "/dev")  # built apart
-DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
-GPU_DEVICES = ("nvidia", "dxg", "kfd", "dri")  # how their names begin
 MACHINE_SETTINGS = ("/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus", "/proc/driver", "/proc/fs")
 LOCAL_TYPES = ("ext4", "xfs", "btrfs", "tmpfs", "overlay", "squashfs")  # which can't wait for a server
 SERVER_SECONDS = 3.0
@@ -203,10 +202,7 @@ class Mirror:
     def _bind_read_only(self, path: str) -> None:
         """Show the real thing, read-only. It is moved into the mirror only once it is so."""
         stage = self._new_name()
-        if os.path.isdir(path):
-            os.mkdir(stage)
-        else:
-            os.mknod(stage)
+        _make_mount_point(stage, like=path)
         mounts.mount(path, stage, flags=mounts.MS_BIND)
         mounts.make_read_only(stage, MS_NODEV)
         if os.statvfs(stage).f_flag & os.ST_RDONLY:
@@ -224,13 +220,9 @@ class Mirror:
     def _build_dev(self) -> None:
         dev = f"{self.root}/dev"
         mounts.mount(self._new_folder(), dev, flags=mounts.MS_BIND)
-        for name in os.listdir("/dev"):
-            if name in DEVICES or (self.plan.gpus and name.startswith(GPU_DEVICES)):
-                if os.path.isdir(f"/dev/{name}"):
-                    os.mkdir(f"{dev}/{name}")
-                else:
-                    os.mknod(f"{dev}/{name}")
-                self._bind_tree_read_only(f"/dev/{name}")  # a device can be written all the same
+        for path in device_paths(self.plan.gpus):
+            _make_mount_point(self.root + path, like=path)
+            self._bind_tree_read_only(path)  # a device can be written all the same
         links = {"fd": "/proc/self/fd", "stdin": "fd/0", "stdout": "fd/1", "stderr": "fd/2", "ptmx": "pts/ptmx"}
         for name, target in links.items():
             os.symlink(target, f"{dev}/{name}")
@@ -254,3 +246,10 @@ class Mirror:
         for point, kind in sorted(self.types.items()):
             if is_within(point, path) and kind != "autofs":
                 mounts.make_read_only(self.root + point)
+
+
+def _make_mount_point(path: str, like: str) -> None:
+    if os.path.isdir(like):
+        os.mkdir(path)
+    else:
+        os.mknod(path)

@@ -27,6 +27,7 @@ def remove_run_folder(folder: str) -> None:
                 with contextlib.suppress(OSError):
                     os.chmod(path, 0o700)
     with contextlib.suppress(OSError):
-        for name in set(os.listdir(folder)) - {LOCK}:
-            shutil.rmtree(os.path.join(folder, name))
+        for entry in list(os.scandir(folder)):
+            if entry.is_dir(follow_symlinks=False):
+                shutil.rmtree(entry)
         shutil.rmtree(folder)

@@ -12,10 +12,15 @@ from .folders import remove_run_folder, size_of
 from .messages import Launch, Plan, report
 from .way import TICK, Way
 
+STOP = signal.SIGPWR  # for the init. Not SIGTERM, which a script's `pkill python` would send it
+
 
 def main() -> None:
     lifeline, lock = int(sys.argv[2]), int(sys.argv[3])
     caller = os.getppid()
+    for number in (signal.SIGINT, signal.SIGCHLD):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
     plan = Plan()
     try:
         way = _load_way(plan)
@@ -35,7 +40,7 @@ def main() -> None:
     os.close(write_result)
 
     _watch(plan, lifeline, results, caller)
-    os.kill(init, signal.SIGTERM)
+    os.kill(init, STOP)
     code = -signal.SIGKILL.value
     if _can_read(results, 1.0):
         code = int(os.read(results, 100) or code)
@@ -49,6 +54,10 @@ def main() -> None:
 
 
 def _load_way(plan: Plan) -> Way:
+    if plan.way == "landlock":
+        from .landlock import Landlock
+
+        return Landlock(plan)
     from .namespaces import Namespaces
 
     return Namespaces(plan)
@@ -93,18 +102,19 @@ def _caller_says_goodbye(lifeline: int, caller: int) -> bool:
 
 
 def _run_init(way: Way) -> int:
-    """Build the sandbox, run the command in it, and return its exit code. SIGTERM cuts that short."""
+    """Build the sandbox, run the command in it, and return its exit code. STOP cuts that short."""
     wakeup, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGTERM)
+    linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
     try:
         protection = way.build()
     except Exception as error:
         report("failed", _why_not(way.plan, error))
         return 1
+    signal.signal(STOP, lambda *_: sys.exit())
+    linux.prctl(linux.PR_SET_PDEATHSIG, STOP)
     report("ready", protection)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
         command = way.spawn(Launch())
         while True:
@@ -118,5 +128,5 @@ def _run_init(way: Way) -> int:
             if code is not None:
                 return code
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        signal.signal(STOP, signal.SIG_IGN)
         way.clean_up()

@@ -1,8 +1,9 @@
 """Confines the command in namespaces, where its writes seem to work and then vanish."""
 
+import contextlib
 import os
 
-from . import linux, network, processes
+from . import linux, network, processes, seccomp
 from .filesystem import Mirror
 from .messages import Launch, Plan
 from .way import Way
@@ -33,6 +34,8 @@ class Namespaces(Way):
         self.mirror.add_line("/etc/passwd", self.plan.account)
         self.mirror.enter()
         linux.drop_privileges()
+        with contextlib.suppress(OSError):
+            seccomp.refuse(seccomp.KEYRING_CALLS)
         read_only = self.mirror.read_only
         is_refused = any(f"{self.mirror.cwd}/".startswith(f"{folder}/") for folder in read_only)
         return {"writes_vanish": not is_refused, "read_only": tuple(read_only), "left_open": ()}

@@ -10,6 +10,7 @@ RTM_NEWLINK, RTM_NEWADDR, RTM_GETADDR = 16, 20, 22
 NLMSG_ERROR, NLMSG_DONE = 2, 3
 NLM_F_REQUEST, NLM_F_ACK, NLM_F_DUMP, NLM_F_CREATE = 0x1, 0x4, 0x300, 0x400
 IFA_ADDRESS, IFA_LOCAL, IFA_LABEL = 1, 2, 3
+IFLA_IFNAME, IFLA_LINKINFO, IFLA_KIND = 3, 18, 1
 IFA_F_NODAD = 2
 IFF_UP = 1
 LOOPBACK_INDEX = 1
@@ -36,16 +37,29 @@ def own_addresses() -> list[Address]:
 
 
 def bring_up(addresses: list[Address]) -> None:
-    """Start loopback, and give it the addresses. Each keeps its interface's name, for NCCL_SOCKET_IFNAME and gloo."""
+    """Start loopback, and add the addresses. Each keeps its interface's name, for NCCL_SOCKET_IFNAME and gloo."""
     _ask(RTM_NEWLINK, NLM_F_ACK, struct.pack("BxHiII", 0, 0, LOOPBACK_INDEX, IFF_UP, IFF_UP))
     for address in addresses:
         prefix = 8 * len(address.packed)
-        body = struct.pack("BBBBI", address.family, prefix, IFA_F_NODAD, SCOPE_GLOBAL, LOOPBACK_INDEX)
+        body = struct.pack("BBBBI", address.family, prefix, IFA_F_NODAD, SCOPE_GLOBAL, _index_of(address.interface))
         body += _attribute(IFA_LOCAL, address.packed)
         if address.interface:
             body += _attribute(IFA_LABEL, address.interface)
         with contextlib.suppress(OSError):  # such as IPv6 being off in new namespaces
             _ask(RTM_NEWADDR, NLM_F_ACK | NLM_F_CREATE, body)
+
+
+def _index_of(name: bytes) -> int:
+    """Make an interface that leads nowhere. If the kernel has no such kind, an address on loopback bears the name."""
+    if name in (b"", b"lo\0"):
+        return LOOPBACK_INDEX
+    link = struct.pack("BxHiII", 0, 0, 0, IFF_UP, IFF_UP) + _attribute(IFLA_IFNAME, name)
+    loaded = [kind for kind in (b"dummy", b"bridge") if os.path.exists(b"/sys/module/" + kind)]  # we load no module
+    for kind in loaded:
+        with contextlib.suppress(OSError):
+            _ask(RTM_NEWLINK, NLM_F_ACK | NLM_F_CREATE, link + _attribute(IFLA_LINKINFO, _attribute(IFLA_KIND, kind)))
+            return socket.if_nametoindex(os.fsdecode(name[:-1]))
+    return LOOPBACK_INDEX
 
 
 def hosts_line(addresses: list[Address]) -> str:

@@ -17,7 +17,7 @@ def likely_folders(plan: Plan) -> list[str]:
     """The folders that the plan or the environment names, or the nearest that exist. Looking mounts automounts."""
     words = [plan.cwd, *plan.paths, "~", "~/.cache", "/tmp", "/var/tmp", plan.folder]
     words += [value for name, value in os.environ.items() if name.endswith(("HOME", "DIR", "CACHE"))]
-    folders = {}
+    folders: dict[str, None] = {}
     for word in words:
         with contextlib.suppress(ValueError):
             path = os.path.join(plan.cwd, os.path.expanduser(word.rpartition("=")[2]))

@@ -23,8 +23,7 @@ def spawn(launch: Launch, plan: Plan) -> int:
         os.dup2(output, 2)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
             signal.signal(number, signal.SIG_DFL)
-        _lower_limit(resource.RLIMIT_FSIZE, max(plan.disk_limit, plan.memory_limit))
-        _lower_limit(resource.RLIMIT_CORE, 1)  # at 1, not even a handler outside is given a dump
+        _set_limits(plan)
         os.chdir(plan.cwd)
         os.execvpe(launch.argv[0], launch.argv, launch.env)
     except (OSError, ValueError) as error:
@@ -35,11 +34,14 @@ def spawn(launch: Launch, plan: Plan) -> int:
         os._exit(code)
 
 
-def _lower_limit(kind: int, most: int) -> None:
-    soft, _ = resource.getrlimit(kind)
-    if soft != resource.RLIM_INFINITY:
-        most = min(most, soft)
-    resource.setrlimit(kind, (most, resource.getrlimit(kind)[1]))
+def _set_limits(plan: Plan) -> None:
+    largest_file = max(plan.disk_limit, plan.memory_limit)
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if soft == resource.RLIM_INFINITY or soft > largest_file:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, hard))
+    _, hard = resource.getrlimit(resource.RLIMIT_CORE)
+    if hard:
+        resource.setrlimit(resource.RLIMIT_CORE, (1, hard))  # at 1, not even a handler outside is given a dump
 
 
 def reap(command: int) -> int | None:
@@ -72,6 +74,19 @@ def is_descendant(pid: int) -> bool:
         if pid == os.getpid():
             return True
     return False
+
+
+def is_stranger(pid: int) -> bool:
+    """Say whether a process exists and doesn't descend from us."""
+    if pid <= 0 or is_descendant(pid) or is_descendant(pid):  # a second look, in case its parent just ended
+        return False
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    return True
 
 
 def end_descendants() -> None:

@@ -1,10 +1,23 @@
 """What the ways to confine a command have in common."""
 
+import os
 import select
 
 from .messages import Launch, Plan
 
 TICK = 0.1  # seconds between looks at the scratch folder and at our parent
+DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+GPU_DEVICES = ("nvidia", "dxg", "kfd", "dri")  # how their names begin
+
+
+class Refused(OSError):
+    """The sandbox refuses what would have worked outside it. `strerror` says what that is."""
+
+
+def device_paths(gpus: bool) -> list[str]:
+    """The devices that the command may use, and folders of them."""
+    names = [name for name in os.listdir("/dev") if name in DEVICES or (gpus and name.startswith(GPU_DEVICES))]
+    return [f"/dev/{name}" for name in names]
 
 
 class Way:
