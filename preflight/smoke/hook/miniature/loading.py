@@ -30,6 +30,7 @@ WEIGHT_FILES = (
 HUB_KEYWORDS = ("cache_dir", "revision", "subfolder", "token")
 FILE_KEYWORDS = ("revision", "subfolder", "variant", "use_safetensors", "gguf_file", "from_tf", "from_flax")
 LOADING_KEYWORDS = ("attn_implementation", "quantization_config", "device_map")
+MOST_PARAMETERS = 250_000_000  # of a miniature: 4 GB a rank, with gradients and AdamW's states
 
 _inside: list[str] = []  # what we are in the middle of, outermost first
 _real_names: dict[str, str] = {}  # by temporary folder
@@ -239,7 +240,7 @@ def _write_weights(
         if key not in LOADING_KEYWORDS:
             setattr(config, key, value)
     try:
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"), _limited_size(torch):
             torch.default_generator.manual_seed(0)
             model = cls(_with_plain_attention(config), *args, **kwargs)
     except Exception as error:
@@ -249,6 +250,21 @@ def _write_weights(
     weights = {key: value.detach().clone().contiguous() for key, value in model.state_dict().items()}
     save_file = __import__("safetensors.torch").torch.save_file
     save_file(weights, os.path.join(folder, "model.safetensors"), metadata={"format": "pt"})
+
+
+@contextlib.contextmanager
+def _limited_size(torch: Any) -> Iterator[None]:
+    """Stop building a model that narrowing has left large, before its memory is touched."""
+    total = 0
+
+    def add(module: Any, name: str, parameter: Any) -> None:
+        nonlocal total
+        total += parameter.numel()
+        if total > max(MOST_PARAMETERS, 2 * PLAN.real_model_limit):
+            raise MemoryError(f"it would still have over {MOST_PARAMETERS:,} parameters")
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(add):
+        yield
 
 
 def _with_plain_attention(config: Any) -> Any:

@@ -20,6 +20,9 @@ WIDTH = HEADS * HEAD_SIZE
 # An attribute of a narrow config, which is copied and saved with it: {setting: [real value, narrow value]}.
 CHANGES = "_preflight_narrowed"
 
+# The settings of single layers, which transformers 5 keeps in a record of its own.
+PER_LAYER = "per_layer_config"
+
 MAIN_WIDTH = ("hidden_size", "d_model", "n_embd", "n_embed", "dim", "emb_dim", "embed_dim", "model_dim", "hidden_dim")
 MAIN_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads", "decoder_attention_heads")
 MAIN_HEAD_SIZE = ("head_dim", "d_kv", "d_head", "kv_channels")
@@ -80,31 +83,49 @@ def narrow(config: Any) -> None:
     for part, shape in shapes:
         real = _settings(part)
         narrowed = _narrow_settings(real, shape if shape.width else widest, main_widths)
-        changes = {name: [real[name], value] for name, value in narrowed.items() if value != real[name]}
-        vars(part).update({name: copy.deepcopy(value) for name, (_, value) in changes.items()})
+        changes = {}
+        for name, value in narrowed.items():
+            if value is not real[name] and value != real[name]:
+                changes[name] = [real[name], value]
+                _set(part, name, value)
         vars(part)[CHANGES] = changes
 
 
 def widen(config: Any) -> None:
     """Undo `narrow` in place. A value that the script has set since then stays."""
     for part in parts(config):
-        settings = vars(part)
-        for name, (real, narrowed) in settings.pop(CHANGES, {}).items():
-            if settings.get(name) == narrowed:
-                settings[name] = real
+        for name, (real, narrowed) in vars(part).pop(CHANGES, {}).items():
+            if _is_untouched(part, name, narrowed):
+                _set(part, name, real)
 
 
 def was_edited(config: Any) -> bool:
     """Whether the script has set a size of its own over a narrow one."""
-    return any(
-        vars(part).get(name) != narrowed
+    return not all(
+        _is_untouched(part, name, narrowed)
         for part in parts(config)
         for name, (_, narrowed) in vars(part).get(CHANGES, {}).items()
     )
 
 
 def _settings(config: Any) -> dict[str, Any]:
-    return {name: value for name, value in vars(config).items() if name != CHANGES}
+    settings = {name: value for name, value in vars(config).items() if name != CHANGES}
+    if "_heterogeneity_spec" in settings:
+        layers = settings["_heterogeneity_spec"].per_layer_overrides
+        settings[PER_LAYER] = {str(index): layer for index, layer in layers.items()}
+    return settings
+
+
+def _set(config: Any, name: str, value: Any) -> None:
+    value = copy.deepcopy(value)
+    if name == PER_LAYER and "_heterogeneity_spec" in vars(config):
+        config._heterogeneity_spec.per_layer_overrides = {int(index): layer for index, layer in value.items()}
+    else:
+        vars(config)[name] = value
+
+
+def _is_untouched(config: Any, name: str, narrowed: Any) -> bool:
+    return name == PER_LAYER or bool(vars(config).get(name) == narrowed)
 
 
 def _first(settings: dict[str, Any], names: tuple[str, ...]) -> int:
@@ -152,6 +173,8 @@ def _narrow_value(name: str, value: Any, shape: Shape, main_widths: set[int]) ->
         return 1
     if not IS_WIDTH.search(name):
         return value
+    if name.endswith("per_layer_input"):  # each layer has a table of it for the whole vocabulary
+        return 2
     if value in main_widths and value % shape.width:  # where one part hands its output to another
         return WIDTH
     if value in main_widths and re.search("out|proj|text|vision", name):
@@ -173,8 +196,9 @@ def _narrow_sections(sections: Any, shape: Shape) -> list[int]:
 
 def _keep_sum_of_head_parts(narrowed: dict[str, Any]) -> None:
     """In latent attention, a head is a rotary part and a plain one."""
-    if _first(narrowed, ("qk_head_dim",)):
-        narrowed["qk_head_dim"] = _first(narrowed, ("qk_rope_head_dim",)) + _first(narrowed, ("qk_nope_head_dim",))
+    rotary, plain = _first(narrowed, ("qk_rope_head_dim",)), _first(narrowed, ("qk_nope_head_dim",))
+    if rotary and plain and "qk_head_dim" in narrowed:
+        narrowed["qk_head_dim"] = rotary + plain
 
 
 def _keep_state_space_heads(real: dict[str, Any], narrowed: dict[str, Any]) -> None:

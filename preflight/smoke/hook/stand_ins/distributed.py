@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 from typing import Any
 
 from ..patching import after_import
 from ..plan import PLAN
-from .common import drop_arguments, edit_arguments, stand_in_for
+from .common import answer, drop_arguments, edit_arguments, stand_in_for
 
 
 def install() -> None:
@@ -17,6 +18,8 @@ def install() -> None:
     after_import("torch.distributed.device_mesh", _patch_meshes)
     after_import("torch.nn.parallel.distributed", _patch_ddp)
     after_import("torch.distributed.fsdp.fully_sharded_data_parallel", _patch_fsdp1)
+    after_import("torch.distributed.fsdp._init_utils", _allow_syncing_on_cpu)
+    after_import("torch.distributed.fsdp._flat_param", _patch_offloading)
     after_import("torch.distributed.fsdp._fully_shard._fsdp_api", _patch_fsdp2)
     after_import("torch.distributed._composable.fsdp._fsdp_api", _patch_fsdp2)  # before torch 2.6
 
@@ -71,12 +74,20 @@ def _patch_fsdp1(module: Any) -> None:
     edit_arguments(module.FullyShardedDataParallel, "__init__", _shard_on_cpu)
 
 
+def _allow_syncing_on_cpu(module: Any) -> None:
+    answer(module, "_check_module_states_for_sync_module_states", None)
+
+
+def _patch_offloading(module: Any) -> None:
+    """FSDP moves gathered weights to the CPU and frees the original, which here is the same memory."""
+    answer(module.FlatParamHandle, "to_cpu", contextlib.nullcontext())
+
+
 def _shard_on_cpu(arguments: dict[str, Any]) -> None:
     stand_in_for("CUDA")
     if arguments.pop("mixed_precision", None):
         stand_in_for("FSDP's mixed precision")
     arguments.pop("cpu_offload", None)
-    arguments.pop("sync_module_states", None)  # it insists on a GPU, and every rank has made the same weights
     arguments["device_id"] = sys.modules["torch"].device("cpu")
 
 

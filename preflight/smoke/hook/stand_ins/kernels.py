@@ -18,6 +18,7 @@ LINEAR_CLASSES = {4: "Linear4bit", 8: "Linear8bitLt"}
 def install() -> None:
     after_import("torch", _patch_torch)
     after_import("transformers.utils.quantization_config", _patch_quantisation_config)
+    after_import("transformers.modeling_utils", lambda module: wrap(module.PreTrainedModel, "num_parameters", _count))
     after_import("peft.import_utils", _hide_bitsandbytes)
     after_import("bitsandbytes.nn", _patch_quantised_layers)
     for name in ("bitsandbytes.optim", "apex.optimizers"):
@@ -94,6 +95,16 @@ def mark_quantised(model: Any, bits: int | None) -> None:
             module.weight.requires_grad_(False)
 
 
+def _count(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Count a marked model's parameters as the plain ones that they are."""
+    is_marked = vars(model).pop("is_loaded_in_4bit", False)
+    try:
+        return original(model, *args, **kwargs)
+    finally:
+        if is_marked:
+            model.is_loaded_in_4bit = True
+
+
 def _patch_quantised_layers(module: Any) -> None:
     """Scripts find LoRA's targets with `isinstance(layer, bnb.nn.Linear4bit)`."""
     for bits, name in LINEAR_CLASSES.items():
@@ -137,6 +148,9 @@ def _plain_optimizer(optim: Any, real: Any) -> Any:
             groups = next(iter(given.values()))
             super().__init__(groups, **{name: given[name] for name in ("lr", "weight_decay") if name in given})
 
+    for name in dir(real):
+        if name.endswith("_supported"):  # ZeRO asks its own optimizers for faster ways
+            setattr(Plain, name, lambda optimizer: False)
     Plain.__name__ = Plain.__qualname__ = real.__name__
     return Plain
 

@@ -15,6 +15,7 @@ GPU_OPTIMIZERS = ("8bit", "4bit", "bnb", "paged", "apex", "lion_32bit", "ademami
 
 def install() -> None:
     after_import("accelerate.state", _patch_state)
+    after_import("accelerate.utils.dataclasses", _patch_plugins)
     after_import("transformers.utils.import_utils", _patch_abilities)
     after_import("transformers.training_args", _patch_arguments)
     after_import("transformers.trainer", _patch_trainer)
@@ -35,6 +36,12 @@ def _patch_state(module: Any) -> None:
 
     wrap(module.PartialState, "_prepare_backend", choose_backend)
     wrap(module.PartialState, "__init__", begin)
+
+
+def _patch_plugins(module: Any) -> None:
+    """The FSDP plugin insists on a GPU to make parameters on. The one that it then names becomes the CPU."""
+    answer(module, "is_cuda_available", True)
+    answer(module, "get_torch_accelerator_backend", ("cuda", sys.modules["torch"].cuda))
 
 
 def _patch_abilities(module: Any) -> None:
