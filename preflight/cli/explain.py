@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -12,8 +13,10 @@ import typer
 from preflight.cli.exits import Exit
 from preflight.cli.options import Call, command
 from preflight.core.redaction import secrets_in
-from preflight.core.text import MiB
-from preflight.explain import Log, explain
+from preflight.core.text import MiB, printable
+from preflight.explain import Explanation, Log, explain
+from preflight.explain.dumps import dumps_in, is_dump, read_dump
+from preflight.explain.hangs import with_dumps
 from preflight.explain.sources import UnreadableLog, logs_in, read_file, read_stream
 from preflight.report.explanation import render
 from preflight.settings import Misuse
@@ -26,7 +29,10 @@ WORTH_A_BAR = 64 * MiB
 def app(
     call: Call,
     names: Annotated[
-        list[Path], typer.Argument(metavar="LOG...", help="Files, a folder of logs, or - for standard input.")
+        list[Path],
+        typer.Argument(
+            metavar="LOG...", help="Logs or flight-recorder dumps, a folder of them, or - for standard input."
+        ),
     ],
 ) -> int:
     """Name the cause of a crash from its logs.
@@ -42,7 +48,7 @@ def app(
     if call.typed.get("format", "table") not in ("table", "json"):
         raise Misuse(f"explain has no format {call.format}; use table or json.")
     try:
-        explanation = explain(_read(_expand(names)))
+        explanation = _explain_files(_expand(names))
     except OSError as error:
         raise Misuse(f"{error.filename or 'the log'} can't be read: {error.strerror}.") from None
     except UnreadableLog as error:
@@ -55,7 +61,7 @@ def app(
 
 
 def _expand(names: Sequence[Path]) -> list[Path]:
-    """Replace each folder by the logs in it."""
+    """Replace each folder by the logs and the dumps in it."""
     paths = []
     for name in dict.fromkeys(names):
         is_device = name.is_char_device() or name.is_block_device()
@@ -63,13 +69,34 @@ def _expand(names: Sequence[Path]) -> list[Path]:
             raise Misuse(f"{name} is a device, not a log.")
         if name == STANDARD_INPUT or not name.is_dir():
             paths.append(name)
-        elif logs := logs_in(name):
+        elif logs := logs_in(name) + dumps_in(name):
             paths += logs
         else:
             raise Misuse(
                 f"{name} holds no logs. torchrun writes them to its --log-dir only with --tee 3 or --redirects 3."
             )
     return paths
+
+
+def _explain_files(paths: Sequence[Path]) -> Explanation:
+    """Explain logs and dumps together. A rank that is killed may leave half a dump, so a bad one is only skipped."""
+    logs, dumps, errors = [], [], []
+    for path in paths:
+        if path == STANDARD_INPUT or not is_dump(path):
+            logs.append(path)
+            continue
+        try:
+            dumps.append(read_dump(path))
+        except UnreadableLog as error:
+            errors.append(error)
+    if errors and not logs and not dumps:
+        raise errors[0]
+    for skipped in errors:
+        print(f"preflight: {printable(str(skipped))} It is left out.", file=sys.stderr)
+    explanation = explain(_read(logs))
+    if dumps:
+        return with_dumps(explanation, dumps)
+    return explanation
 
 
 def _read(paths: Sequence[Path]) -> list[Log]:

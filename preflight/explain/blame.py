@@ -36,9 +36,9 @@ _REFUSAL = re.compile(r"(ValueError|NotImplementedError|Exception): |AssertionEr
 _RAISES = re.compile(r"\n\s*raise \w+(Error|Exception)\(")
 
 
-def package_of(frame: Frame) -> str | None:
-    """Name the package that a frame is in. None for the user's own code."""
-    path = frame.path.replace("\\", "/")
+def package_of(file: str) -> str | None:
+    """Name the package that a file is in. None for the user's own code."""
+    path = file.replace("\\", "/")
     if "transformers_modules/" in path:
         return MODEL_CODE
     if found := _PACKAGE.match(path):
@@ -49,14 +49,14 @@ def package_of(frame: Frame) -> str | None:
 
 
 def last_own_frame(chain: Chain) -> Frame | None:
-    return next((frame for frame in reversed(chain.stack) if package_of(frame) is None), None)
+    return next((frame for frame in reversed(chain.stack) if package_of(frame.path) is None), None)
 
 
 def packages_called(chain: Chain) -> list[str]:
     """List the packages between the error and the user's last frame, the innermost first."""
     names = []
     for frame in reversed(chain.stack):
-        package = package_of(frame)
+        package = package_of(frame.path)
         if package is None:
             break
         names.append(package)
@@ -103,7 +103,7 @@ def _party(chain: Chain) -> str:
         return "in-model-code"
     if _MISMATCH.match(chain.root.text):
         return "libraries-disagree"
-    raised_by_library = package_of(chain.stack[-1]) not in FOUNDATIONS
+    raised_by_library = package_of(chain.stack[-1].path) not in FOUNDATIONS
     on_purpose = _REFUSAL.match(chain.root.text) or _RAISES.search(chain.stack[-1].text)
     if raised_by_library and on_purpose and "to unpack" not in chain.root.text:
         return "library-refuses"

@@ -38,6 +38,7 @@ class Explanation:
     place: str | None = None  # the last frame of the user's own code, as "train.py:41"
     package: str | None = None  # the one that raised it
     issue: str | None = None  # the id of the known issue
+    absent_ranks: tuple[int, ...] = ()  # those that never entered a collective, by the flight recorder
 
     @property
     def found(self) -> bool:

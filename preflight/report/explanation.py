@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from preflight.core.text import printable
+from preflight.core.text import listing, printable
 from preflight.explain import Explanation
 from preflight.report.layout import advice, wrap
 
@@ -56,9 +56,12 @@ def _details(explanation: Explanation) -> dict[str, str | None]:
     details: dict[str, str | None] = {}
     if explanation.found:
         details["confidence"] = explanation.confidence
-        details["failed first"] = _culprit(explanation)
-    else:
+    if explanation.absent_ranks:
+        details["waited for"] = listing(f"rank {rank}" for rank in explanation.absent_ranks)
+    elif explanation.cause in ("unknown", "collective-timeout"):
         details["seen on"] = _culprit(explanation)
+    else:
+        details["failed first"] = _culprit(explanation)
     if explanation.phase:
         step = f" (step {explanation.step})" if explanation.step else ""
         details["when"] = PHASES[explanation.phase] + step

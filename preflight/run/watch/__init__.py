@@ -45,7 +45,7 @@ def watch(argv: Sequence[str], env: Mapping[str, str], predicted: Predicted | No
     with _harmless("the job will not be explained"):
         from preflight.run.watch.observer import Observer
 
-        observer = Observer(argv, env, predicted or Predicted())
+        observer = Observer(argv, env, predicted or Predicted(), _write)
         relays = relays_for_output(observer.hear)
         observer.note_own_children()
     queue = SignalQueue()

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from preflight.core.redaction import secrets_in
 from preflight.explain import Log
@@ -13,11 +13,14 @@ from preflight.run.watch.account import diagnose, ending, peak_lines
 from preflight.run.watch.prediction import Predicted
 from preflight.run.watch.process_tree import ProcessTree
 from preflight.run.watch.sampler import Sampler
+from preflight.run.watch.silence import SilenceWatch
 from preflight.run.watch.survivors import descendants, survivor_lines
 
 
 class Observer:
-    def __init__(self, argv: Sequence[str], env: Mapping[str, str], predicted: Predicted) -> None:
+    def __init__(
+        self, argv: Sequence[str], env: Mapping[str, str], predicted: Predicted, say: Callable[[str], object]
+    ) -> None:
         self._env = env
         self._secrets = secrets_in(env, argv)
         self._predicted = predicted
@@ -26,10 +29,12 @@ class Observer:
         self._error: Exception | None = None
         self._own_children: set[int] = set()
         self._sampler = Sampler()
+        self._silence = SilenceWatch(env, say)
         self._gpu_sampling = contextlib.ExitStack()
 
     def hear(self, data: bytes) -> None:
         """Take a piece of the job's output. An error is kept for `account`, so that the relay goes on."""
+        self._silence.hear()
         with self._output_lock:
             try:
                 if not self._error:
@@ -43,10 +48,12 @@ class Observer:
 
     def follow(self, pid: int) -> None:
         self._sampler.start(ProcessTree(pid))
+        self._silence.start(pid)
         self._gpu_sampling.enter_context(sampling_memory(self._env, self._sampler.peaks.note_gpu))
 
     def account(self, code: int, stopped: bool) -> str:
         """Stop measuring, and say how the job ended. `stopped` means that it was asked to."""
+        self._silence.stop()
         self._sampler.stop()
         self._gpu_sampling.close()
         if self._error:

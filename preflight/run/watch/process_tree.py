@@ -32,6 +32,17 @@ class ProcessTree:
         """Sum the resident bytes without mapped files. Workers are left out: most of their pages are their rank's."""
         return sum(_private_bytes(pid) for pid, status in self._members.items() if not self._is_worker(status))
 
+    def pids(self) -> list[int]:
+        return list(self._members)
+
+    def ranks(self) -> dict[int, str | None]:
+        """Give each rank's own process with its rank. Of a job with no ranks, its first and its last processes."""
+        parents = {status.parent for status in self._members.values()}
+        ranks = {pid: rank for pid, rank in self._ranks.items() if rank and not self._is_worker(self._members[pid])}
+        if ranks:
+            return dict(ranks)
+        return {pid: None for pid in self._members if pid == self._root or pid not in parents}
+
     def _belongs(self, status: Stat) -> bool:
         if status.pid == self._root or status.parent in self._members:
             return True

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from preflight.explain import Log, explain, scan
+from preflight.explain import Log, explain, explain_text, scan
 from preflight.explain.catalog import advice_for, causes, signatures, tomllib
 from preflight.explain.weigh import weigh
 from preflight.report.explanation import PHASES, render
@@ -236,3 +236,85 @@ def test_any_bytes_get_an_answer(pieces):
     found = explained(b"".join(pieces))
     assert found.cause in (None, *causes())
     assert render(found).replace("\n", "").isprintable()
+
+
+IN_A_WORKER = """\
+Traceback (most recent call last):
+  File "/home/me/train.py", line 30, in <module>
+    for batch in loader:
+  File "/v/site-packages/torch/_utils.py", line 7, in reraise
+    raise exception
+ValueError: Caught ValueError in DataLoader worker process 0.
+Original Traceback (most recent call last):
+  File "/v/site-packages/torch/utils/data/_utils/worker.py", line 3, in _worker_loop
+    data = fetcher.fetch(index)  # may raise StopIteration
+  File "/home/me/rows.py", line 12, in __getitem__
+    raise ValueError(message)
+ValueError: row 7 has no answer, but found
+  - a question
+"""
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_workers_error_is_shown_whole_with_the_users_frame(form):
+    found = explained(FORMS[form](IN_A_WORKER + died(1)))
+    assert (found.cause, found.confidence, found.place) == ("script-error", "high", "/home/me/rows.py:12")
+    assert found.error == "ValueError: row 7 has no answer, but found\n  - a question"
+    assert "StopIteration" not in render(found)
+
+
+@pytest.mark.parametrize(("wrapper", "shown"), [("RuntimeError: no such metric", True), ("RuntimeError: 'f1'", False)])
+def test_a_wrapper_is_shown_where_it_says_more(wrapper, shown):
+    root = with_traceback("lib/a.py, in read -> KeyError: 'f1'")
+    outer = with_traceback(f"/home/me/train.py, in main -> lib/a.py, in read -> {wrapper}")
+    found = explained(f"{root}\n\nThe above exception was the direct cause of the following exception:\n\n{outer}\n")
+    assert found.error.startswith("KeyError: 'f1'") and (wrapper in found.error) == shown
+    assert (found.place, found.package) == ("/home/me/train.py:1", "lib")
+
+
+@pytest.mark.parametrize(
+    ("file", "cause", "package", "confidence"),
+    [
+        ("/home/verl/train.py", "script-error", None, "high"),
+        ("/home/me/src/datasets/rows.py", "script-error", None, "high"),
+        ("torch/nn/modules/linear.py", "script-error", "torch", "medium"),
+        ("/usr/lib/python3.11/random.py", "script-error", "Python", "medium"),
+        ("peft/peft_model.py", "packages", "peft", "low"),
+        ("/work/LLaMA-Factory/src/llamafactory/train/tuner.py", "packages", "llamafactory", "low"),
+        ("/work/ms-swift/swift/llm/base.py", "packages", "swift", "low"),
+    ],
+)
+def test_the_innermost_frame_decides_the_blame(file, cause, package, confidence):
+    found = explained(with_traceback(f"/home/me/train.py, in main -> {file}, in f -> IndexError: out of range"))
+    assert (found.cause, found.package, found.confidence) == (cause, package, confidence)
+
+
+def test_an_evaluations_bar_is_not_the_step():
+    training = " 61%|###  | 610/1000 [2:02:00<1:18:00]\n{'loss': 1.0}\n"
+    for bar in (" 15%|#  | 3/20", "100%|###| 20/20", "  1%|  | 30/3000"):
+        found = explained(f"{training}{bar} [00:01<00:09]\x1b[A\n{OOM}")
+        assert (found.phase, found.step) == ("evaluating", "610/1000")
+        assert "per_device_eval_batch_size" in found.fix
+    found = explained(f"{training}100%|###| 20/20\n 61%|###  | 611/1000\n{OOM}")
+    assert (found.phase, found.step) == ("training", "611/1000")
+
+
+def test_a_known_issue_gives_the_advice_unless_the_versions_rule_it_out():
+    error = "ImportError: cannot import name 'log' from 'torch.distributed.elastic.agent.server.api'"
+    found = explain_text(error)
+    assert found.check == "packages" and "pip install 'deepspeed>=0.14.4'" in found.fix
+    assert explain_text(error, versions={"deepspeed": "0.16.0"}).issue is None
+
+
+def test_auto_is_not_advised_where_it_is_the_cause():
+    found = explain_text(
+        "ValidationError: 1 validation error for DeepSpeedZeroConfig\nstage3_prefetch_bucket_size\n"
+        "  Input should be a valid integer, got a number with a fractional part\n"
+    )
+    assert '"stage3_prefetch_bucket_size": 50000000' in found.fix and "auto" not in found.fix
+
+
+def test_a_last_fatal_line_is_quoted():
+    found = explained(STEPS + "2025-01-01 CRITICAL the licence server said no\n" + died(1))
+    assert found.cause == "unknown" and "licence server" in found.evidence[0].text
+    assert explained("ERROR could not reach the dashboard\n" + STEPS + FINISHED).cause is None
