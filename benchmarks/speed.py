@@ -20,6 +20,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent
 JOB = "torchrun --nproc_per_node=8 train.py $JOB --bf16 True --fsdp 'full_shard auto_wrap'"
+DATA_JOB = JOB.replace("train.py", "with_data.py")
+DATA_SCRIPT = "from datasets import load_dataset\nload_dataset('json', data_files='rows.jsonl')\n"
 BASELINE = "import torch"
 
 
@@ -27,6 +29,7 @@ def commands(peers: Path | None) -> dict[str, str]:
     lines = {
         BASELINE: f"{sys.executable} -c 'import torch'",
         "preflight check": f"preflight check -- {JOB}",
+        "  with 10 GiB of data": f"preflight check -- {DATA_JOB}",
         "preflight fit": f"preflight fit -- {JOB}",
         "collect_env": f"{sys.executable} -m torch.utils.collect_env",
         "accelerate env": f"{BIN}/accelerate env",
@@ -37,6 +40,13 @@ def commands(peers: Path | None) -> dict[str, str]:
             f"{peers}/bin/torch-preflight estimate train.py --model llama-2-7b --gpu a100-80gb"
         )
     return lines
+
+
+def write_data() -> None:
+    """Give the job a data file of 10 GiB, which is sparse after its first rows."""
+    Path("with_data.py").write_text(DATA_SCRIPT + Path("train.py").read_text())
+    Path("rows.jsonl").write_text((json.dumps({"text": "word " * 200}) + "\n") * 4000)
+    os.truncate("rows.jsonl", 10 * 2**30)
 
 
 def once(line: str) -> tuple[float, float, int]:
@@ -65,6 +75,7 @@ def main() -> int:
     parser.add_argument("--inside", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.inside:
+        write_data()
         measure(json.loads(options.inside), options.rounds)
         return 0
     from tests.support import rig

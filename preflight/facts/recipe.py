@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from preflight.facts.command import Problem
 from preflight.facts.declarations import Handover
+from preflight.facts.inputs import Inputs
 from preflight.facts.training import Dialect, Setting
 
 
@@ -18,4 +19,6 @@ class Recipe:
     dialect: Dialect = field(default_factory=Dialect)
     own_layout: bool = False  # it doesn't load the model with from_pretrained
     handover: Handover | None = None  # all its settings, where it refuses unknown ones
+    weights_file: str | None = None  # the name of its own file of weights, in a model's folder
+    inputs: Inputs = field(default_factory=Inputs)
     problems: tuple[Problem, ...] = ()

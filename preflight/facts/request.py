@@ -92,6 +92,12 @@ class Environ:
         """Resolve a path as the job would open it."""
         return self.cwd / name
 
+    def shown(self, path: Path) -> str:
+        """Write a path as the user would type it."""
+        if path.is_relative_to(self.cwd):
+            return str(path.relative_to(self.cwd))
+        return str(path)
+
     def expand_user(self, text: str) -> str:
         if text == "~" or text.startswith("~/"):
             return f"{self.home}{text[1:]}"

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from preflight.core.edits import Spelling
 from preflight.facts.command import Problem
 from preflight.facts.declarations import Handover, ImportedName
+from preflight.facts.inputs import Inputs
 from preflight.facts.training import Setting
 
 
@@ -106,6 +107,7 @@ class Script:
     environment: Mapping[str, str | None] = field(default_factory=dict)  # what it may set; None for a computed value
     sets_any_variable: bool = False  # it also sets variables whose names were not seen, as load_dotenv() does
     changes_folder: bool = False  # it may call os.chdir, so a relative path may mean another file
+    inputs: Inputs = field(default_factory=Inputs)
     pretrained: tuple[Pretrained, ...] = ()
     saves: tuple[Save, ...] = ()
     trackers: tuple[Tracker, ...] = ()

@@ -41,14 +41,14 @@ class Folder:
         except OSError as error:
             self.unread.append(f"{path} can't be listed: {error.strerror}")
 
-    def files(self, name: str) -> ModelFiles:
-        """Read the full model that is here."""
+    def files(self, name: str, weights_file: str | None = None) -> ModelFiles:
+        """Read the full model that is here. A framework's own `weights_file` counts, if it is here."""
         if parts := self._diffusers_parts():
             return self._pipeline(name, parts)
         config = self.json("config.json")
         model = Model(name=name, origin="folder", folder=self.path, config=config)
-        named_in_config = config.get("transformers_weights")
-        entry = self._entry_file((named_in_config,) if isinstance(named_in_config, str) else ENTRY_FILES)
+        named = weights_file if weights_file in self.names else config.get("transformers_weights")
+        entry = self._entry_file((named,) if isinstance(named, str) else ENTRY_FILES)
         tensors: dict[str, Tensor] = {}
         if entry:
             shards, tensors = self._weights(entry)

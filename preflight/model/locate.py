@@ -50,7 +50,7 @@ def _read(name: str, path: Path, settings: HubSettings, base: bool) -> ModelFile
     """Read a folder: a model, or an adapter together with its base model."""
     folder = Folder(path)
     if base or not folder.is_adapter():
-        return folder.files(name)
+        return folder.files(name, settings.weights_file)
     adapter = folder.adapter()
     if not adapter.name:
         return replace(adapter, name=name, unread=(*adapter.unread, f"the adapter {name} names no base model"))

@@ -45,6 +45,7 @@ class HubSettings:
     cache_dir: str | None = None  # given to from_pretrained
     own_token: str | None = field(default=None, repr=False)  # likewise
     other_hub: str | None = None  # where its framework fetches from instead, as in "ModelScope"
+    weights_file: str | None = None  # what its framework loads, beside transformers' usual files
     user_variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # before any script or project's file
     computed: tuple[str, ...] = ()  # variables that the script sets to values which were not seen
 

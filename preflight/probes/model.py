@@ -23,7 +23,12 @@ OTHER_ROUTE = {"**", "token", "use_auth_token", "proxies"}
 
 @probe(portable=True)
 def hub_settings(
-    training: Training, environ: Environ, job: Job, script: Script | None, python: PythonEnv | None
+    training: Training,
+    environ: Environ,
+    job: Job,
+    script: Script | None,
+    python: PythonEnv | None,
+    recipe: Recipe | None,
 ) -> HubSettings:
     """Gather what decides where the job's models come from."""
     variables = dict(job.env)
@@ -41,6 +46,7 @@ def hub_settings(
         cache_dir=training.model_cache_dir,
         own_token=_token_in_arguments(training),
         other_hub=training.model_hub,
+        weights_file=recipe.weights_file if recipe else None,
         user_variables=environ.variables,
         computed=tuple(computed),
     )

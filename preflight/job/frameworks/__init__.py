@@ -64,7 +64,7 @@ def read_recipe(job: Job, context: Context) -> Recipe | None:
     except Refused as refusal:
         recipe = Recipe(framework=reader.module.NAME, problems=(refusal.problem,))
     if recipe and reader.descriptor:
-        return replace(recipe, own_layout=reader.descriptor.own_layout)
+        return replace(recipe, own_layout=reader.descriptor.own_layout, weights_file=reader.descriptor.weights_file)
     return recipe
 
 

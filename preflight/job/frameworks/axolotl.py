@@ -10,7 +10,7 @@ from preflight.facts.recipe import Recipe
 from preflight.job import vocabulary
 from preflight.job.arguments import key_of, negated
 from preflight.job.context import Context
-from preflight.job.frameworks import launching
+from preflight.job.frameworks import inputs, launching
 from preflight.job.frameworks.settings import Settings, split_flags
 from preflight.job.frameworks.translation import FieldTable, Translation
 
@@ -125,6 +125,7 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
     _read_sharding(made)
     made.load_on_device(job)
     _read_unmodelled(made, job)
+    made.inputs = inputs.of_axolotl(made)
     return made.recipe()
 
 

@@ -17,6 +17,7 @@ class Framework:
     script_marks: tuple[bytes, ...] = ()
     script_line: str = ""
     own_layout: bool = False  # it doesn't load the model with from_pretrained
+    weights_file: str | None = None  # what it loads instead, where that has one name
 
 
 TRL_TASKS = ("sft", "dpo", "grpo", "kto", "reward", "rloo")
@@ -84,6 +85,7 @@ FRAMEWORKS = {
             "pretrain",
         ),
         own_layout=True,
+        weights_file="lit_model.pth",
     ),
     "verl": Framework(
         package="verl",

@@ -12,7 +12,7 @@ from preflight.facts.training import Fsdp
 from preflight.job import vocabulary
 from preflight.job.arguments import CONFIG_SUFFIXES
 from preflight.job.context import Context, Refused
-from preflight.job.frameworks import launching
+from preflight.job.frameworks import inputs, launching
 from preflight.job.frameworks.settings import Settings
 from preflight.job.frameworks.translation import FieldTable, Translation
 from preflight.knowledge import versions
@@ -107,6 +107,7 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
         _read_v1(task, made)
     else:
         _read_trainer(made, job)
+        made.inputs = inputs.of_llamafactory(made)
     made.leave_out({"Ray": _enabled(job.env, "USE_RAY"), "Megatron-LM": _enabled(job.env, "USE_MCA")})
     return made.recipe()
 

@@ -11,7 +11,7 @@ from preflight.facts.recipe import Recipe
 from preflight.job import vocabulary
 from preflight.job.arguments import CONFIG_SUFFIXES, truth
 from preflight.job.context import Context
-from preflight.job.frameworks import launching
+from preflight.job.frameworks import inputs, launching
 from preflight.job.frameworks.settings import Settings, find_installed
 from preflight.job.frameworks.translation import FieldTable, Translation
 from preflight.knowledge import versions
@@ -116,6 +116,7 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
     one_gpu_each = job.per_task or job.env.get("SWIFT_SINGLE_DEVICE_MODE") == "1"
     if not (one_gpu_each or megatron or settings.on("use_ray")):
         _read_placement(made, job, certain=task != "rlhf" and job.framework == NAME)
+    made.inputs = inputs.of_swift(made)
     return made.recipe()
 
 

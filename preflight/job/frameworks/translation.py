@@ -9,6 +9,7 @@ from preflight.core.edits import Form, Line, Spelling
 from preflight.core.plugins import Unavailable
 from preflight.facts.command import Problem
 from preflight.facts.declarations import Handover
+from preflight.facts.inputs import Inputs
 from preflight.facts.job import Job
 from preflight.facts.recipe import Recipe
 from preflight.facts.training import DeepSpeed, Dialect, Setting, Source
@@ -41,6 +42,7 @@ class Translation:
         self.fields: dict[str, Setting] = {}
         self.problems: list[Problem] = []
         self.handover: Handover | None = None
+        self.inputs = Inputs()
         # These four become the `Dialect`.
         self.spellings: dict[str, Spelling] = {}
         self.presets: dict[tuple[str, Any], tuple[Line, ...]] = {}
@@ -169,6 +171,7 @@ class Translation:
                 presets=self.presets,
             ),
             handover=self.handover,
+            inputs=self.inputs,
             problems=tuple(self.problems),
         )
 

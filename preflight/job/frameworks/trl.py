@@ -9,7 +9,7 @@ from preflight.facts.recipe import Recipe
 from preflight.job import vocabulary
 from preflight.job.arguments import key_of
 from preflight.job.context import Context, Refused
-from preflight.job.frameworks import launching
+from preflight.job.frameworks import inputs, launching
 from preflight.job.frameworks.settings import Settings, find_installed
 from preflight.job.frameworks.translation import FieldTable, Translation
 from preflight.job.launchers import torchrun
@@ -85,6 +85,7 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
         _offer_presets(made, job)
     if job.framework or job.program.kind == "module":  # a copy of its script may have other arguments
         _declare(made, task, by_command=bool(job.framework))
+        made.inputs = inputs.of_trl(made, task)
     return made.recipe()
 
 

@@ -30,6 +30,7 @@ from preflight.facts.training import Arguments
 from preflight.job.script import config_names, configs, effects, handovers, pitfalls
 from preflight.job.script.evidence import ScriptEvidence
 from preflight.job.script.flow import LimitReached
+from preflight.job.script.inputs import read_inputs
 from preflight.job.script.libraries import commands
 from preflight.job.script.loading import find_pretrained, read_loading
 from preflight.job.script.modules import Modules
@@ -137,6 +138,7 @@ def _describe(path: Path, reader: Reader) -> Script:
         environment=_named_variables(changed),
         sets_any_variable=any(not isinstance(name, str) for name in changed),
         changes_folder=changes_folder,
+        inputs=read_inputs(evidence),
         pretrained=find_pretrained(evidence),
         saves=find_saves(evidence),
         trackers=effects.trackers(evidence),

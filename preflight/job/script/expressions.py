@@ -263,7 +263,9 @@ def _item(owner: Any, key: Any) -> Any:
     if isinstance(owner, dict):
         return lookup(owner, key, UNKNOWN)
     if isinstance(owner, LibraryObject) and "." in owner.name[:200]:
-        return LibraryObject(f"{owner.name}[]")
+        item = LibraryObject(f"{owner.name}[]")
+        item.item_of = (owner, key)
+        return item
     if not isinstance(owner, list | tuple | str) or not isinstance(key, int | slice):
         return UNKNOWN
     if any(item is MORE for item in owner):

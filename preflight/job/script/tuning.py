@@ -40,7 +40,8 @@ def _read_lora_config(evidence: ScriptEvidence) -> None:
     config = configs[0]
     is_only_one = len(configs) == 1
     evidence.take("lora_rank", config, config.get("r", default=8), vocabulary.positive, is_only_one, "r")
-    evidence.take("lora_targets", config, config.get("target_modules"), vocabulary.targets, is_only_one)
+    targets = config.get("target_modules")
+    evidence.take("lora_targets", config, targets, vocabulary.targets, is_only_one, "target_modules")
 
 
 def _adapter_is_unasked(evidence: ScriptEvidence, adapter: LibraryCall) -> bool:

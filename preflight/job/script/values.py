@@ -19,6 +19,7 @@ class LibraryObject:
         self.name = name
         self.attrs = attrs or {}  # the keywords that made it, and what was assigned to it
         self.owner = owner  # what it is an attribute of
+        self.item_of: tuple[LibraryObject, Any] | None = None  # of `whole[key]`, those two
         self.cls: Class | None = None  # for an instance of the script's own class
         self.is_instance = False  # an instance, so it is true and not None
         self.parsed = False  # it holds the command line's flags

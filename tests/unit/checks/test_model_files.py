@@ -8,6 +8,7 @@ import zipfile
 import pytest
 
 from preflight.core.findings import Status
+from preflight.facts.recipe import Recipe
 from preflight.facts.training import Setting, Source
 from tests.support.storage import POINTER, cache_model, problems, repository, script_of, server, verdict, write_model
 
@@ -140,6 +141,15 @@ def test_a_tokenizer_of_bytes_needs_no_vocabulary(tmp_path):
     (tmp_path / "m/tokenizer.json").unlink()
     (tmp_path / "m/tokenizer_config.json").write_text('{"tokenizer_class": "ByT5Tokenizer"}')
     assert judge(tmp_path, given=script_of(tmp_path, "AutoTokenizer.from_pretrained('m')")).status is Status.PASS
+
+
+def test_a_frameworks_own_file_of_weights(tmp_path):
+    (tmp_path / "m").mkdir()
+    (tmp_path / "m/config.json").write_text("{}")
+    (tmp_path / "m/lit_model.pth").write_bytes(b"PK\3\4" + b"x" * 99 + b"PK\5\6")
+    litgpt = {Recipe: Recipe(framework="litgpt", own_layout=True, weights_file="lit_model.pth")}
+    assert judge(tmp_path, given=litgpt).status is Status.PASS
+    assert judge(tmp_path).status is Status.FAIL
 
 
 def test_a_tilde_that_the_shell_left(tmp_path):

@@ -1,0 +1,186 @@
+"""The checkpoint to resume from is there, is whole, and fits this job."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from preflight.core.edits import Fix, TrainerArgument
+from preflight.core.findings import Finding, flagged, passed, skipped
+from preflight.core.plugins import check
+from preflight.core.text import count, listing, quote
+from preflight.facts.inputs import Checkpoint, Checkpoints, Resume
+from preflight.facts.job import Job
+from preflight.facts.model import Damage, Model
+from preflight.facts.python import PythonEnv
+from preflight.facts.request import Environ
+from preflight.facts.training import Training
+from preflight.knowledge import versions
+
+ARGUMENT = "resume_from_checkpoint"
+STOPS = "Each rank would stop once the model and the data are loaded."
+
+
+class Obstacle(NamedTuple):
+    """Why a job can't go on from a checkpoint."""
+
+    detail: str  # completes "CHECKPOINT ..."
+    cause: str = STOPS
+    certain: bool = True
+    advice: str = ""  # how the job could change to fit; empty where the checkpoint is at fault
+
+
+@check("resume")
+def resume(
+    resume: Resume,
+    found: Checkpoints,
+    job: Job,
+    training: Training,
+    environ: Environ,
+    model: Model | None,
+    python: PythonEnv | None,
+) -> Iterator[Finding]:
+    """The checkpoint to resume from is there, is whole, and fits this job."""
+    chosen = found.chosen
+    if chosen is None and resume.optional:
+        yield skipped("there is no checkpoint, so the job starts afresh")
+        return
+    if chosen is None:
+        cause = 'The Trainer would stop with "No valid checkpoint found in output directory".'
+        fix = "For a first run, leave resume_from_checkpoint out. Else correct output_dir."
+        yield flagged(f"{resume.path} holds no checkpoint to resume from", certain=resume.certain, cause=cause, fix=fix)
+        return
+
+    name = environ.shown(chosen.path)
+    obstacle = next(_obstacles(chosen, job, training, model, python), None)
+    if obstacle is None:
+        yield passed(f"{name} is whole, and fits the job", data={"checkpoint": str(chosen.path)})
+        return
+    fitting = (each for each in found.others if not any(_obstacles(each, job, training, model, python)))
+    other = next((environ.shown(each.path) for each in fitting), None)
+    yield flagged(
+        f"{name} {obstacle.detail}",
+        certain=resume.certain and obstacle.certain,
+        cause=obstacle.cause,
+        fix=_fix(resume, name, obstacle, other),
+        data={"checkpoint": str(chosen.path), "newest_whole": other},
+    )
+
+
+def _fix(resume: Resume, name: str, obstacle: Obstacle, other: str | None) -> Fix:
+    if obstacle.advice and not other:
+        return obstacle.advice
+    if resume.newest:
+        then = f"so that the job takes an older one; {other} is whole" if other else "since no whole one is there"
+        return f"Move it aside, {then}:\n  mv {quote(name)} {quote(name + '.unused')}"
+    if other:
+        return ["Resume from the newest whole one:", TrainerArgument(ARGUMENT, other)]
+    return ["No whole checkpoint is near it. Correct the path, or start afresh:", TrainerArgument(ARGUMENT, None)]
+
+
+def _obstacles(
+    checkpoint: Checkpoint, job: Job, training: Training, model: Model | None, python: PythonEnv | None
+) -> Iterator[Obstacle]:
+    """Yield what stands in the way, the most basic first."""
+    uses_deepspeed = training.deepspeed is not None
+    damage = list(checkpoint.damage)
+    if not uses_deepspeed:
+        damage += checkpoint.plain_damage
+    elif not _converts(training):
+        damage += checkpoint.deepspeed_damage
+    if damage:
+        yield _damaged(checkpoint, damage, python)
+    # A job whose sharding is only a guess may well be the one that wrote the checkpoint.
+    sharding_is_seen = training.seen("strategy") and not training.unmodelled
+    if uses_deepspeed and sharding_is_seen:
+        yield from _against_deepspeed(checkpoint, job, training)
+    elif training.strategy == "fsdp" and sharding_is_seen:
+        yield from _against_fsdp(checkpoint, training)
+    elif sharding_is_seen:
+        yield from _against_plain(checkpoint, training)
+    if not (checkpoint.weights or checkpoint.fsdp or checkpoint.deepspeed):
+        yield Obstacle("holds no weights", certain=not training.unmodelled)
+    yield from _against_model(checkpoint, training, model)
+    keeps_optimizer = not training.save_only_model and not training.unmodelled
+    if keeps_optimizer and not checkpoint.has_optimizer and not checkpoint.deepspeed:
+        cause = "The Trainer would go on from its step, in silence, with a fresh optimizer and schedule."
+        yield Obstacle("lacks optimizer.pt or scheduler.pt", cause, certain=False)
+
+
+def _damaged(checkpoint: Checkpoint, damage: list[Damage], python: PythonEnv | None) -> Obstacle:
+    if damage[0].path == checkpoint.path:
+        return Obstacle(damage[0].detail)
+    faults = [f"{each.path.relative_to(checkpoint.path)} {each.detail}" for each in damage]
+    only_lacks_state = faults == ["trainer_state.json is missing"]
+    return Obstacle(
+        "is no whole checkpoint",
+        f"{listing(faults, 3)}. {STOPS}",
+        certain=not only_lacks_state or versions.RESUMING_NEEDS_THE_STATE.holds_for(python),
+    )
+
+
+def _converts(training: Training) -> bool:
+    """Whether DeepSpeed loads a universal checkpoint, which fits any number of ranks."""
+    return bool(training.deepspeed and training.deepspeed.get("checkpoint.load_universal"))
+
+
+def _against_deepspeed(checkpoint: Checkpoint, job: Job, training: Training) -> Iterator[Obstacle]:
+    if not checkpoint.deepspeed:
+        cause = "DeepSpeed resumes only from the global_step folder that it writes itself."
+        yield Obstacle("was not written by DeepSpeed", cause, advice=_as_before("without DeepSpeed"))
+        return
+    if _converts(training) or not checkpoint.zero_ranks or not training.strategy.startswith("zero"):
+        return
+    if checkpoint.zero3 != (training.strategy == "zero3"):
+        stage = "ZeRO-3" if checkpoint.zero3 else "ZeRO-1 or 2"
+        yield Obstacle(
+            f"is of {stage}, and the job of ZeRO-{training.strategy[-1]}", advice=_as_before(f"with {stage}")
+        )
+    on_each_node = job.nnodes > 1 and checkpoint.zero_ranks == job.nproc_per_node  # with a disk of its own
+    if job.world_size and job.world_size != checkpoint.zero_ranks and not on_each_node:
+        ranks = count(checkpoint.zero_ranks, "rank")
+        yield Obstacle(
+            f"holds the state of {ranks}, and the job has {job.world_size}",
+            "ZeRO can't share its state out anew. If the number is unchanged, some ranks never wrote theirs.",
+            certain=job.min_nodes == job.nnodes,
+            advice=f"Launch {ranks}, or convert it with ds_to_universal.py and set checkpoint.load_universal.",
+        )
+
+
+def _against_fsdp(checkpoint: Checkpoint, training: Training) -> Iterator[Obstacle]:
+    on_cpu = bool(training.arguments.get("use_cpu"))  # where the Trainer doesn't engage FSDP
+    if not checkpoint.fsdp and checkpoint.weights == "model" and not on_cpu and not training.save_only_model:
+        cause = "Under FSDP the Trainer loads pytorch_model_fsdp, which only FSDP writes."
+        yield Obstacle("was not written under FSDP", cause, certain=False, advice=_as_before("without FSDP"))
+    elif checkpoint.fsdp and checkpoint.fsdp != training.fsdp.state_dict_type and training.seen("fsdp"):
+        kind = f"{checkpoint.fsdp.upper()}_STATE_DICT"
+        cause = f"The job would look for the files of a {training.fsdp.state_dict_type} state dict."
+        yield Obstacle(f"is a {kind}", cause, certain=False, advice=f"Set FSDP's state_dict_type to {kind}.")
+
+
+def _against_plain(checkpoint: Checkpoint, training: Training) -> Iterator[Obstacle]:
+    if checkpoint.fsdp:
+        cause = "The Trainer refuses such a checkpoint in a job without FSDP."
+        yield Obstacle("was written under FSDP", cause, advice=_as_before("under FSDP"))
+    elif checkpoint.deepspeed and not checkpoint.weights:
+        yield Obstacle("holds its weights only in DeepSpeed's form", advice="Resume with DeepSpeed, as before.")
+    elif checkpoint.deepspeed:
+        cause = "Without DeepSpeed the Trainer would go on, in silence, with a fresh optimizer and schedule."
+        yield Obstacle("was written by DeepSpeed", cause, certain=False, advice=_as_before("with DeepSpeed"))
+
+
+def _against_model(checkpoint: Checkpoint, training: Training, model: Model | None) -> Iterator[Obstacle]:
+    if checkpoint.weights == "adapter" and training.seen("tuning"):
+        if training.tuning == "full":
+            yield Obstacle(
+                "holds an adapter, and the job trains the whole model", advice="Resume with LoRA, as before."
+            )
+        elif checkpoint.lora_rank not in (None, training.lora_rank) and training.seen("lora_rank"):
+            detail = f"has LoRA's rank {checkpoint.lora_rank}, and the job {training.lora_rank}"
+            yield Obstacle(detail, certain=False, advice=f"Set the rank to {checkpoint.lora_rank}, or start afresh.")
+    width = model.config.get("hidden_size") if model and training.seen("model") else None
+    if checkpoint.weights == "model" and checkpoint.hidden_size and width and width != checkpoint.hidden_size:
+        cause = f"Its hidden_size is {checkpoint.hidden_size}, and that of {training.model} is {width}. {STOPS}"
+        yield Obstacle("is of another model", cause, certain=False, advice="Name the model that it was trained from.")
+
+
+def _as_before(how: str) -> str:
+    return f"Resume {how}, as before. Or start a new run with its weights as the model, and no {ARGUMENT}."

@@ -1,0 +1,1 @@
+"""Reads a bounded part of a job's data files, as the job's loader would parse them."""

@@ -1,0 +1,236 @@
+"""What the loaders take and refuse was tried with `datasets` 3.1 and 5.2."""
+
+import gzip
+import json
+import os
+import random
+
+import pytest
+
+from preflight.data.sample import read_sample
+from preflight.facts.inputs import DataSource
+from preflight.facts.request import Options
+from tests.support.inputs import CHAT, Folder, lines, loud
+
+ROW = b'{"text": "a"}\n'
+LOAD = 'data = load_dataset("json", data_files="d.jsonl")["train"]\n'
+ALPACA = {"instruction": "a", "input": "", "output": "b"}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return Folder(tmp_path)
+
+
+def sample_of(path, content, loader="suffix", most_bytes=2**20):
+    path.write_bytes(content)
+    return read_sample(path, DataSource(path.name, loader), most_bytes, 1000, one_type=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("mark.jsonl", b"\xef\xbb\xbf" + ROW),
+        ("blank.jsonl", ROW + b"\r\n  \n" + ROW),
+        ("pretty.jsonl", b'{\n"text": "a"\n}\n{\n"text": "b"}'),
+        ("joined.jsonl", ROW.strip() * 2),
+        ("array.jsonl", b'[{"text": "a"}]'),
+        ("tab.json", b'[{"text": "a\tb"}]'),
+        ("comma.json", b'[{"text": "a"}, {"text": "b",}]'),
+        ("packed.jsonl", gzip.compress(ROW)),
+        ("mark.csv", b"\xef\xbb\xbftext,b\r\na,1\r\n"),
+        ("index.csv", b"text,b\n0,a,1\n1,a,1\n"),
+        ("short.csv", b"\n  \ntext,b\n\na"),
+        ("quotes.csv", b'text,b\n"a\n""b""",1\nx"y,2\n'),
+    ],
+)
+def test_what_datasets_takes(tmp_path, name, content):
+    sample = sample_of(tmp_path / name, content)
+    assert (sample.fault, sample.columns[0]) == (None, "text")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "detail"),
+    [
+        ("d.jsonl", ROW + b"\n{'text': 'a'}\n", "is not valid JSON on line 3"),
+        ("d.jsonl", ROW + b'{"text": "a', "is not valid JSON on line 2"),
+        ("d.jsonl", ROW.replace(b"}", b"},") * 2, "is not valid JSON on line 1"),
+        ("d.jsonl", ROW + b'{"text": "\xe9"}', "is not UTF-8 text on line 2"),
+        ("d.jsonl", ROW + b"[1]\n", "has no JSON object on line 2"),
+        ("d.jsonl", b"\n\n", "has no rows"),
+        ("d.json", b"[]", "has no rows"),
+        ("d.json", b'[{"text": "a"},\n]', "is not valid JSON on line 2"),
+        ("d.json", b'[{"text": "a"}]\n[]', "goes on after its first JSON value, on line 2"),
+        ("d.csv", b"text,b\na,1\na,1,2\n", "has 3 fields on line 3, not 2"),
+        ("d.csv", b'text,b\na,1\n"a,1\nb,2\n', "has a quote on line 3 that is never closed"),
+        ("d.csv", b"text,b\n", "has no rows"),
+        ("d.parquet", ROW, "is not a Parquet file"),
+        ("d.parquet", b"PAR1" + bytes(50), "is cut short"),
+    ],
+)
+def test_what_datasets_refuses(tmp_path, name, content, detail):
+    assert sample_of(tmp_path / name, content).fault.detail == detail
+
+
+def test_a_parquet_footer(tmp_path):
+    def element(name, children=0):
+        return b"\x48" + bytes([len(name)]) + name + (b"\x15" + bytes([2 * children]) if children else b"") + b"\0"
+
+    schema = element(b"schema", 2) + element(b"messages", 1) + element(b"role") + element(b"id")
+    footer = b"\x15\x04\x19\x4c" + schema + b"\x16\x06"
+    content = b"PAR1" + footer + len(footer).to_bytes(4, "little") + b"PAR1"
+    assert sample_of(tmp_path / "d.parquet", content).columns == ("messages", "id")
+
+
+def test_no_cut_of_a_healthy_file_is_a_fault(tmp_path):
+    rows = [{"text": 'é\n"😀", \\', "n": -1.5e-7, "on": True, "list": [None, {}]}] * 3
+    files = [
+        ("json", lines(*rows)),
+        ("json", json.dumps(rows, indent=1, ensure_ascii=False)),
+        ("json.load", json.dumps(rows)),
+        ("json.loads", lines(*rows)),
+        ("csv", "text,n\n" + '"é,\n""a""",1\n' * 9),
+    ]
+    for loader, text in files:
+        for cut in range(len(text)):
+            assert sample_of(tmp_path / "d", text.encode(), loader, cut).fault is None, (loader, cut)
+
+
+def test_no_bytes_crash_a_parser(tmp_path):
+    chance = random.Random(0)
+    pieces = [b"PAR1", b"{", b"}", b"[", b"]", b'"', b",", b":", b"\n", b"\r", b"1", b"\xff", b"\0", b"\x19", ROW]
+    for _ in range(300):
+        content = b"".join(chance.choices(pieces, k=chance.randrange(12)))
+        for loader in ("json", "json.load", "json.loads", "csv", "parquet"):
+            assert sample_of(tmp_path / "d", content, loader).path.name == "d"
+
+
+def test_a_large_file_is_read_in_part_and_at_its_end(folder):
+    folder.write("d.jsonl", ROW * 200_000)
+    os.truncate(folder.folder / "d.jsonl", 10 * 2**30)
+    assert [each.summary for each in folder.of_script("data", LOAD)] == [
+        "1 data file; only the start was read (8,000 rows)"
+    ]
+    folder.write("d.jsonl", ROW * 200_000 + ROW[:9])
+    assert loud(folder.of_script("data", LOAD)) == ["fail: d.jsonl is cut short in its last line"]
+
+
+def test_only_older_releases_refuse_mixed_types(tmp_path):
+    for version, expected in (("4.0.0", ["fail: d.jsonl has a number for text on line 2"]), ("5.2.0", [])):
+        folder = Folder(tmp_path, datasets=version)
+        folder.write("d.jsonl", lines({"text": "a"}, {"text": 1}))
+        assert loud(folder.of_script("data", LOAD)) == expected
+
+
+@pytest.mark.parametrize(
+    ("code", "lacks"),
+    [
+        ('SFTTrainer("m", train_dataset=data.shuffle().train_test_split(0.1)["test"])', "text"),
+        ('SFTTrainer("m", args=SFTConfig(dataset_text_field="outptu"), train_dataset=data)', "outptu"),
+        ('SFTTrainer("m", train_dataset=data, formatting_func=lambda row: row["question"])', "question"),
+        ('DPOTrainer("m", train_dataset=data)', "chosen or rejected"),
+        ('data.map(lambda row: {"n": row["text"]})', "text"),
+        ("def f(row):\n    a = f\"{row['input']} {row['answer']}\"\n    return {'a': a}\ndata.map(f)", "answer"),
+        ('data.rename_column("response", "text")', "response"),
+        ('data.map(print, remove_columns=["input", "id"])', "id"),
+        ('SFTTrainer("m", args=SFTConfig(dataset_text_field="output"), train_dataset=data)', None),
+        ('SFTTrainer("m", train_dataset=data.rename_column("output", "text"))', None),
+        ('SFTTrainer("m", train_dataset=data.map(lambda row: {"text": row["output"]}))', None),
+        ('data.set_transform(print)\nSFTTrainer("m", train_dataset=data)', None),
+        ('import mine\nmine.prepare(data)\nSFTTrainer("m", train_dataset=data)', None),
+        ('class Mine(SFTTrainer): pass\nMine("m", train_dataset=data)', None),
+        ('data.map(lambda row: row["text"] if "text" in row else row["output"])', None),
+        ('def f(row):\n    row["text"] = row["output"]\n    return {"n": row["text"]}\ndata.map(f)', None),
+        ('def f(row):\n    try:\n        return row["text"]\n    except KeyError:\n        pass\ndata.map(f)', None),
+        ('if "text" in data.column_names:\n    data.map(lambda row: row["text"])', None),
+    ],
+)
+def test_the_columns_that_a_script_reads(folder, code, lacks):
+    folder.write("d.jsonl", lines(ALPACA))
+    expected = [f"fail: d.jsonl has no column {lacks}"] if lacks else []
+    assert loud(folder.of_script("data", LOAD + code)) == expected
+
+
+def test_a_split_that_is_replaced_in_place(folder):
+    folder.write("d.jsonl", lines(ALPACA))
+    code = 'data = load_dataset("json", data_files="d.jsonl")\ndata["train"] = data["train"].map(print)\n'
+    assert loud(folder.of_script("data", code + 'SFTTrainer("m", train_dataset=data["train"])')) == []
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        (LOAD, ["fail: d.jsonl does not exist"]),
+        ('load_dataset("json", data_files="*.jsonl")', ["fail: *.jsonl matches no file"]),
+        ('if os.path.exists("d.jsonl"):\n    ' + LOAD, []),
+        ('os.system("sh fetch.sh")\n' + LOAD, []),
+        ('open("d.jsonl", "w").write("{}")\n' + LOAD, []),
+        ('load_dataset("org/name")\nload_dataset("json", data_files="s3://bucket/d.jsonl")', []),
+    ],
+)
+def test_a_missing_file(folder, code, expected):
+    assert loud(folder.of_script("data", code)) == expected
+
+
+def test_a_missing_file_that_a_flag_names_is_left_to_model_files(folder):
+    code = 'import argparse\np = argparse.ArgumentParser()\np.add_argument("--train_file")\n'
+    code += 'load_dataset("json", data_files=p.parse_args().train_file)'
+    line = "--train_file d.jsonl"
+    assert loud(folder.of_script("data", code, line=line)) == []
+    assert loud(folder.of_script("data", code, Options(skip=("model-files",)), line=line)) == []
+    assert loud(folder.of_script("data", code, Options(only=("data",)), line=line)) == ["fail: d.jsonl does not exist"]
+
+
+@pytest.mark.parametrize(
+    ("code", "detail"),
+    [
+        ('json.load(open("d.jsonl"))', "goes on after its first JSON value, on line 2"),
+        ('rows = [json.loads(line) for line in open("d.jsonl")]', "is not valid JSON on line 2"),
+        (
+            'with open("d.jsonl") as f:\n    for row in f:\n        print(json.loads(row))',
+            "is not valid JSON on line 2",
+        ),
+        ('for row in open("d.jsonl"):\n    try:\n        json.loads(row)\n    except ValueError:\n        pass', None),
+        ('try:\n    json.load(open("d.jsonl"))\nexcept ValueError:\n    pass', None),
+    ],
+)
+def test_a_file_that_the_script_parses_itself(folder, code, detail):
+    folder.write("d.jsonl", ROW + b"{oops}\n")
+    assert loud(folder.of_script("data", code)) == ([f"fail: d.jsonl {detail}"] if detail else [])
+
+
+def test_the_folder_that_trl_loads(folder):
+    folder.write("set/train.jsonl", lines({"body": "a"}))
+    (finding,) = folder.of_framework("data", "trl sft --dataset_name set")
+    assert (finding.summary, finding.fix.splitlines()[-1]) == (
+        "set/train.jsonl has no column text",
+        "  --dataset_text_field body",
+    )
+    folder.write("set/train.jsonl", lines(CHAT, {}))
+    found = folder.of_framework("data", "trl sft --dataset_name set --eval_strategy steps")
+    assert loud(found) == ["fail: set has no test split", "warn: set/train.jsonl has no messages on line 2"]
+    folder.write("set/README.md", "---\nconfigs: []\n---")
+    assert loud(folder.of_framework("data", "trl sft --dataset_name set --eval_strategy steps")) == []
+
+
+def test_llama_factorys_register(folder):
+    register = {
+        "mine": {"file_name": "d.jsonl"},
+        "named": {"file_name": "d.jsonl", "columns": {"prompt": "instruction", "response": "output"}},
+        "remote": {"hf_hub_url": "org/name", "file_name": "absent.json"},
+    }
+    folder.write("data/dataset_info.json", json.dumps(register))
+    folder.write("data/d.jsonl", lines({"instruction": "a", "output": "b"}))
+    train = "llamafactory-cli train --dataset "
+    assert loud(folder.of_framework("data", train + "named,remote")) == []
+    assert loud(folder.of_framework("data", train + "mine")) == ["fail: data/d.jsonl has no column input"]
+    assert "\n  --dataset named,remote\n" in folder.of_framework("data", train + "named,remot")[0].fix
+
+
+def test_the_files_of_swift_and_axolotl(folder):
+    folder.write("d.jsonl", lines(CHAT))
+    found = folder.of_framework("data", "swift sft --dataset d.jsonl#10 org/name e.jsonl")
+    assert loud(found) == ["fail: e.jsonl does not exist"]
+    folder.write("a.yaml", "base_model: m\ndatasets: [{path: d.jsonl, type: alpaca}, {path: org/name}]")
+    found = folder.of_framework("data", "axolotl train a.yaml")
+    assert loud(found) == ["warn: d.jsonl has no column instruction or output"]

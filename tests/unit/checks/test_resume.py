@@ -1,0 +1,104 @@
+import io
+import zipfile
+
+import pytest
+
+from tests.support.inputs import Folder, loud
+from tests.support.storage import write_shard
+
+ZERO = "global_step2/bf16_zero_pp_rank_{}_mp_rank_00_optim_states.pt"
+
+
+def archive():
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as file:
+        file.writestr("data.pkl", "x" * 100)
+    return content.getvalue()
+
+
+def code(resume, arguments=""):
+    return f"""\
+model = AutoModelForCausalLM.from_pretrained("m")
+Trainer(model, TrainingArguments(output_dir="out", {arguments})).train(resume_from_checkpoint={resume})
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = Folder(tmp_path)
+    for step in (2, 10):
+        folder.write(f"out/checkpoint-{step}/trainer_state.json", '{\n  "log_history": [\n    {\n    }\n  ]\n}\n')
+        for name in ("optimizer.pt", "scheduler.pt"):
+            folder.write(f"out/checkpoint-{step}/{name}", archive())
+        write_shard(tmp_path / f"out/checkpoint-{step}/model.safetensors", {"w": ("F32", [9])})
+    return folder
+
+
+@pytest.mark.parametrize("resume", ["'out/checkpoint-2'", "True", "None", "False"])
+def test_a_whole_checkpoint(folder, resume):
+    assert loud(folder.of_script("resume", code(resume))) == []
+
+
+@pytest.mark.parametrize(
+    ("path", "detail"), [("out/checkpoint-500", "does not exist"), ("out", "is no whole checkpoint")]
+)
+def test_the_newest_is_offered(folder, path, detail):
+    found = folder.of_script("resume", code(repr(path)))
+    assert loud(found) == [f"fail: {path} {detail}"]
+    assert 'resume_from_checkpoint="out/checkpoint-10"  # train.py:8' in found[0].fix
+
+
+@pytest.mark.parametrize("name", ["trainer_state.json", "optimizer.pt", "scheduler.pt", "model.safetensors"])
+def test_a_file_that_is_cut_short(folder, name):
+    path = folder.folder / "out/checkpoint-10" / name
+    path.write_bytes(path.read_bytes()[: -7 if name.endswith(".json") else -40])
+    (finding,) = folder.of_script("resume", code("True"))
+    assert loud([finding]) == ["fail: out/checkpoint-10 is no whole checkpoint"]
+    assert finding.cause.startswith(name)
+    assert finding.data["newest_whole"] == "out/checkpoint-2"
+
+
+def test_a_lost_optimizer_warns_unless_none_is_saved(folder):
+    (folder.folder / "out/checkpoint-10/optimizer.pt").unlink()
+    assert loud(folder.of_script("resume", code("True"))) == [
+        "warn: out/checkpoint-10 lacks optimizer.pt or scheduler.pt"
+    ]
+    assert loud(folder.of_script("resume", code("True", "save_only_model=True"))) == []
+
+
+def test_a_first_run(tmp_path):
+    folder = Folder(tmp_path)
+    assert loud(folder.of_script("resume", code("True"))) == ["fail: out holds no checkpoint to resume from"]
+    assert loud(folder.of_script("resume", code("True if os.listdir('out') else None"))) == []
+    assert loud(folder.of_script("resume", code("'old' if os.path.isdir('old') else None"))) == []
+    assert loud(folder.of_script("resume", code("None", "resume_from_checkpoint='never-handed-on'"))) == []
+
+
+def test_zero_needs_its_ranks_and_its_stage(folder):
+    def judge(stage, ranks):
+        folder.write("ds.json", f'{{"zero_optimization": {{"stage": {stage}}}}}')
+        script = code("'out/checkpoint-2'", "deepspeed='ds.json'")
+        return loud(folder.of_script("resume", script, nproc_per_node=ranks))
+
+    assert judge(2, 2) == ["fail: out/checkpoint-2 was not written by DeepSpeed"]
+    folder.write("out/checkpoint-2/latest", "global_step2")
+    for name in (ZERO.format(0), ZERO.format(1), "global_step2/mp_rank_00_model_states.pt"):
+        folder.write(f"out/checkpoint-2/{name}", archive())
+    assert judge(2, 2) == []
+    assert judge(2, 4) == ["fail: out/checkpoint-2 holds the state of 2 ranks, and the job has 4"]
+    assert judge(3, 2) == ["fail: out/checkpoint-2 is of ZeRO-1 or 2, and the job of ZeRO-3"]
+
+
+def test_fsdps_checkpoint_needs_fsdp(folder):
+    folder.write("out/checkpoint-2/pytorch_model_fsdp.bin", archive())
+    assert loud(folder.of_script("resume", code("'out/checkpoint-2'"))) == [
+        "fail: out/checkpoint-2 was written under FSDP"
+    ]
+    assert loud(folder.of_script("resume", code("'out/checkpoint-2'", "fsdp='full_shard'"))) == []
+
+
+def test_llama_factory_resumes_by_itself(folder):
+    (folder.folder / "out/checkpoint-10/trainer_state.json").unlink()
+    command = "llamafactory-cli train --do_train --finetuning_type full --output_dir out"
+    assert loud(folder.of_framework("resume", command)) == ["fail: out/checkpoint-10 is no whole checkpoint"]
+    assert loud(folder.of_framework("resume", command + " --overwrite_output_dir")) == []

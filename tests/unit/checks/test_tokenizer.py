@@ -1,0 +1,116 @@
+import json
+
+import pytest
+
+from preflight.model.tokenizer import read_tokenizer
+from tests.support.inputs import CHAT, Folder, lines, loud
+from tests.support.storage import CONFIG, write_shard
+
+LOAD = """\
+tokenizer = AutoTokenizer.from_pretrained("m")
+model = AutoModelForCausalLM.from_pretrained("m")
+data = load_dataset("json", data_files="d.jsonl", split="train")
+"""
+TRAIN = "\nTrainer(model, train_dataset=data, data_collator=DataCollatorForLanguageModeling(tokenizer)).train()"
+NO_PAD = "the tokenizer of m has no pad token"
+
+
+def tokenizer_json(size, added=(), indent=None):
+    tokens = [
+        {"id": size + at, "content": token, "single_word": False, "special": token.startswith("<")}
+        for at, token in enumerate(added)
+    ]
+    model = {"vocab": {f"t{at}": at for at in range(size)}, "merges": [["t", str(at)] for at in range(size)]}
+    return json.dumps({"truncation": {"max_length": 10**8}, "added_tokens": tokens, "model": model}, indent=indent)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = Folder(tmp_path)
+    folder.write("m/config.json", json.dumps(CONFIG))
+    folder.write("m/tokenizer_config.json", '{"tokenizer_class": "LlamaTokenizerFast"}')
+    folder.write("m/tokenizer.json", tokenizer_json(64))
+    write_shard(tmp_path / "m/model.safetensors", {"model.layers.0.self_attn.q_proj.weight": ("BF16", [16, 16])})
+    folder.write("d.jsonl", lines(CHAT))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        (TRAIN, [f"fail: {NO_PAD}"]),
+        ("Trainer(model, processing_class=tokenizer).train()", [f"fail: {NO_PAD}"]),
+        ("data.map(lambda row: tokenizer(row['text'], padding='max_length'))", [f"warn: {NO_PAD}"]),
+        ("if tokenizer.pad_token is None:\n    tokenizer.pad_token = tokenizer.eos_token" + TRAIN, []),
+        ("import mine\nmine.prepare(tokenizer)" + TRAIN, []),
+        ("Trainer(model, processing_class=tokenizer, data_collator=lambda rows: rows).train()", []),
+    ],
+)
+def test_a_pad_token(folder, code, expected):
+    assert loud(folder.of_script("tokenizer", LOAD + code)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("special_tokens_map.json", '{"pad_token": {"content": "t0"}}'),
+        ("tokenizer_config.json", '{"tokenizer_class": "BertTokenizer"}'),
+        ("tokenizer_config.json", '{"pad_token": null, "auto_map": {}}'),
+    ],
+)
+def test_a_pad_token_from_elsewhere(folder, name, content):
+    folder.write(f"m/{name}", content)
+    assert loud(folder.of_script("tokenizer", LOAD + TRAIN)) == []
+
+
+def test_a_chat_template(folder):
+    train = "SFTTrainer(model, train_dataset=data).train()"
+    assert loud(folder.of_script("tokenizer", LOAD + train)) == ["fail: the tokenizer of m has no chat template"]
+    assert loud(folder.of_script("tokenizer", LOAD + "tokenizer.chat_template = 'x'\n" + train)) == []
+    folder.write("m/chat_template.jinja", "x")
+    assert loud(folder.of_script("tokenizer", LOAD + train)) == []
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("size", [3, 700, 20_000])
+def test_the_size_is_found_without_parsing(folder, size, indent):
+    folder.write("m/tokenizer.json", tokenizer_json(size, [f"<{at}>" for at in range(256)], indent))
+    tokenizer = read_tokenizer(folder.folder / "m")
+    assert (tokenizer.size, tokenizer.in_use[0]) == (size + 256, size - 1)
+
+
+def test_ids_beyond_the_embedding(folder):
+    add = "tokenizer.add_tokens(['t3', 'new'])\n"
+    expected = ["warn: the script adds 'new', but no row to the embedding"]
+    assert loud(folder.of_script("tokenizer", LOAD + add)) == expected
+    assert loud(folder.of_script("tokenizer", LOAD + add + "model.resize_token_embeddings(len(tokenizer))")) == []
+    folder.write("m/tokenizer.json", tokenizer_json(64, ["<reserved>"]))
+    assert loud(folder.of_script("tokenizer", LOAD)) == []
+    folder.write("m/tokenizer.json", tokenizer_json(90))
+    assert loud(folder.of_script("tokenizer", LOAD)) == ["warn: the tokenizer has 90 ids, the embedding 64 rows"]
+
+
+def test_a_row_beyond_the_positions(folder):
+    folder.write("m/config.json", json.dumps(CONFIG | {"model_type": "gpt2", "n_positions": 8}))
+    command = "trl sft --model_name_or_path m --dataset_name set --max_length 16"
+    folder.write("set/train.jsonl", lines({"text": "short enough"}))
+    assert loud(folder.of_framework("tokenizer", command)) == []
+    folder.write("set/train.jsonl", lines({"text": "a"}, {"text": "word " * 9}))
+    (finding,) = folder.of_framework("tokenizer", command)
+    assert "9 words on line 2" in finding.cause
+    assert finding.fix.endswith("--max_length 8")
+
+
+@pytest.mark.parametrize(
+    ("targets", "expected"),
+    [
+        (["c_attn"], ["fail: m has no module c_attn for LoRA"]),
+        (["c_attn", "self_attn.v_proj"], []),
+        (["lm_head"], []),
+        ("all-linear", []),
+        (".*_proj", []),
+    ],
+)
+def test_lora_targets(folder, targets, expected):
+    code = f"get_peft_model(model, LoraConfig(target_modules={targets!r}))"
+    assert loud(folder.of_script("tokenizer", LOAD + code)) == expected
