@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from dataclasses import replace
 
 from preflight.catalog import Catalog
 from preflight.core.findings import Status
@@ -46,6 +47,7 @@ class Folder(Project):
         name, *arguments = shlex.split(command)
         self.read("")
         job = Job(launcher=TORCHRUN, program=Program(script=name, kind="executable", arguments=tuple(arguments)))
+        job = replace(job, framework=name)
         recipe = read_recipe(job, Context(environ=self.environ, python=self.python, gpus=None))
         self.read("", recipe=recipe)
         return self._run(check, NotApplicable("a framework"), recipe, None)
