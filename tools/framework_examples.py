@@ -26,6 +26,7 @@ NEEDED = ("model", "strategy", "tuning", "precision", "micro_batch", "seq_len")
 CHECKS = ("launch", "gpu-count", "deepspeed-config", "precision")
 A100S = Gpus(devices=tuple(Gpu(index=n, name="A100", total=80 * GiB, capability=(8, 0)) for n in range(8)))
 FACTORY_MODES = {"v1": "USE_V1", "megatron": "USE_MCA"}  # the variable that a folder's examples are run with
+NAME_WIDTH = 70  # of the end of a line, which names it
 Line = list[str]
 
 
@@ -113,7 +114,7 @@ def main() -> None:
         results = [(line, *judge(line, root, roots["site"])) for line in source(root)]
         for line, gaps, alarms in results:
             if alarms or set(gaps) - {"seq_len"}:
-                print(f"  {line[-1]}: {', '.join([*(f'no {field}' for field in gaps), *alarms])}")
+                print(f"  {' '.join(line)[-NAME_WIDTH:]}: {', '.join([*(f'no {field}' for field in gaps), *alarms])}")
         complete, unlimited = (sum(gaps == wanted for _, gaps, _ in results) for wanted in ([], ["seq_len"]))
         alarmed = sum(bool(alarms) for _, _, alarms in results)
         print(

@@ -237,6 +237,8 @@ def plain_text(steps: Iterable[str | AnyEdit]) -> str:
     for step in steps:
         if isinstance(step, str):
             shown.append(step)
+        elif isinstance(step, SpelledEdit):
+            shown.append("  " + step.spelling.line(step.value).text)
         elif isinstance(step, Variable):
             shown.append("  " + Line("variable", step.name, step.value).text)
         else:

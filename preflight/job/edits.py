@@ -92,7 +92,7 @@ def lines_for(
     edits: Iterable[AnyEdit], job: Job | None, training: Training | None, *, described: bool = False
 ) -> tuple[Line, ...]:
     """The lines that make one change. A job that is `described` has no command, so gets our own options."""
-    latest = list({(type(edit), edit.name): edit for edit in edits}.values())
+    latest = list({(type(edit), edit.name, getattr(edit, "spelling", None)): edit for edit in edits}.values())
     settings = {edit.name: edit.value for edit in latest if isinstance(edit, Edit)}
     writer = Writer(job, training or Training())
     lines: list[Line] = []

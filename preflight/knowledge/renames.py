@@ -32,7 +32,8 @@ RENAMED = (
 ABSORBED = {
     "warmup_ratio": "warmup_steps",
     "adamw_hf": "adamw_torch",
-    "lr": "learning_rate",  # never a field, but so often typed that no spelling is nearer
+    "lr": "learning_rate",  # these two were never fields, but are often typed
+    "rank": "r",
 }
 # These went with no successor that takes their value, so a name that looks alike is another setting.
 DROPPED = ("max_prompt_length", "max_completion_length", "logging_dir", "save_safetensors", "group_by_length")
@@ -54,4 +55,6 @@ def nearest(name: str, known: Collection[str], cutoff: float = 0.75) -> str | No
     """Find the known name that was probably meant: the successor of a renamed one, else the closest in spelling."""
     if name in DROPPED:
         return None
-    return successor(name, known) or closest(name, known, cutoff)
+    longer = [each for each in known if each.endswith(f"_{name}")]
+    in_full = longer[0] if len(longer) == 1 else None
+    return successor(name, known) or in_full or closest(name, known, cutoff)

@@ -46,6 +46,7 @@ SOURCES = {
             '''
             output_dir: str = None
             learning_rate: float = 5e-5
+            report_to: str | list[str] = "none"
             deepspeed: str | None = None
             lr_scheduler_type: SchedulerType | str = field(
                 default="linear",
@@ -87,6 +88,8 @@ SOURCES = {
                 kwargs.pop("legacy", None)
                 super().__init__(*args, **kwargs)
         """,
+    "transformers/integrations/__init__.py": "",
+    "transformers/integrations/integration_utils.py": 'INTEGRATION_TO_CALLBACK = {"wandb": WandbCallback}',
     "trl/__init__.py": """
         from .scripts.utils import TrlParser
         from .trainer import SFTConfig, SFTTrainer, Lenient
@@ -122,7 +125,7 @@ SOURCES = {
             dataclass_types = (SFTConfig,)
         make_parser().parse_args_and_config(fail_with_unknown_args=False)
         """,
-    "trl/cli/commands/training.py": "launch_args = config_remaining + cli_remaining",
+    "trl/cli/commands/training.py": "import torch.distributed.run\nlaunch_args = config_remaining + cli_remaining",
     "llamafactory/__init__.py": "",
     "llamafactory/hparams/__init__.py": "",
     "llamafactory/hparams/parser.py": """

@@ -50,6 +50,16 @@ def registered(installed: Installed, function: str) -> Choices | None:
     return Choices(tuple(names), enforced=True)
 
 
+def trackers(installed: Installed) -> Choices | None:
+    """Return what `report_to` takes. The Trainer tests it only later, and the job may have changed it by then."""
+    module = installed.module("transformers.integrations.integration_utils")
+    tables = module.assigned("INTEGRATION_TO_CALLBACK") if module else []
+    if len(tables) != 1 or not isinstance(tables[0], ast.Dict):
+        return None
+    names = _constants(ast.Tuple([key for key in tables[0].keys if key]))
+    return Choices((*names, "all", "none"), enforced=False) if names else None
+
+
 def alternatives(annotation: ast.expr) -> list[ast.expr]:
     """Split a union into its members. Optional[X] is X and None."""
     if isinstance(annotation, ast.BinOp):

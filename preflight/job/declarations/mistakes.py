@@ -8,7 +8,7 @@ from preflight.core.text import listing, shorten
 from preflight.facts.command import Problem
 from preflight.facts.declarations import Handover
 from preflight.facts.training import Setting
-from preflight.job.declarations.choices import Choices, choices_of, is_handled, registered
+from preflight.job.declarations.choices import Choices, choices_of, is_handled, registered, trackers
 from preflight.job.declarations.classes import Declared
 from preflight.job.declarations.source import Installed
 from preflight.knowledge.renames import nearest, successor
@@ -79,10 +79,14 @@ def wrong_values(installed: Installed, handover: Handover, declared: Declared) -
     """Report each value that is outside its closed set."""
     registries = dict(handover.registries)
     for name, setting in handover.settings.items():
+        if name == "report_to" and isinstance(setting.value, list) and len(setting.value) == 1:
+            setting = setting._replace(value=setting.value[0])
         if not setting.certain or not _may_be_a_choice(setting.value):
             continue
         by_parser = _is_flag(setting, handover) and name not in handover.others
-        if name in registries:
+        if name == "report_to" and handover.values_arrive:
+            choices = trackers(installed)
+        elif name in registries:
             choices = registered(installed, registries[name])
         elif by_parser or handover.values_arrive:
             choices = choices_of(installed, declared, name, by_parser=by_parser)
@@ -90,6 +94,8 @@ def wrong_values(installed: Installed, handover: Handover, declared: Declared) -
             continue
         if choices is None or not is_outside(setting.value, choices):
             continue
+        if not choices.enforced and meant_value(setting.value, choices) is None:
+            continue  # it is no slip, and the library may take more than it declares
         if by_parser or not is_handled(declared, name, str(setting.value)):
             edits = []
             if setting.spelling:
@@ -107,7 +113,8 @@ def meant_value(value: Any, choices: Choices) -> str | None:
     """Return the choice that was probably meant; None, which removes the setting, if none is near."""
     if value is False:
         return "no"
-    return nearest(value.lower(), choices.values, 0.5)
+    by_lower_case = {choice.lower(): choice for choice in choices.values}
+    return by_lower_case.get(nearest(value.lower(), by_lower_case, 0.6) or "")
 
 
 def wrong_value(

@@ -72,6 +72,8 @@ def evaluation_without_data(installed: Installed, script: Script, training: Trai
     strategy = training.argument(name)
     if strategy is None or not strategy.certain or strategy.value not in ("steps", "epoch"):
         return
+    if name not in installed.code("transformers.training_args"):  # then the name itself is the fault
+        return
     trainer = installed.code("transformers.trainer")
     if "evaluation requires an eval_dataset" not in trainer:
         return

@@ -114,7 +114,8 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
     if not megatron and (job.framework or job.program.kind == "module"):  # a script may bring its own arguments
         _declare(made, task)
     one_gpu_each = job.per_task or job.env.get("SWIFT_SINGLE_DEVICE_MODE") == "1"
-    if not (one_gpu_each or megatron or settings.on("use_ray")):
+    generates_on_spare_gpus = task == "rlhf" and settings.on("use_vllm", "use_lmdeploy")
+    if not (one_gpu_each or megatron or generates_on_spare_gpus or settings.on("use_ray")):
         _read_placement(made, job, certain=task != "rlhf" and job.framework == NAME)
     made.inputs = inputs.of_swift(made)
     return made.recipe()

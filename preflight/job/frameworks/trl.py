@@ -14,11 +14,14 @@ from preflight.job.frameworks.settings import Settings, find_installed
 from preflight.job.frameworks.translation import FieldTable, Translation
 from preflight.job.launchers import torchrun
 from preflight.job.launchers.accelerate_flags import GRAMMAR
-from preflight.job.launchers.descriptors import ACCELERATE
+from preflight.job.launchers.descriptors import ACCELERATE, TORCHRUN
+from preflight.job.launchers.flags import Grammar
 from preflight.knowledge import versions
 
 NAME = "trl"
 LAUNCHER = launching.framework_launcher(NAME, {**ACCELERATE.options, "devices": VISIBLE_DEVICES})
+BY_TORCHRUN = launching.framework_launcher(NAME, TORCHRUN.options)
+COMMAND_SOURCE = "trl/cli/commands/training.py"
 # What the script declares doesn't reach accelerate, though accelerate has a flag of that name.
 THE_SCRIPTS = ("gradient_accumulation_steps", "debug", "fp16", "env", "tp_size")
 _FSDP = ("--use_fsdp", "--fsdp_auto_wrap_policy=TRANSFORMER_BASED_WRAP", "--fsdp_state_dict_type=FULL_STATE_DICT")
@@ -50,15 +53,30 @@ def launch(command: Program, context: Context) -> Launch:
     if isinstance(from_file, dict):
         variables = {str(name): str(value) for name, value in from_file.items()}
         context = context.with_variables({**context.environ.variables, **variables})
-    line = ["accelerate", "launch", *_config_flags(settings)]
-    for flag in GRAMMAR.flags:
+    for_accelerate = [*_config_flags(settings), *_flags_for(GRAMMAR, settings)]
+    for_torchrun = _flags_for(torchrun.GRAMMAR, settings)
+    if for_torchrun and set(for_accelerate) < set(for_torchrun) and _can_use_torchrun(context):
+        ranks = f"--nproc_per_node={context.visible_gpus() or 1}"
+        return launching.launch_through(["torchrun", ranks, *for_torchrun], command, context, BY_TORCHRUN)
+    return launching.launch_through(["accelerate", "launch", *for_accelerate], command, context, LAUNCHER)
+
+
+def _flags_for(grammar: Grammar, settings: Settings) -> list[str]:
+    """Return the settings that are this launcher's, as its flags."""
+    flags = []
+    for flag in grammar.flags:
         if flag.name in THE_SCRIPTS:
             continue
         if flag.kind and settings.find(flag.name):
-            line.append(f"--{flag.name}={settings.get(flag.name)}")
+            flags.append(f"--{flag.name}={settings.get(flag.name)}")
         elif settings.on(flag.name):
-            line.append(f"--{flag.name}")
-    return launching.launch_through(line, command, context, LAUNCHER)
+            flags.append(f"--{flag.name}")
+    return flags
+
+
+def _can_use_torchrun(context: Context) -> bool:
+    """Say whether the installed command starts torchrun when it gets torchrun's flags, as 1.20 does."""
+    return "torch.distributed.run" in context.installed_source(COMMAND_SOURCE)
 
 
 def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recipe:
@@ -114,7 +132,7 @@ def _declare(made: Translation, task: str, *, by_command: bool) -> None:
 
 def _hands_the_rest_to_its_launcher(task: str, context: Context) -> bool:
     """Say whether the command gives what the script doesn't declare to a launcher, which refuses what it doesn't."""
-    if "launch_args" in context.installed_source("trl/cli/commands/training.py"):
+    if "launch_args" in context.installed_source(COMMAND_SOURCE):
         return True
     branch = re.search(rf'command == "{task}":(.*?)launch_command\(', context.installed_source("trl/cli.py"), re.DOTALL)
     return branch is not None and "launch_args" in branch[1]
@@ -123,7 +141,10 @@ def _hands_the_rest_to_its_launcher(task: str, context: Context) -> bool:
 def _launcher_flags(settings: Settings) -> set[str]:
     """Return the names that accelerate or torchrun takes, by our tables or by their installed source."""
     names = {key for key in settings.found if key.startswith(GRAMMAR.open_prefixes)}
-    for grammar in (GRAMMAR, torchrun.GRAMMAR):
+    grammars = [GRAMMAR]
+    if _can_use_torchrun(settings.context):
+        grammars.append(torchrun.GRAMMAR)
+    for grammar in grammars:
         names |= {flag.name for flag in grammar.flags}
         declared = re.findall(r'"(--[\w-]+)"', settings.context.installed_source(grammar.source))
         names |= set(map(key_of, declared))

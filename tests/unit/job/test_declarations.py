@@ -8,7 +8,7 @@ import shlex
 import pytest
 
 from preflight.core.findings import Status
-from preflight.facts.gpus import Gpus
+from preflight.facts.gpus import Gpu, Gpus
 from preflight.facts.python import Package, PythonEnv
 from preflight.facts.request import Options
 from preflight.inspection import prepare
@@ -30,7 +30,7 @@ class Job:
         self.site = folder / "site-packages"
         install(self.site)
 
-    def findings(self, line, files=None, **python):
+    def findings(self, line, files=None, gpus=0, **python):
         for name, text in (files or {}).items():
             (self.folder / name).write_text(text)
         packages = {"transformers": Package("5.0.0"), "trl": Package("1.20.0"), "deepspeed": Package("0.18.0")}
@@ -38,7 +38,8 @@ class Job:
             executable=self.folder, prefix=self.folder, python=(3, 11), paths=(self.site,), packages=packages, **python
         )
         options = Options(only=("launch", "deepspeed-config"))
-        given = {PythonEnv: environment, Gpus: Gpus(devices=())}
+        devices = tuple(Gpu(index=index, name="A100") for index in range(gpus))
+        given = {PythonEnv: environment, Gpus: Gpus(devices=devices)}
         inspection = prepare(shlex.split(line), options, env={}, cwd=self.folder, given=given)
         return inspection.report().findings
 
@@ -66,7 +67,6 @@ def pasted(finding):
         ("transformers.Seq2SeqTrainer(beams=2, modle=m)", "model=m  # train.py:4"),
         ("trl.SFTConfig(max_seq_length=8)", "max_length=8  # train.py:4"),
         ("trl.SFTConfig(max_length=8, max_lenght=4)", "# remove max_lenght from train.py:4"),
-        ("c = trl.SFTConfig(max_length=8)\ntrl.SFTTrainer(m, args=c, packing=True)", "packing=True  # train.py:4"),
         ("TrainingArguments(documented=1)", "# remove documented from train.py:4"),
         ("TrainingArguments(_n_gpu=1)", "# remove _n_gpu from train.py:4"),
         ("TrainingArguments(lr_scheduler_type='sine')", 'lr_scheduler_type="cosine"  # train.py:4'),
@@ -92,6 +92,7 @@ def test_a_scripts_mistake_fails_with_its_correction(job, body, last_line):
         "Trainer(old_model=m)",
         "transformers.Seq2SeqTrainer(legacy=1, beams=2, processing_class=t)",
         "trl.Lenient(anything=1)",
+        "trl.SFTConfig(mode='custom')",
         "trl.SFTConfig(output_dir='o', lr_scheduler_type='cosine')",
         "try:\n    Trainer(tokenizer=t)\nexcept TypeError:\n    Trainer(processing_class=t)",
         "try:\n    from transformers import AdamW\nexcept ImportError:\n    pass",
@@ -110,9 +111,15 @@ def test_a_healthy_look_alike_is_left_alone(job, body):
     assert not job.script(body)
 
 
-def test_a_value_that_is_only_undeclared_warns(job):
-    (finding,) = job.script("trl.SFTConfig(mode='keep_ends')")
+@pytest.mark.parametrize("keyword", ["mode='keep_ends'", "report_to='wand'", "report_to=['WandB']"])
+def test_a_value_that_is_only_undeclared_warns(job, keyword):
+    (finding,) = job.script(f"trl.SFTConfig({keyword})")
     assert finding.status is Status.WARN
+
+
+def test_a_keyword_moves_from_the_trainer_to_its_arguments(job):
+    (finding,) = job.script("c = trl.SFTConfig(max_length=8)\ntrl.SFTTrainer(m, args=c, packing=True)")
+    assert pasted(finding) == ["# remove packing from train.py:5", "packing=True  # train.py:4"]
 
 
 @pytest.mark.parametrize(
@@ -196,6 +203,20 @@ def test_deepspeeds_keys(job, zero, fix):
     config = {"train_batch_size": "auto", "ignored_by_deepspeed": 1, "zero_optimization": {"stage": 2, **zero}}
     alarms = job.script(TRAINS, "--deepspeed ds.json", **{"ds.json": json.dumps(config)})
     assert [pasted(each)[-1] for each in alarms if each.check == "deepspeed-config"] == ([fix] if fix else [])
+
+
+def test_trl_hands_torchruns_flags_to_torchrun_if_this_release_does(job):
+    (finding,) = job.alarms("trl sft --nnodes 2 --node_rank 2")
+    assert "rank" in finding.summary
+    (job.site / "trl/cli/commands/training.py").write_text("launch_args = rest")
+    (finding,) = job.alarms("trl sft --nproc_per_node 2")
+    assert finding.summary.endswith("has no --nproc_per_node")
+
+
+def test_spare_gpus_are_no_fault_where_swift_generates_on_them(job):
+    line = "NPROC_PER_NODE=3 swift rlhf --rlhf_type grpo"
+    assert job.alarms(line, gpus=4)
+    assert not job.alarms(f"{line} --use_vllm true", gpus=4)
 
 
 def test_without_declarations_there_is_a_note_and_no_finding(job):
