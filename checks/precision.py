@@ -146,7 +146,9 @@ def settings_agree(job: Job, training: Training, python: PythonEnv | None, model
     """Report number formats that contradict each other, the weights or the device."""
     fp16 = training.argument("fp16")
     bf16 = training.argument("bf16")
-    if fp16 and bf16 and fp16.value is True and bf16.value is True:
+    # Where the script computes both, as from what the GPU supports, one is the opposite of the other.
+    one_is_seen = any(each and (each.certain or each.source.asked) for each in (fp16, bf16))
+    if fp16 and bf16 and fp16.value is True and bf16.value is True and one_is_seen:
         yield flagged(
             "both fp16 and bf16 are set",
             certain=fp16.certain and bf16.certain,

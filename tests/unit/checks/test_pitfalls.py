@@ -4,6 +4,7 @@ import pytest
 
 from preflight.probes.libraries import transformers_code
 from preflight_checks.launch import wrapping
+from preflight_checks.precision import settings_agree
 from tests.support.scripts import HEAD, LOAD, TRAIN, Project
 
 RANKS = "import os, torch\nimport torch.distributed as dist\nlocal = int(os.environ['LOCAL_RANK'])\n"
@@ -63,3 +64,10 @@ def test_lora_with_reentrant_checkpointing(tmp_path, default, line, warns):
     project.read(HEAD, LOAD, LORA, TRAIN, line=line)
     code = transformers_code(project.python, project.training, None)
     assert bool(project.judge(wrapping.adapters_are_marked_once, code=code)) == warns
+
+
+@pytest.mark.parametrize(("fp16", "warns"), [("True if old() else False", False), ("True", True)])
+def test_two_computed_precisions_are_taken_to_differ(tmp_path, fp16, warns):
+    arguments = f"transformers.TrainingArguments(bf16=True if modern() else False, fp16={fp16})"
+    project = Project(tmp_path).read(f"import transformers\ntransformers.Trainer(args={arguments}).train()")
+    assert bool(project.judge(settings_agree)) is warns
