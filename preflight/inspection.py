@@ -51,6 +51,8 @@ class Inspection:
     rehearsal: "Rehearsal | None" = None  # once --live has made one
     request: "Request | None" = None  # of a line that begins with a scheduler's command
     unseen_work: UnseenWork | None = None  # of the shell script that makes this launch
+    login_node: bool = False  # --smoke has found that the job wants GPUs, and this machine has none
+    is_replay: bool = False  # the node is a snapshot
 
     def report(self) -> Report:
         """Run each check once, and settle the findings."""
@@ -104,25 +106,28 @@ class Inspection:
             allocation=self.engine.known(Allocation),
             unseen_work=self.unseen_work,
             job_doubt=job.doubt if job else "",
+            login_node=self.login_node,
         )
 
     def summary(self, findings: Iterable[Finding]) -> Report:
         """Make a report of settled findings, headed by the facts that have been read."""
         known = self.engine.known
         job, training, script, host = known(Job), known(Training), known(Script), known(Host)
+        findings = tuple(self.safe(findings))
+        smoke = next((finding for finding in findings if finding.check == "smoke"), None)
         secrets = self._secrets()
         record, sources = None, {}
         if job:
             record = redact_all(job_record(job, training), secrets)
             sources = redact_all(job_sources(job, training), secrets)
         return Report(
-            findings=tuple(self.safe(findings)),
+            findings=findings,
             host=host.name if host else os.uname().nodename,
             job=record,
             title=redact(title(job, training, known(Model), known(Gpus), host), secrets),
             sources=sources,
-            untried=what_was_not_tried(self.command, job, script, known(Recipe)),
-            job_hidden=job_is_hidden(self.command, job, script, training),
+            untried=what_was_not_tried(self.command, job, script, known(Recipe), smoke),
+            job_hidden=not known(Observed) and job_is_hidden(self.command, job, script, training),
             seconds=time.monotonic() - self.started,
             options=self.options,
         )

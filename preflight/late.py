@@ -1,6 +1,7 @@
 """Runs the checks that start processes or meet other nodes, once all that only reads has been judged.
 
-It loads only when one of them is asked for.
+The smoke run alone comes first, since what it sees bears on the others. This module loads only when one of them
+is asked for.
 """
 
 import time
@@ -11,7 +12,7 @@ from preflight.core.plugins import Check, NotApplicable
 from preflight.facts.job import Job
 from preflight.facts.peers import Peers, Vote
 from preflight.facts.rehearsal import Rehearsal
-from preflight.facts.request import LATE_CHECKS, LIVE_TIMEOUT, LocalBlockers
+from preflight.facts.request import LATE_CHECKS, LIVE_TIMEOUT, SMOKE_TIMEOUT, TIMEOUT, LocalBlockers
 from preflight.probes.peers import AFTER_GATHERING, PeerSession
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ LATE_FACTS: dict[str, tuple[type, ...]] = {"peers": (PeerSession, Peers), "colle
 
 def judge_in_rounds(inspection: "Inspection", checks: list[Check[...]]) -> list[Finding]:
     """Run each check once: first those that only read, then those that need a late fact, and last the vote."""
+    if "smoke" in inspection.options.late_checks:
+        _try_job(inspection)
     late_facts = _admit_late_facts(inspection)
     early, late, voting = [], [], []
     for check in checks:
@@ -45,6 +48,13 @@ def judge_in_rounds(inspection: "Inspection", checks: list[Check[...]]) -> list[
         _begin_round(inspection, findings + inspection.unjudged())
         findings += [finding for finding in inspection.judge(voting) if finding.status is not Status.SKIP]
     return findings
+
+
+def _try_job(inspection: "Inspection") -> None:
+    from preflight.smoking import smoke_first
+
+    smoke_first(inspection)
+    inspection.engine.allow(TIMEOUT)
 
 
 def _admit_late_facts(inspection: "Inspection") -> set[type]:
@@ -78,6 +88,8 @@ def _whole_timeout(inspection: "Inspection") -> float:
         job = inspection.engine.known(Job)
         seconds += job.rendezvous_timeout if job else PEERS_TIMEOUT
         seconds += AFTER_GATHERING
+    if options.smoke:
+        seconds += SMOKE_TIMEOUT
     if options.live:
         seconds += LIVE_TIMEOUT
     return seconds

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 SHARES_OUR_FILES = ("srun", "sbatch", "salloc", "qsub", "bsub", "sudo")
 ABOUT_THE_SHARE = ("gpu-count", "host-memory", "cpu")  # these judge what a request would get
 ABOUT_FILES = ("launch", "deepspeed-config")
+# These hold on any machine that shares the job's files.
+ABOUT_THE_JOB = (*ABOUT_FILES, "packages", "model-files", "data", "tokenizer", "resume", "smoke")
 
 
 class UnseenWork(NamedTuple):
@@ -37,6 +39,7 @@ class Circumstances:
     allocation: Allocation | None = None  # what a scheduler's request would give the job
     unseen_work: UnseenWork | None = None
     job_doubt: str = ""  # why the job's ranks may not run here as we read them
+    login_node: bool = False  # the job wants GPUs, and will run on another machine
     from_snapshot: bool = False
     files_elsewhere: bool = False  # the job's files may be on the snapshot's node only
 
@@ -87,6 +90,8 @@ def _allow_for_other_machine(finding: Finding, circumstances: Circumstances) -> 
     judges_the_share = circumstances.allocation is not None and finding.check in ABOUT_THE_SHARE
     if not elsewhere or finding.of_request or judges_the_share:
         return finding
+    if finding.check == "smoke":  # it weighs for itself whether this machine is to blame
+        return finding
     if elsewhere in SHARES_OUR_FILES:
         return _at_most_warning(finding, f"since the job runs behind {elsewhere}")
     if finding.status in (Status.WARN, Status.FAIL):
@@ -111,9 +116,17 @@ def _allow_for_unseen_work(finding: Finding, circumstances: Circumstances) -> Fi
     work = circumstances.unseen_work
     if work is None or finding.check not in work.checks or finding.of_request:
         return finding
-    if finding.status not in (Status.WARN, Status.FAIL):
+    if finding.status not in (Status.WARN, Status.FAIL) or finding.data.get("about_files") is False:
         return finding
     return Finding(status=Status.UNKNOWN, check=finding.check, summary=f"{finding.summary}, but {work.reason}")
+
+
+def _allow_for_login_node(finding: Finding, circumstances: Circumstances) -> Finding:
+    """Set aside what we saw of a machine on which the job won't run."""
+    if not circumstances.login_node or finding.check in ABOUT_THE_JOB or finding.status is Status.SKIP:
+        return finding
+    summary = "the job wants GPUs, and this machine has none"
+    return Finding(status=Status.UNKNOWN, check=finding.check, summary=summary, fix="pass --machine")
 
 
 def _allow_for_doubtful_job(finding: Finding, circumstances: Circumstances) -> Finding:
@@ -151,6 +164,7 @@ RULES = (
     _allow_for_other_machine,
     _allow_for_unseen_node,
     _allow_for_unseen_work,
+    _allow_for_login_node,
     _allow_for_doubtful_job,
     _allow_for_snapshot,
     _obey_warn_only,

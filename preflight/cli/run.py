@@ -13,7 +13,7 @@ from preflight.cli.waiting import inspect_patiently
 from preflight.inspection import Inspection
 from preflight.job.command import read_command
 from preflight.job.frameworks.descriptors import FRAMEWORK_COMMANDS
-from preflight.job.launchers import MAIN_COMMANDS
+from preflight.job.launchers import MAIN_COMMANDS, is_shell_script
 from preflight.report import Report
 from preflight.settings import Misuse
 from preflight.settings.table import CHECKS, JOB, LIVE, READING, REPORT, RUN, VERDICT, WAIT
@@ -39,7 +39,8 @@ def app(call: Call) -> int:
     refuse_unless_runnable(argv, env)
     if disabled():
         become(argv, env)
-    if call.values.get("intercept") and not _is_launcher(call):
+    smokes_a_script = call.options.smoke and is_shell_script(argv)
+    if (call.values.get("intercept") or smokes_a_script) and not _is_launcher(call):
         intercept(argv, env, call.flags("intercept"))
     inspection, report = _inspect(call)
     note(argv=inspection.command.words)
@@ -61,6 +62,7 @@ def _is_launcher(call: Call) -> bool:
 
 
 def _inspect(call: Call) -> tuple[Inspection, Report]:
+    call = replace(call, options=replace(call.options, launching=True))
     if call.values.get("fix"):
         from preflight.run.fixes import fixed
 

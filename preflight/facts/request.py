@@ -10,9 +10,10 @@ from preflight.core.findings import Finding, Status
 
 TIMEOUT = 10.0  # the default --timeout
 LIVE_TIMEOUT = 60.0  # the same under --live
+SMOKE_TIMEOUT = 180.0  # and under --smoke
 USUAL_SECONDS = 9.0  # what the probes have under the default --timeout
-# These checks run after the others, and only on request. With each: the option that asks for it.
-LATE_CHECKS = {"peers": "peers", "collective": "live"}
+# These checks run apart from the others, and only on request. With each: the option that asks for it.
+LATE_CHECKS = {"peers": "peers", "collective": "live", "smoke": "smoke"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,8 @@ class Options:
     never_stale: tuple[str, ...] = ()  # shell patterns of command lines
     live: bool = False
     peers: bool = False
+    smoke: bool = False
+    launching: bool = False  # the job is about to start on this machine, as under `run`
     only: tuple[str, ...] = ()
     skip: tuple[str, ...] = ()
     warn_only: tuple[str, ...] = ()

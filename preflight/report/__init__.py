@@ -47,6 +47,12 @@ class Report:
         unseen = {finding.check for finding in self.findings if finding.status is Status.UNKNOWN} - judged
         return self.job_hidden or not judged or len(unseen) > len(judged)
 
+    @property
+    def smoke_passed(self) -> bool:
+        """Whether the job was really run, to its end. A script's launches must all have been."""
+        statuses = {finding.status for finding in self.findings if finding.check == "smoke"}
+        return Status.PASS in statuses and statuses <= {Status.PASS, Status.WARN}
+
     def by_check(self) -> dict[str, Status]:
         """Return the worst status of each check."""
         statuses: dict[str, Status] = {}

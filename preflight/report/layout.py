@@ -14,6 +14,7 @@ _COLOURS = {
     "warn": 33,
     "FAIL": 31,
     "No blockers": 32,
+    "Ready": 32,
     "Not ready": 31,
     "Next to nothing was checked": 36,
 }

@@ -1,14 +1,31 @@
 """How deep an inspection went, so that its verdict claims no more than was looked at."""
 
+from preflight.core.findings import Finding, Status
+from preflight.core.text import listing
 from preflight.facts.command import Command
 from preflight.facts.job import Job
 from preflight.facts.recipe import Recipe
 from preflight.facts.script import Script
 from preflight.facts.training import Training
 
+SMOKE_HINT = "To try it on a miniature of the model: --smoke"
 
-def what_was_not_tried(command: Command, job: Job | None, script: Script | None, recipe: Recipe | None) -> str:
-    """Return the sentence that stands above a verdict without blockers."""
+
+def what_was_not_tried(
+    command: Command, job: Job | None, script: Script | None, recipe: Recipe | None, smoke: Finding | None
+) -> str:
+    """Return the sentences that stand above a verdict without blockers. `smoke` is that check's first finding."""
+    if smoke is None or smoke.status is Status.SKIP:
+        can_be_tried = bool(command.words) and not command.elsewhere
+        return f"{_what_was_read(command, job, script, recipe)} {SMOKE_HINT if can_be_tried else ''}".strip()
+    if smoke.status is not Status.PASS:
+        return "The smoke run did not show that the job works."
+    if not_tried := smoke.data.get("not_tried"):
+        return f"The smoke run did not try {listing(not_tried, most=12)}."
+    return ""
+
+
+def _what_was_read(command: Command, job: Job | None, script: Script | None, recipe: Recipe | None) -> str:
     if not command.words and job is None:
         return "No job was given, so only the hardware and the system were checked."
     if not command.words:

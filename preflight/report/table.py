@@ -180,9 +180,11 @@ def _untried(report: Report) -> list[str]:
 
 
 def _outcome(report: Report) -> str:
-    """Name the outcome. Reading can't show that a job is ready, so the best is that nothing blocks it."""
+    """Name the outcome. Reading can't show that a job is ready: without a smoke run, nothing blocks it at best."""
     if report.blockers:
         return "Not ready"
+    if report.smoke_passed:
+        return "No blockers" if report.saw_little else "Ready"
     if report.saw_little:
         return "Next to nothing was checked"
     return "No blockers"

@@ -28,7 +28,7 @@ def fixed(argv: Sequence[str], options: Options) -> tuple[tuple[str, ...], list[
     for check, find_cure in (("port", _own_port), ("network", _right_variables)):
         if not options.wants(check):
             continue
-        inspection = prepare(current, replace(options, only=(check,), live=False, peers=False))
+        inspection = prepare(current, replace(options, only=(check,), live=False, peers=False, smoke=False))
         faults = _faults(inspection)
         job = inspection.engine.known(Job)
         if job is None or job.doubt or job.per_task:

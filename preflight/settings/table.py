@@ -139,7 +139,11 @@ SETTINGS = {
         OptionSpec("expect_gpus", CHECKS, number, "Fail if the node has fewer GPUs.", "N"),
         OptionSpec("expect_driver", CHECKS, version, "The driver that the node should have, such as 550.", "VERSION"),
         OptionSpec(
-            "timeout", READING, duration, "The whole deadline: 10 s, or longer with --live and --peers.", "SECONDS"
+            "timeout",
+            READING,
+            duration,
+            "The whole deadline: 10 s, or longer with --smoke, --live or --peers.",
+            "SECONDS",
         ),
         OptionSpec(
             "python",
@@ -160,6 +164,13 @@ SETTINGS = {
             switch,
             "Meet the job's other nodes, and reach one verdict.",
             risk=when_on("contacts other hosts"),
+        ),
+        OptionSpec(
+            "smoke",
+            LIVE,
+            switch,
+            "Try the job for two steps on a miniature of its model, in a sandbox.",
+            risk=when_on("runs the job's code"),
         ),
         OptionSpec("wait", WAIT, duration, "Retry this long while the obstacles may pass, such as a busy GPU.", "TIME"),
         OptionSpec(

@@ -82,7 +82,7 @@ def prepare_replay(
         engine.give(fact, NotApplicable("it doesn't apply here"))
     if not options.python and not python_is_given:
         _trust_only_listed_packages(engine)
-    return Replay(**vars(inspection), taken=snapshot.stored.taken, snapshot=snapshot)
+    return Replay(**vars(replace(inspection, is_replay=True)), taken=snapshot.stored.taken, snapshot=snapshot)
 
 
 def _take_python_from_here(engine: Engine, options: Options) -> None:

@@ -63,6 +63,7 @@ DEEPSPEED = Launcher(
         "master_addr": LauncherOption("--master_addr", joined=True),
         "devices": LauncherOption("--include", prefix="localhost:"),
         "omit_local_rank": LauncherOption("--no_local_rank", switch=True),
+        "hostfile": LauncherOption("--hostfile", replaces=("-H", "--num_nodes", "--force_multi", "--no_ssh")),
     },
     imports_deepspeed=True,
 )

@@ -8,7 +8,23 @@ one of the job's libraries first, but waits for the job to (`patching.after_impo
 import importlib
 
 # Each has an `install()`. Where two wrap the same function, the later one is the outer.
-PARTS = ["stand_ins", "miniature"]
+PARTS = [
+    "endings",
+    "stand_ins",
+    "miniature",
+    "ranks",
+    "uploads",
+    "rows",
+    "steps",
+    "loaders",
+    "loops",
+    "batches",
+    "trainer",
+    "resuming",
+    "lightning",
+    "observing",
+    "stages",
+]
 
 
 def install() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 VARIABLE = "_PREFLIGHT_SMOKE"
@@ -15,8 +16,10 @@ class Plan(NamedTuple):
     ranks: int = 1  # in this run
     job_ranks: int | None = None  # in the real job, on all its nodes
     real_model_limit: int = 0  # a model of at most so many parameters, whose weights are here, stays as it is
-    cut_rows: bool = True
-    resume: bool = True  # false where the checkpoint that the job resumes from is to be left unread
+    cut_rows: bool = True  # and batches, and evaluations
+    cut_steps: bool = True
+    cores: Sequence[int] = ()  # those that the job may use; empty for all
+    port: int = 0  # a free one, for the ranks to meet at
     writes_vanish: bool = True  # false where a write outside `scratch` is denied
     refuse_hosts: bool = False  # the sandbox can't tell loopback from another host, so the hook must
 
