@@ -99,6 +99,7 @@ def _from_config(original: Callable[..., Any], cls: Any, config: Any, **kwargs: 
     _narrow_if_large(config)
     asked = _describe_request(cls, config._name_or_path, config, kwargs, loads_weights=False)
     kernels.replace_loading_keywords(kwargs)
+    kernels.replace_attention_in(config)
     with _doing("building"):
         model = original(cls, config, **kwargs)
     _record_model(model, asked, weights_here=True)
@@ -131,6 +132,7 @@ def _load(original: Callable[..., Any], cls: Any, name: Any, args: tuple[Any, ..
     _narrow_if_large(config)
     asked = _describe_request(cls, name, config, kwargs, loads_weights=True)
     bits = kernels.replace_loading_keywords(kwargs)
+    kernels.replace_attention_in(config)
     weights_here = any(_find_file(name, file, hub) for file in WEIGHT_FILES)
     is_stored_quantised = getattr(config, "quantization_config", None) is not None
     is_readable = weights_here and not (is_stored_quantised and PLAN.device == "cpu")

@@ -168,7 +168,7 @@ def _narrow_value(name: str, value: Any, shape: Shape, main_widths: set[int]) ->
     if IS_HEADS.search(name):
         return min(value, _power_of_two(value * HEADS / shape.heads, 1, 2 * HEADS))
     if IS_HEAD_SIZE.search(name):
-        return _power_of_two(value * HEAD_SIZE / shape.head_size, HEAD_SIZE // 2, 2 * HEAD_SIZE)
+        return _power_of_two(value * HEAD_SIZE / shape.head_size, HEAD_SIZE // 4, 2 * HEAD_SIZE)
     if IS_STATE_GROUPS.search(name):
         return 1
     if not IS_WIDTH.search(name):

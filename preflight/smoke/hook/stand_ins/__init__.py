@@ -6,7 +6,7 @@ import os
 
 from ..patching import after_import
 from ..plan import PLAN
-from . import cuda, distributed, kernels, tensors, trainers, zero
+from . import attention, cuda, distributed, kernels, tensors, trainers, zero
 
 
 def install() -> None:
@@ -17,6 +17,7 @@ def install() -> None:
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     after_import("torch", cuda.patch)
     after_import("torch", tensors.patch)
+    after_import("flash_attn.flash_attn_interface", attention.patch)
     distributed.install()
     kernels.install()
     trainers.install()

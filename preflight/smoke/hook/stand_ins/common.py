@@ -3,11 +3,26 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from .. import events
 from ..patching import wrap
+
+# These are libraries even where they are installed from a checkout.
+LIBRARIES = (
+    *("torch", "torchao", "transformers", "accelerate", "deepspeed", "peft", "trl"),
+    *("apex", "bitsandbytes", "flash_attn", "liger_kernel", "triton", "xformers"),
+)
+
+
+def is_job_code(frame: FrameType) -> bool:
+    """Whether a frame runs the job's own code, and not an installed library's."""
+    folders = frame.f_code.co_filename.split(os.sep)
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return "site-packages" not in folders and "dist-packages" not in folders and package not in LIBRARIES
 
 
 def stand_in_for(what: str) -> None:

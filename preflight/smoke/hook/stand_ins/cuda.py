@@ -16,14 +16,13 @@ from typing import Any
 
 from ..patching import wrap
 from ..plan import PLAN
-from .common import answer, stand_in_for
+from .common import answer, is_job_code, stand_in_for
 
 # A likely GPU, for scripts that print theirs or choose a precision by it.
 MEMORY = 80 * 2**30
 CAPABILITY = (8, 0)
 NAME = "stand-in GPU"
 
-LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed", "peft")  # even where installed from a checkout
 DO_NOTHING = (
     *("set_device", "synchronize", "init", "ipc_collect", "set_stream", "set_per_process_memory_fraction"),
     *("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached"),
@@ -107,10 +106,7 @@ def patch(torch: Any) -> None:
 
 def _answer_by_caller(owner: Any, name: str, job: Any, library: Any) -> None:
     def reply(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        caller = sys._getframe(2)  # past `wrap`
-        folders = caller.f_code.co_filename.split(os.sep)
-        package = caller.f_globals.get("__name__", "").partition(".")[0]
-        if "site-packages" in folders or "dist-packages" in folders or package in LIBRARIES:
+        if not is_job_code(sys._getframe(2)):  # past `wrap`
             return library
         stand_in_for("CUDA")
         return job

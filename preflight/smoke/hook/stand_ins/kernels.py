@@ -10,7 +10,7 @@ from typing import Any
 
 from ..patching import after_import, wrap
 from ..plan import PLAN
-from .common import answer, drop_arguments, edit_arguments, stand_in_for
+from .common import answer, drop_arguments, stand_in_for
 
 LINEAR_CLASSES = {4: "Linear4bit", 8: "Linear8bitLt"}
 
@@ -56,9 +56,9 @@ def _dtype_keyword() -> str:
 
 
 def replace_attention_in(config: Any) -> None:
-    """Use plain attention, if a config names one that needs a GPU."""
+    """Let transformers choose the attention, if a config names one that needs a GPU."""
     if PLAN.device == "cpu" and _needs_gpu(getattr(config, "_attn_implementation", None)):
-        config._attn_implementation = "eager"
+        config._attn_implementation = None
 
 
 def _needs_gpu(attention: Any) -> bool:
@@ -158,13 +158,17 @@ def _plain_optimizer(optim: Any, real: Any) -> Any:
 def _patch_torch(torch: Any) -> None:
     for name in ("Adam", "AdamW", "SGD", "Adagrad"):
         drop_arguments(getattr(torch.optim, name), "__init__", "capturable")
-    # TORCHDYNAMO_DISABLE keeps `compile` from compiling.
-    edit_arguments(torch, "compile", _note_compiling)
+    wrap(torch, "compile", _compile)
 
 
-def _note_compiling(arguments: dict[str, Any]) -> None:
-    if isinstance(arguments.get("model"), sys.modules["torch"].nn.Module):  # libraries compile functions at import
-        stand_in_for("torch.compile")
+def _compile(original: Callable[..., Any], model: Any = None, **options: Any) -> Any:
+    """Wrap a model as `torch.compile` does, with its `_orig_mod`. TORCHDYNAMO_DISABLE prevents the compiling."""
+    torch = sys.modules["torch"]
+    result = original(model, **options)
+    if not isinstance(model, torch.nn.Module):
+        return result
+    stand_in_for("torch.compile")
+    return torch._dynamo.disable(model)
 
 
 def _patch_liger(module: Any) -> None:

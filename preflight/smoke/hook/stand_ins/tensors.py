@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from ..patching import wrap
-from .common import drop_arguments, edit_arguments, stand_in_for
+from .common import drop_arguments, edit_arguments, is_job_code, stand_in_for
 
 TAKE_A_DEVICE_OR_DTYPE = frozenset({"to", "_parse_to", "type"})
 CASTS = {"half": "fp16 arithmetic", "bfloat16": "bf16 arithmetic"}
@@ -42,9 +43,9 @@ def _make_mode(torch: Any) -> Any:
         """Sees each call of torch. It runs thousands of times a step, so most calls pass straight through."""
 
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if kwargs:
-                kwargs = _replace_keywords(torch, kwargs)
             name = getattr(function, "__name__", "")
+            if kwargs:
+                kwargs = _replace_keywords(torch, name, args, kwargs)
             if name in WATCHED:
                 function, args, kwargs = _replace_call(torch, name, function, args, kwargs)
             return function(*args, **(kwargs or {}))
@@ -52,15 +53,22 @@ def _make_mode(torch: Any) -> Any:
     return OnCpu
 
 
-def _replace_keywords(torch: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def _replace_keywords(torch: Any, name: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     kwargs = dict(kwargs)
     if "device" in kwargs:
         kwargs["device"] = _on_cpu(torch, kwargs["device"])
-    if "dtype" in kwargs:
+    if "dtype" in kwargs and not _describes_stored_bytes(name, args):
         kwargs["dtype"] = _in_32_bits(torch, kwargs["dtype"])
     if kwargs.get("pin_memory"):
         kwargs["pin_memory"] = False
     return kwargs
+
+
+def _describes_stored_bytes(name: str, args: Any) -> bool:
+    """Whether a call's dtype says how to read existing memory. `torch.load` gives that to an empty tensor."""
+    if name in ("empty", "tensor") and args and isinstance(args[0], (list, tuple)):
+        return len(args[0]) == 0 or (name == "empty" and tuple(args[0]) == (0,))
+    return name in ("view", "frombuffer", "from_file", "asarray")
 
 
 def _replace_call(torch: Any, name: str, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
@@ -70,10 +78,11 @@ def _replace_call(torch: Any, name: str, function: Any, args: Any, kwargs: Any) 
         return torch.Tensor.float, args, kwargs
     if name == "device":
         asked = args[0] if args else kwargs.get("type", kwargs.get("device"))
-        if is_gpu(torch, asked):
+        if not is_gpu(torch, asked):
+            return function, args, kwargs
+        if is_job_code(sys._getframe(2)):  # libraries name a GPU in their defaults, which proves no use of one
             stand_in_for("CUDA")
-            return function, ("cpu",), None
-        return function, args, kwargs
+        return function, ("cpu",), None
     if name not in TAKE_A_DEVICE_OR_DTYPE:
         stand_in_for("CUDA")
         return lambda tensor: tensor, args[:1], None
