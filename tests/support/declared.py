@@ -46,6 +46,7 @@ SOURCES = {
             '''
             output_dir: str = None
             learning_rate: float = 5e-5
+            do_eval: bool = False
             report_to: str | list[str] = "none"
             deepspeed: str | None = None
             lr_scheduler_type: SchedulerType | str = field(

@@ -14,6 +14,7 @@ from preflight.job.declarations import deepspeed, mistakes, trainer
 from preflight.job.declarations.classes import Declared, declared_by
 from preflight.job.declarations.imported import missing_names
 from preflight.job.declarations.source import Installed
+from preflight.job.editable import editable_packages
 
 
 def review(
@@ -81,7 +82,8 @@ def _search_path(job: Job, environ: Environ, python: PythonEnv | None) -> list[P
     elif job.program.kind == "file" and job.program.script:
         folders.append(environ.path(job.program.script).parent)
     folders += [environ.path(folder) for folder in job.env.get("PYTHONPATH", "").split(":") if folder]
-    return [*folders, *python.paths]
+    checkouts = [folder.parent for folder in editable_packages(python.site_packages).values()]
+    return [*folders, *python.paths, *checkouts]
 
 
 def _is_the_users_config(job: Job, training: Training) -> bool:

@@ -68,6 +68,8 @@ def broken_rules(installed: Installed, handover: Handover, declared: Declared) -
 def evaluation_without_data(installed: Installed, script: Script, training: Training) -> Iterator[Problem]:
     if script.trainer_without_eval_data is None:
         return
+    if "do_eval" in script.arguments and script.arguments["do_eval"].value is False:
+        return  # a strategy turns it on, and the script may then choose its data by it
     name = next((name for name in EVAL_STRATEGY if name in script.arguments), "eval_strategy")
     strategy = training.argument(name)
     if strategy is None or not strategy.certain or strategy.value not in ("steps", "epoch"):

@@ -12,7 +12,7 @@ from preflight.job import vocabulary
 from preflight.job.arguments import CONFIG_SUFFIXES, truth
 from preflight.job.context import Context
 from preflight.job.frameworks import inputs, launching
-from preflight.job.frameworks.settings import Settings, find_installed
+from preflight.job.frameworks.settings import Settings
 from preflight.job.frameworks.translation import FieldTable, Translation
 from preflight.knowledge import versions
 from preflight.system.files import BadFile, read_json
@@ -125,7 +125,7 @@ def _declare(made: Translation, task: str) -> None:
     """Name the class that this task's flags fill. Swift turns a file's keys into flags too."""
     settings = made.settings
     newer, older = ARGUMENT_CLASSES.get(task, ARGUMENT_CLASSES["sft"])
-    has_newer = find_installed("swift/arguments/__init__.py", settings.context)
+    has_newer = versions.SWIFT_SAYS_TUNER_TYPE.holds_for(settings.context.python)
     made.declare(
         f"swift {task}",
         (newer if has_newer else older,),

@@ -148,7 +148,7 @@ def _launcher_flags(settings: Settings) -> set[str]:
         names |= {flag.name for flag in grammar.flags}
         declared = re.findall(r'"(--[\w-]+)"', settings.context.installed_source(grammar.source))
         names |= set(map(key_of, declared))
-    return names
+    return names | {name.replace("_", "-") for name in names}
 
 
 def _read_loss(made: Translation, task: str, usual_loss: str | None) -> None:

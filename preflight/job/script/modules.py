@@ -16,6 +16,7 @@ from packaging.version import Version
 from preflight.core.plugins import Unavailable
 from preflight.core.text import KiB
 from preflight.facts.python import PythonEnv
+from preflight.job.editable import editable_packages
 from preflight.knowledge import versions
 from preflight.system.files import BadFile, read_bytes
 
@@ -79,7 +80,6 @@ class Modules:
         self.read: list[Path] = []
         self.sources: list[bytes] = []
         self._listings: dict[Path, dict[str, list[str]]] = {}
-        self._editable: dict[str, str] | None = None
 
     def version(self, package: str) -> Version | None:
         """The release that the job gets. None where it was not seen, or a wrapper may install another."""
@@ -101,8 +101,8 @@ class Modules:
                     return [path / "__init__.py"]
                 if entry == name and os.path.isdir(path):
                     namespace.append(path)
-        if folders is None and name in self._editables():
-            target = Path(self._editables()[name])
+        if folders is None and name in self._editables:
+            target = self._editables[name]
             return self.find(target.name, [target.parent]) or namespace
         return namespace
 
@@ -126,7 +126,7 @@ class Modules:
             return False
         if name == "distutils":
             return "setuptools" not in self.python.packages
-        if any(mapped.startswith(f"{name}.") for mapped in self._editables()):  # a namespace package
+        if any(mapped.startswith(f"{name}.") for mapped in self._editables):  # a namespace package
             return False
         return name.lower().replace("_", "-") not in self.python.packages
 
@@ -135,7 +135,9 @@ class Modules:
         """The libraries' source. None of it counts where a wrapper may yet install other releases."""
         from preflight.job.declarations.source import Installed
 
-        return Installed([] if self.python and self.python.may_change else self.search)
+        if self.python and self.python.may_change:
+            return Installed([])
+        return Installed([*self.search, *(folder.parent for folder in self._editables.values())])
 
     def has_hooks(self) -> bool:
         """Whether an archive on the path, or code that runs at start-up, may supply what we can't find."""
@@ -182,17 +184,9 @@ class Modules:
                 self._listings[folder].setdefault(entry.partition(".")[0], []).append(entry)
         return self._listings[folder]
 
-    def _editables(self) -> dict[str, str]:
-        """The packages that setuptools maps to a folder with an import hook."""
-        if self._editable is None:
-            self._editable = {}
-            for site in self._sites:
-                for name in self._listing(site):
-                    if name.startswith("__editable___"):
-                        text = _content(site / f"{name}.py").decode(errors="replace")
-                        if mapping := re.search(r"^MAPPING\b.*", text, re.MULTILINE):
-                            self._editable |= dict(re.findall(r"'([\w.]+)': '([^']+)'", mapping[0]))
-        return self._editable
+    @cached_property
+    def _editables(self) -> dict[str, Path]:
+        return editable_packages(self._sites)
 
 
 def _is_standard(name: str, python: tuple[int, int]) -> bool:

@@ -165,7 +165,7 @@ def test_a_scripts_file_is_judged_only_if_its_parser_refuses(job, call, fails):
         ("trl sft --lr 1", "", "--learning_rate 1"),
         ("trl sft --config a.yaml", "save_strategy: no", 'save_strategy: "no"  # in a.yaml'),
         ("trl sft --config a.yaml --max-length 8 --pack --no_remove_unused_columns", "num_processes: 1", None),
-        ("trl sft --config a.yaml --nproc_per_node 1", "env: {A: b}", None),
+        ("trl sft --config a.yaml --nproc_per_node 1", "env: {A: b}\nnum-machines: 1", None),
         ("torchrun -m trl.scripts.sft --config a.yaml", "unknown: 1", None),
         ("llamafactory-cli train a.yaml", "cutoff_length: 8", "cutoff_len: 8  # in a.yaml"),
         ("llamafactory-cli train a.yaml", "cutoff: 8", "cutoff_len: 8  # in a.yaml"),
@@ -217,6 +217,19 @@ def test_spare_gpus_are_no_fault_where_swift_generates_on_them(job):
     line = "NPROC_PER_NODE=3 swift rlhf --rlhf_type grpo"
     assert job.alarms(line, gpus=4)
     assert not job.alarms(f"{line} --use_vllm true", gpus=4)
+
+
+def test_an_editable_install_is_read_in_its_checkout(job):
+    checkout = job.folder / "checkout"
+    checkout.mkdir()
+    (job.site / "swift").rename(checkout / "swift")
+    (job.site / "__editable___swift_finder.py").write_text(f"MAPPING = {{'swift': '{checkout}/swift'}}")
+    assert job.alarms("swift sft --train_type lora", site_packages=(job.site,))
+
+
+def test_a_strategy_turns_do_eval_on(job):
+    body = PARSED + "Trainer(args=args, eval_dataset=[1] if args.do_eval else None).train()"
+    assert not job.script(body, "--do_eval false --eval_strategy epoch")
 
 
 def test_without_declarations_there_is_a_note_and_no_finding(job):
