@@ -9,7 +9,7 @@ from preflight.system.files import read_if_possible
 
 def editable_packages(sites: Iterable[Path]) -> dict[str, Path]:
     """Return the folder of each, by the name that imports it."""
-    packages = {}
+    packages: dict[str, Path] = {}
     for site in sites:
         for finder in sorted(site.glob("__editable___*.py")):
             if mapping := re.search(r"^MAPPING\b.*", read_if_possible(finder), re.MULTILINE):

@@ -6,6 +6,8 @@
     choices     the closed set of values of one field, or of a registry
     mistakes    compares a `Handover` with those, and words the fix
     trainer     the Trainer's rules across fields
+    deepspeed   the sections of DeepSpeed's config
+    imported    the names that a script imports
     review      all of a job
 
 A reader says only which classes get which settings, in a `Handover`. Whatever is not understood gives None, and so

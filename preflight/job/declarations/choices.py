@@ -24,7 +24,9 @@ def choices_of(installed: Installed, declared: Declared, name: str, *, by_parser
     for lineage in declared.lineages:
         if tested := _tested_after_init(installed, lineage, name):
             return Choices(tested, enforced=True)
-    return Choices(listed, enforced=False) if listed else None
+    if listed:
+        return Choices(listed, enforced=False)
+    return None
 
 
 def is_handled(declared: Declared, name: str, value: str) -> bool:
@@ -57,7 +59,9 @@ def trackers(installed: Installed) -> Choices | None:
     if len(tables) != 1 or not isinstance(tables[0], ast.Dict):
         return None
     names = _constants(ast.Tuple([key for key in tables[0].keys if key]))
-    return Choices((*names, "all", "none"), enforced=False) if names else None
+    if names:
+        return Choices((*names, "all", "none"), enforced=False)
+    return None
 
 
 def alternatives(annotation: ast.expr) -> list[ast.expr]:
@@ -101,14 +105,18 @@ def _tested_after_init(installed: Installed, lineage: tuple[ClassBody, ...], nam
         test = test or re.search(rf"\n {{8}}if {attribute} not in ([\[({{][^\])}}]*.):\s*raise ", before)
         if test:
             node = parse(test[1])
-            return _constants(node.value) if isinstance(node, ast.Expr) else ()
+            if isinstance(node, ast.Expr):
+                return _constants(node.value)
+            return ()
         is_set = rf"\(?{attribute} is not None\)?"
         test = re.search(rf"\n {{8}}if {is_set} and \(?{attribute} not in list\((\w+)\)+:\s*raise ", before)
         if test:
             return _enum_values(installed, body.definition.module, test[1])
         if change:
             conversion = re.match(rf"\n {{8}}{attribute} = (\w+)\({attribute}\)", method[change.start() :])
-            return _enum_values(installed, body.definition.module, conversion[1]) if conversion else ()
+            if conversion:
+                return _enum_values(installed, body.definition.module, conversion[1])
+            return ()
     return ()
 
 
@@ -121,7 +129,9 @@ def _enum_values(installed: Installed, module: Module, name: str) -> tuple[str, 
         return ()
     members = [parse(statement) for statement in body.others if statement != '""']
     values = [member.value for member in members if isinstance(member, ast.Assign)]
-    return _constants(ast.Tuple(values)) if len(values) == len(members) else ()
+    if len(values) == len(members):
+        return _constants(ast.Tuple(values))
+    return ()
 
 
 def _constants(node: ast.expr | None) -> tuple[str, ...]:

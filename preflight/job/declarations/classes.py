@@ -25,7 +25,9 @@ class Field(NamedTuple):
 
     def node(self) -> ast.AnnAssign | None:
         node = parse(self.text)
-        return node if isinstance(node, ast.AnnAssign) else None
+        if isinstance(node, ast.AnnAssign):
+            return node
+        return None
 
     def option(self, name: str) -> ast.expr | None:
         """Return a keyword of its `field(...)`, or an entry of the metadata there."""
@@ -45,7 +47,9 @@ class Field(NamedTuple):
         """Return its default, if that is a constant."""
         node = self.node()
         value = self.option("default") or (node.value if node else None)
-        return value if isinstance(value, ast.Constant) else None
+        if isinstance(value, ast.Constant):
+            return value
+        return None
 
     def aliases(self) -> set[str]:
         """Return its other names, for pydantic or for HfArgumentParser."""
@@ -138,7 +142,9 @@ def read_class(installed: Installed, definition: Definition) -> Declared | None:
     if not all(body.is_plain for body in known):
         return None
     if any(PYDANTIC_BASE in body.bases for body in known):
-        return _pydantic_model(known) if len(known) == len(lineage) else None
+        if len(known) == len(lineage):
+            return _pydantic_model(known)
+        return None
     names: set[str] = set()
     for position, body in enumerate(lineage):
         if body is None:

@@ -84,7 +84,9 @@ def _nested_model(installed: Installed, field: Field) -> Declared | None:
     if len(members) != 1 or not members[0].isidentifier():
         return None
     definition = installed.look_up(field.module, members[0])
-    return read_class(installed, definition) if definition else None
+    if definition:
+        return read_class(installed, definition)
+    return None
 
 
 def _has_validator(declared: Declared, key: str) -> bool:

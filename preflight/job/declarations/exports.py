@@ -25,7 +25,9 @@ def first_missing_module(installed: Installed, dotted: str) -> str | None:
         name = f"{parent.name}.{part}"
         if installed.module(name) is None:
             may_be_alias = part.endswith(SUBSTITUTED_ENDINGS) or parent.mentions(part)
-            return None if may_be_alias or _has_entry(parent, part) else name
+            if may_be_alias or _has_entry(parent, part):
+                return None
+            return name
         parent = installed.module(name)
     return None
 

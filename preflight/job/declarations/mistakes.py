@@ -52,7 +52,9 @@ def unknown_names(handover: Handover, declared: Declared, config: tuple[Handover
 
 
 def _name_in(declared: Declared, name: str) -> str | None:
-    return name if name in declared.names else successor(name, declared.names)
+    if name in declared.names:
+        return name
+    return successor(name, declared.names)
 
 
 def _correction(handover: Handover, name: str, target: Handover, new_name: str | None) -> list[AnyEdit]:
@@ -172,8 +174,12 @@ def _negates(name: str, declared: Declared) -> bool:
 
 
 def _as_typed(name: str, setting: Setting) -> str:
-    return setting.spelling.name if setting.spelling else name
+    if setting.spelling:
+        return setting.spelling.name
+    return name
 
 
 def _place(setting: Setting) -> str:
-    return setting.source.where if setting.source.kind == "file" else "the command"
+    if setting.source.kind == "file":
+        return setting.source.where
+    return "the command"

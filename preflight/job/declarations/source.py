@@ -97,7 +97,9 @@ class Installed:
     def code(self, dotted: str) -> str:
         """Return a module's code; empty if it isn't there."""
         module = self.module(dotted)
-        return module.code if module else ""
+        if module:
+            return module.code
+        return ""
 
     def definition(self, dotted: str, depth: int = 0) -> Definition | None:
         """Find the class that a name such as "trl.SFTConfig" stands for."""

@@ -32,9 +32,13 @@ class TrainerArguments:
 
     def get(self, name: str) -> Any:
         if setting := self.handover.settings.get(name):
-            return number_or_text(setting.value) if setting.certain else None
+            if setting.certain:
+                return number_or_text(setting.value)
+            return None
         default = self.declared.fields[name].default() if self.keeps_default(name) else None
-        return default.value if default else None
+        if default:
+            return default.value
+        return None
 
     def keeps_default(self, name: str) -> bool:
         handover = self.handover

@@ -104,7 +104,8 @@ class Parsers:
                 self.reader.strict_parsers.append(strict)
             if not may_differ and not call.name.startswith("parse_known"):
                 handover = parser_handover(parser, call, given, self.reader.modules)
-                self.handovers += [handover] if handover else []
+                if handover:
+                    self.handovers.append(handover)
 
         if call.name.startswith("parse_known"):
             return namespace, UNKNOWN
