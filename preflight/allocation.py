@@ -8,7 +8,7 @@ from preflight.core.plugins import NotApplicable
 from preflight.facts.batch import Allocation, Submission
 from preflight.facts.command import Command
 from preflight.facts.gpus import Driver, Gpu, Gpus
-from preflight.facts.host import Host, HostMemory, MemoryLimit
+from preflight.facts.host import Host, HostMemory, Login, MemoryLimit
 from preflight.facts.node import Cpus
 from preflight.facts.processes import GpuHolders, Processes
 from preflight.facts.request import TIMEOUT, Environ, Options
@@ -55,6 +55,7 @@ def facts_of_allocation(allocation: Allocation, node: Node, machine: Facts | Non
     """Cut the node down to the job's share. A queued job starts only once that share is free."""
     facts: dict[type, object] = {Allocation: allocation}
     facts |= dict.fromkeys((Processes, GpuHolders), NotApplicable("the job will wait until its share is free"))
+    facts[Login] = NotApplicable("a queued job outlives its terminal")
     driver = (machine or {}).get(Driver)
     gpus = allocation.gpus or node.gpus
     if isinstance(driver, Driver):

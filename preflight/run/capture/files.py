@@ -5,9 +5,10 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 
-CONFIGS = (".json", ".yaml", ".yml", ".toml")
+CONFIGS = (".json", ".yaml", ".yml", ".toml", ".sbatch", ".slurm", ".sh")
 LONGEST_CONFIG = 1 << 20
 MOST_PATHS = 2000
+LOCAL_DISKS = ("/tmp", "/local", "/raid", "/nvme", "/localscratch")
 PATH_IN_CONFIG = re.compile(r"[\w./~+@-]+")
 NAMES_AN_OUTPUT = re.compile(r"[-+]*([\w.-]*[_.-])?(out(put)?|log(s|ging)?|save|cache)([_.-]?(dir|path|file|folder))?")
 
@@ -39,7 +40,7 @@ def survey(argv: Sequence[str], since: int) -> dict[str, str]:
         if path in states or path in (".", "/") or path.startswith(("/dev/", "/proc/")):
             continue
         states[path] = state_of(path, since)
-        if is_output and states[path] == NEW:  # only its logs are there so far
+        if is_output and states[path] != OLD:  # it need not be there, and so far holds only logs
             states[path] = EMPTY
         if _is_config(path):
             with open(path, errors="replace") as file:
@@ -84,6 +85,15 @@ def with_copies(argv: Sequence[str], copies: Mapping[str, str]) -> list[str]:
         else:
             words.append(copies.get(word, word))
     return words
+
+
+def may_be_on_the_node(states: Mapping[str, str]) -> Iterator[str]:
+    """Yield the missing paths that lead to a disk which only a compute node may have."""
+    for path, state in states.items():
+        if state == ABSENT and path.startswith("/"):
+            top = "/" + path.split("/")[1]
+            if top in LOCAL_DISKS or state_of(top) != OLD:
+                yield path
 
 
 def differing(states: Mapping[str, str], cwd: str) -> Iterator[str]:

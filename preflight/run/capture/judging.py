@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
@@ -35,7 +36,9 @@ from preflight.verdict import Circumstances, settle
 
 MOST_LAUNCHES = 8
 SECONDS_TO_SET_UP = 20.0  # for the sandbox
+RAN = "The shell script ran in a sandbox, and launched nothing."
 DEFINES_CONDA = 'source "$(conda info --base)/etc/profile.d/conda.sh"'
+IS_OF_MODULES = re.compile(r"(module|ml) ")
 ACTIVATES = re.compile(
     r"(conda|mamba|micromamba) +activate\b|(source|\.) +\S*(activate|conda\.sh)\b|(module +(load|add)|ml) "
 )
@@ -147,36 +150,42 @@ class ScriptInspection(Inspection):
 
     def _judge_outcome(self, outcome: Outcome, findings: list[Finding], folder: Path) -> Report:
         launches = distinct(outcome.launches)
+        if self.batch:  # what it submits is another job, and may be this one again
+            launches = [launch for launch in launches if launch.argv[0] != "sbatch"]
         if any(_has_blank_argument(launch.argv) for launch in launches):
             findings, cut_short = _with_continuation_confirmed(findings)
             launches = [launch for launch in launches if not (cut_short and _has_blank_argument(launch.argv))]
 
         lines = {failure: line_of(failure, folder) for failure in outcome.failures}
         activations = {failure: line for failure, line in lines.items() if ACTIVATES.match(line)}
+        explained = {failure for failure, line in lines.items() if ACTIVATES.match(line) or IS_OF_MODULES.match(line)}
         if activations:
-            findings.append(self._not_activated(outcome, *next(iter(activations.items()))))
+            findings.append(self._not_activated(outcome, *next(iter(activations.items())), explained))
         has_failed = any(finding.status is Status.FAIL and finding.check == "launch" for finding in findings)
         if outcome.code is None:
             findings.append(_unknown("the script was stopped at the deadline", fix="raise --timeout"))
-        elif not outcome.launches and not has_failed:
+        elif not launches and not has_failed:
             findings.append(self._no_launch(outcome))
         if len(launches) > MOST_LAUNCHES:
             findings.append(_unknown(f"only the first {MOST_LAUNCHES} of {len(launches)} launches were judged"))
 
-        judge = LaunchJudge(self, self.snapshot, outcome, explained=set(activations))
+        judge = LaunchJudge(self, self.snapshot, outcome, explained, run_submitted=with_script_run)
         return self._merged(findings, [judge.report(launch) for launch in launches[:MOST_LAUNCHES]])
 
-    def _not_activated(self, outcome: Outcome, failure: Failure, line: str) -> Finding:
+    def _not_activated(self, outcome: Outcome, failure: Failure, line: str, explained: set[Failure]) -> Finding:
         ends_the_job = outcome.code not in (0, None) and not outcome.launches and outcome.failures[-1] == failure
-        may_be_our_doing = bool(outcome.guesses) or outcome.failures[0] != failure
+        programs = [shutil.which(each.argv[0], path=each.env.get("PATH")) for each in outcome.launches]
+        ends_the_job = ends_the_job or (bool(programs) and not any(programs))
+        earlier = outcome.failures[: outcome.failures.index(failure)]
+        may_be_our_doing = failure.after_a_guess or not explained.issuperset(earlier)
         place = f"line {failure.line} of {self._name_of(failure.script)}"
         if may_be_our_doing:
             return _unknown(f"{place} fails to activate the environment, perhaps only in the sandbox")
-        consequence = "The job would end there" if ends_the_job else "The job would go on with other packages"
+        consequence = "The job would die of it" if ends_the_job else "The job would go on with other packages"
         fix = f"Mend it until it works in a new shell:\n  bash -c {quote(line)}"
         if line.startswith(("conda", "mamba")):
             fix = f"Check its name, and define the command above it:\n  {DEFINES_CONDA}"
-        is_a_module = line.startswith(("module", "ml "))  # a compute node may have modules that this one lacks
+        is_a_module = bool(IS_OF_MODULES.match(line))  # a compute node may have modules that this one lacks
         finding = flagged(
             f"the environment doesn't activate: {shorten(line, 50)}",
             certain=ends_the_job and not is_a_module and self.snapshot is None,
@@ -210,8 +219,8 @@ class ScriptInspection(Inspection):
         if not reports:
             return replace(base, title="", untried="No launch of the script was judged.", job_hidden=True)
         findings = [*base.findings, *_each_once(reports)]
-        lead = next((report for report in reports if report.blockers), reports[0])
-        untried = f"The shell script ran in a sandbox, and launched nothing. {lead.untried}"
+        lead = min(reports, key=lambda report: (report.ready, report.job_hidden))
+        untried = f"{RAN} {lead.untried.removeprefix(RAN).strip()}"
         return replace(lead, findings=tuple(findings), untried=untried, seconds=seconds)
 
 

@@ -1,6 +1,7 @@
 """Inspects one captured launch: on this machine, or on the share of a node that its request would get."""
 
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from preflight.allocation import facts_of_allocation, request_of
@@ -9,7 +10,7 @@ from preflight.cluster.snapshots.storage import Snapshot
 from preflight.core.findings import Finding
 from preflight.core.plugins import Unavailable
 from preflight.facts.batch import Allocation, Submission
-from preflight.facts.command import Executable
+from preflight.facts.command import Executable, Problem
 from preflight.facts.cuda import CudaDriver
 from preflight.facts.job import Launch, ScriptFile
 from preflight.facts.nccl import NcclConf
@@ -17,7 +18,8 @@ from preflight.facts.python import Torch
 from preflight.facts.request import TIMEOUT, Environ
 from preflight.facts.training import Training
 from preflight.inspection import Inspection, prepare
-from preflight.job.schedulers.slurm.submission import judge_request, read_step
+from preflight.job.launchers.python import PYTHON, python_program
+from preflight.job.schedulers.slurm.submission import Request, judge_request, read_step
 from preflight.report import Report
 from preflight.run.capture import files
 from preflight.run.capture.running import CapturedLaunch, Failure, Outcome
@@ -31,12 +33,14 @@ READ_THE_NODE = (
 NODE_FILES = (CudaDriver, NcclConf)  # of other modules, but each node has its own
 NOT_ASKED = Unavailable("no scheduler is asked")
 CHECKS_OF_FILES = ("deepspeed-config", "model-files", "data", "tokenizer", "resume", "disk", "hub", "packages", "smoke")
+CHECKS_OF_PYTHON = ("cuda-stack", "nccl", "precision")
 CHECKS_OF_SETTINGS = ("launch", "gpu-memory", "host-memory", "checkpoint-save", "precision", "shm")
 
 
 def distinct(launches: Iterable[CapturedLaunch]) -> list[CapturedLaunch]:
     """Keep of each srun the launches of its last task that made any, and of equal launches the first."""
     launches = list(launches)
+    launches = [launch for launch in launches if not _is_of_a_missing_script(launch)] or launches
     last_task = {launch.step: _task(launch) for launch in launches}
     kept: dict[object, CapturedLaunch] = {}
     for launch in launches:
@@ -44,6 +48,13 @@ def distinct(launches: Iterable[CapturedLaunch]) -> list[CapturedLaunch]:
             key = (*launch.argv, launch.cwd, *launch.srun, launch.env.get("CUDA_VISIBLE_DEVICES"))
             kept.setdefault((key, tuple(launch.copies.values())), launch)
     return list(kept.values())
+
+
+def _is_of_a_missing_script(launch: CapturedLaunch) -> bool:
+    """Whether this is plain Python on a file that isn't there, and so may never have been meant to train."""
+    program = python_program(launch.argv[1:])
+    is_python = bool(PYTHON.match(os.path.basename(launch.argv[0])))
+    return is_python and program.kind == "file" and launch.states.get(program.script or "") == files.ABSENT
 
 
 def _task(launch: CapturedLaunch) -> tuple[str | None, str | None]:
@@ -58,6 +69,7 @@ class LaunchJudge:
     snapshot: Snapshot | None
     outcome: Outcome
     explained: set[Failure]  # these are reported as the script's own
+    run_submitted: Callable[[Inspection], Inspection]
     earlier: list[CapturedLaunch] = field(default_factory=list)
 
     def report(self, launch: CapturedLaunch) -> Report:
@@ -67,8 +79,20 @@ class LaunchJudge:
         inspection.engine.gather(Launch, ScriptFile, Training, Executable)
         inspection.unseen_work = self._unseen_work(launch, inspection)
         self.earlier.append(launch)
+        if inspection.request:
+            inspection = self._of_submission(inspection, inspection.request)
         report = inspection.report()
         return replace(report, findings=tuple(_naming_originals(each, launch.copies) for each in report.findings))
+
+    def _of_submission(self, inspection: Inspection, request: Request) -> Inspection:
+        """Go on into a batch script that the script submits, unless that rests on what we did not see."""
+        submission = judge_request(replace(request, missing_folders=[]))  # the script may have made them
+        if inspection.unseen_work:
+            gap = Problem(summary=f"a job is submitted, but {inspection.unseen_work.reason}", fix="")
+            inspection.engine.give(Submission, Submission(unseen=(gap,)))
+            return inspection
+        inspection.engine.give(Submission, submission)
+        return self.run_submitted(inspection)
 
     def _prepare(self, launch: CapturedLaunch) -> Inspection:
         argv, options = files.with_copies(launch.argv, launch.copies), self.script.options
@@ -150,6 +174,8 @@ class LaunchJudge:
             checks += CHECKS_OF_SETTINGS
         if _lacks_something(inspection):
             checks.append("launch")
+        if launch.guesses or failures:  # a package may have been installed
+            checks += CHECKS_OF_PYTHON
         if changed:
             return UnseenWork(f"the script changes {changed[0]}, which the sandbox does not keep", tuple(checks))
         if launch.guesses:
@@ -159,6 +185,11 @@ class LaunchJudge:
             return UnseenWork(f"{where} failed, perhaps only in the sandbox", tuple(checks))
         if self.earlier:
             return UnseenWork("an earlier launch may make the files that this one needs", tuple(checks))
+        if allocation and (path := next(files.may_be_on_the_node(states), None)):
+            return UnseenWork(f"{path} may be on the job's node only", tuple(checks))
+        if launch.failures:
+            lacking = ("launch",) if _lacks_its_program(inspection) else ()
+            return UnseenWork("the environment did not activate", ("packages", *CHECKS_OF_PYTHON, *lacking))
         if allocation and not (allocation.nodes and allocation.gpus) and _is_refused(inspection):
             return UnseenWork("the script may use a number that the request leaves open", ("launch",))
         return None
@@ -172,9 +203,14 @@ def _is_refused(inspection: Inspection) -> bool:
 def _lacks_something(inspection: Inspection) -> bool:
     """Whether the launch lacks a program, a file or a value, as opposed to having a wrong flag."""
     known = inspection.engine.known
-    script, training, executable = known(ScriptFile), known(Training), known(Executable)
+    script, training = known(ScriptFile), known(Training)
     lacks_a_file = bool(script and not script.exists) or bool(training and training.problems)
-    return lacks_a_file or bool(executable and not executable.path) or _is_refused(inspection)
+    return lacks_a_file or _lacks_its_program(inspection) or _is_refused(inspection)
+
+
+def _lacks_its_program(inspection: Inspection) -> bool:
+    executable = inspection.engine.known(Executable)
+    return executable is not None and not executable.path
 
 
 def _facts_of_files(inspection: Inspection) -> list[type]:

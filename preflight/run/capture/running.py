@@ -39,6 +39,9 @@ trap '[[ ${{BASH_SOURCE[0]-$0}} != "$0" ]] || echo "failed $LINENO $0" >> "{log}
 # A launch that the script's last line put in the background needs a moment more.
 THEN_LINGER = """log=$1; shift; "$@"; code=$?
 for _ in 1 2 3 4 5; do [ $code != 0 ] || grep -qs '"launch"' "$log" || /bin/sleep 0.2; done; exit $code"""
+REFUSED = re.compile("Permission denied|Operation not permitted|Read-only file system|Network is unreachable")
+# Under `set -e`, a `source` of a missing file ends bash without its trap.
+ENDS_BASH = re.compile(r"(\S+): line ([0-9]+): .*: No such file or directory")
 FAILURE_IN_SH = re.compile(r"(?m)^(\S+): ([0-9]+): (.*: not found|\.: .*)$")
 
 
@@ -47,6 +50,7 @@ class Failure(NamedTuple):
 
     script: str
     line: int
+    after_a_guess: bool = False
 
 
 class CapturedLaunch(NamedTuple):
@@ -100,13 +104,17 @@ def run_script(
     code = sandbox.wait(timeout)
     sandbox.kill()
     output = _tail(sandbox.output)
-    outcome = Outcome(code, last_words=output.strip().rpartition("\n")[2])
-    outcome.failures += [Failure(script, int(line)) for script, line, _ in FAILURE_IN_SH.findall(output)]
-    if sandbox.refused or sandbox.overflowed or not sandbox.protection.writes_vanish:
-        outcome.guesses.append("the sandbox may have refused what the script did")
+    said = [line for line in output.splitlines() if line.strip() and not line.startswith("+")]  # + is from set -x
+    outcome = Outcome(code, last_words="".join(said[-1:]))
+    if sandbox.refused or sandbox.overflowed or REFUSED.search(output):
+        outcome.guesses.append("the sandbox refused some of what the script did")
+    for script, number, _ in FAILURE_IN_SH.findall(output):
+        outcome.failures.append(Failure(script, int(number), bool(outcome.guesses)))
     with open(log, errors="replace") as lines:
         for line in lines:
             _take_in(line, outcome, scratch, env)
+    if code and (ending := ENDS_BASH.fullmatch(outcome.last_words)):
+        outcome.failures.append(Failure(ending[1], int(ending[2]), bool(outcome.guesses)))
     return outcome
 
 
@@ -164,7 +172,7 @@ def _tail(path: Path) -> str:
 def _take_in(line: str, outcome: Outcome, scratch: Path, env: Mapping[str, str]) -> None:
     """Add one line of the log to the outcome."""
     if failure := re.match(r"failed ([0-9]+) (.*)", line):
-        outcome.failures.append(Failure(failure[2], int(failure[1])))
+        outcome.failures.append(Failure(failure[2], int(failure[1]), bool(outcome.guesses)))
         return
     try:
         entry = json.loads(line)
@@ -198,7 +206,8 @@ def _without_stand_ins(inside: Mapping[str, str], scratch: Path, outside: Mappin
     for name in ("BASH_ENV", "TMPDIR"):
         if env.get(name, "").startswith(str(scratch)):
             del env[name]
-            env |= {name: outside[name]} if name in outside else {}
+            if name in outside:
+                env[name] = outside[name]
     return env
 
 

@@ -99,7 +99,7 @@ def _missing_python(call: Call) -> int:
     """Stand last on PATH, so that a launch is seen even though its environment lacks Python."""
     from preflight.run.intercept.training import runs_training
 
-    if runs_training(call.arguments) or "torch.distributed" in " ".join(call.arguments[:3]):
+    if runs_training(call.arguments, if_missing=True) or "torch.distributed" in " ".join(call.arguments[:3]):
         return _record(call, [call.name, *call.arguments])
     return call.run_the_real_one()
 
@@ -150,7 +150,7 @@ def _is_other_python(argv: list[str]) -> bool:
     script = python_program(argv[1:]).script
     if script is None or os.path.basename(script) in launch_commands() or script == "preflight":
         return False
-    return script.endswith(".py") and not runs_training(argv[1:])
+    return script.endswith(".py") and not runs_training(argv[1:], if_missing=True)
 
 
 def _sbatch(call: Call) -> int:

@@ -11,8 +11,8 @@ MOST_FILES = 8
 TRAINS_WITH_A_TRAINER = ("train", "fit")
 
 
-def runs_training(arguments: "list[str]") -> bool:
-    """Whether Python, given these arguments, runs a file that trains."""
+def runs_training(arguments: "list[str]", if_missing: bool = False) -> bool:
+    """Whether Python, given these arguments, runs a file that trains. `if_missing` is the answer for no file."""
     if "-h" in arguments or "--help" in arguments:
         return False
     for before, word in zip(["", *arguments], arguments):  # noqa: B905
@@ -21,6 +21,8 @@ def runs_training(arguments: "list[str]") -> bool:
         if before.startswith("-") and before.endswith("m"):
             return _file_trains(word.replace(".", "/") + ".py", ".", set())
         if not word.startswith("-") and before not in ("-W", "-X"):
+            if word.endswith(".py") and not os.path.exists(word):
+                return if_missing
             return word.endswith(".py") and _file_trains(word, os.path.dirname(word), set())
     return False
 

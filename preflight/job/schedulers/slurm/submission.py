@@ -44,6 +44,7 @@ class Request:
     script: str | None = None  # the text that sbatch would queue
     path: Path | None = None  # its file, unless --wrap gave it
     problems: list[Problem] = field(default_factory=list)
+    missing_folders: list[Problem] = field(default_factory=list)  # of the logs
     unseen: list[Problem] = field(default_factory=list)
     understood: bool = True  # it is one job, and we know where its options end
     answer: asking.Answer = field(default_factory=asking.Answer)
@@ -204,12 +205,12 @@ def _check_log_folders(request: Request, environ: Environ) -> None:
             request.unseen.append(Problem(summary=f"{summary}, which only Slurm 23.02 and later create", fix=fix))
         else:
             cause = f"Slurm {version[0]}.{version[1]:02} doesn't create it, so the job would die at once, with no log."
-            request.problems.append(Problem(summary=summary, cause=cause, fix=fix))
+            request.missing_folders.append(Problem(summary=summary, cause=cause, fix=fix))
 
 
 def judge_request(request: Request) -> Submission:
     """Collect what is wrong with a request. Slurm's refusal is added only where nothing that we saw explains it."""
-    problems = [("launch", problem) for problem in request.problems]
+    problems = [("launch", problem) for problem in [*request.problems, *request.missing_folders]]
     if request.understood:
         problems += _beyond_the_node(request)
     answer = request.answer

@@ -97,13 +97,13 @@ def unhook() -> str:
     return folder
 
 
-def trains(arguments: "list[str]") -> bool:
+def trains(arguments: "list[str]", if_missing: bool) -> bool:
     """Whether Python's arguments name a plain script that trains."""
     path = os.path.join(os.path.dirname(HERE), "training.py")
     names: "dict[str, Any]" = {}  # noqa: UP037
     with open(path, "rb") as file:
         exec(compile(file.read(), path, "exec"), names)  # the job's Python can't import our package
-    return bool(names["runs_training"](arguments))
+    return bool(names["runs_training"](arguments, if_missing))
 
 
 def only_counts_gpus(arguments: "list[str]") -> bool:
@@ -137,7 +137,8 @@ def hand_over() -> None:
     if stand_ins and only_counts_gpus(python_arguments):  # the sandbox shows none
         os.execv(stand_ins + "/preflight-gpu-count", ["preflight-gpu-count"])
     is_a_running_rank = "LOCAL_RANK" in os.environ and not stand_ins  # of a launcher that we don't know
-    if not starts_a_job(state["commands"], name, arguments) and (is_a_running_rank or not trains(python_arguments)):
+    launches = starts_a_job(state["commands"], name, arguments)
+    if not launches and (is_a_running_rank or not trains(python_arguments, if_missing=bool(stand_ins))):
         return
     if stand_ins:
         os.execv(stand_ins + "/preflight-record", ["preflight-record", *line])
