@@ -25,12 +25,9 @@ from preflight.run.capture import files
 from preflight.run.capture.running import CapturedLaunch, Failure, Outcome
 from preflight.verdict import UnseenWork
 
-# The probes of these modules read the node itself. All others read files, which a cluster's nodes share with us.
-READ_THE_NODE = (
-    "cgroups", "disk", "gpus", "host", "host_memory", "network", "node", "op_build", "peers", "port", "processes",
-    "rehearsal", "smoke", "trackers", "transport", "xids",
-)  # fmt: skip
-NODE_FILES = (CudaDriver, NcclConf)  # of other modules, but each node has its own
+# The probes of these modules read only files, which a cluster's nodes share with this machine.
+READ_FILES = ("cuda", "data", "declarations", "inputs", "job", "libraries", "model", "nccl", "packages", "python")
+NODE_FILES = (CudaDriver, NcclConf)  # of those modules, but each node has its own
 NOT_ASKED = Unavailable("no scheduler is asked")
 CHECKS_OF_FILES = ("deepspeed-config", "model-files", "data", "tokenizer", "resume", "disk", "hub", "packages", "smoke")
 CHECKS_OF_PYTHON = ("cuda-stack", "nccl", "precision")
@@ -217,7 +214,7 @@ def _facts_of_files(inspection: Inspection) -> list[type]:
     facts = []
     for fact, probe in inspection.catalog.probes.items():
         package, _, module = probe.function.__module__.rpartition(".")
-        if package == "preflight.probes" and module not in READ_THE_NODE and fact not in NODE_FILES:
+        if package == "preflight.probes" and module in READ_FILES and fact not in NODE_FILES:
             facts.append(fact)
     return facts
 
