@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from preflight.core.plugins import NotApplicable
 from preflight.facts.batch import Allocation, Submission
@@ -12,6 +13,7 @@ from preflight.facts.host import Host, HostMemory, Login, MemoryLimit
 from preflight.facts.node import Cpus
 from preflight.facts.processes import GpuHolders, Processes
 from preflight.facts.request import TIMEOUT, Environ, Options
+from preflight.job.command import is_launcher, read_command
 from preflight.job.schedulers.slurm.allocation import Node
 from preflight.job.schedulers.slurm.submission import Request, judge_request, read_request
 from preflight.job.schedulers.slurm.variables import sample_tasks, task_variables, without_job
@@ -45,10 +47,16 @@ def facts_of_request(request: Request, environ: Environ, machine: Facts | None) 
     variables = without_job(environ.variables)
     if job_nodes := environ.variables.get("SLURM_JOB_NUM_NODES"):
         variables["SLURM_JOB_NUM_NODES"] = job_nodes
-    if allocation.nodes:
+    if allocation.nodes and _starts_the_launcher(request):
         variables |= task_variables(allocation, *sample_tasks(allocation)[-1])
     facts[Environ] = replace(environ, variables=variables, cwd=request.folder(environ))
     return facts | facts_of_allocation(allocation, request.node, machine)
+
+
+def _starts_the_launcher(request: Request) -> bool:
+    """Whether srun's command is the launch itself. A program in between may give each task other variables."""
+    command, _ = read_command(request.argv, {}, Path())
+    return not command.elsewhere and bool(command.inner) and is_launcher(command.inner[0])
 
 
 def facts_of_allocation(allocation: Allocation, node: Node, machine: Facts | None) -> dict[type, object]:

@@ -49,7 +49,8 @@ def _too_few_launchers(job: Job, task: Task) -> Finding | None:
         return _idle_nodes(job, task)
     name = job.launcher.name
     seen_whole = job.allocation is not None and job.allocation.alone
-    if job.min_nodes > max(task.job_nodes, task.tasks):
+    nodes_are_open = job.allocation is not None and job.allocation.nodes is None
+    if job.min_nodes > max(task.job_nodes, task.tasks) and not nodes_are_open:
         fix: list[str | AnyEdit] = ["Ask for them all:", Edit("allocated_nodes", job.min_nodes)]
         if "nnodes" in job.launcher.options:
             fix += ["Or use those that the job has:", Edit("nnodes", task.job_nodes)]

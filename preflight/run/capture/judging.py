@@ -36,8 +36,9 @@ from preflight.verdict import Circumstances, settle
 
 MOST_LAUNCHES = 8
 SECONDS_TO_SET_UP = 20.0  # for the sandbox
-RAN = "The shell script ran in a sandbox, and launched nothing."
+RAN = "The shell script ran in a sandbox."
 DEFINES_CONDA = 'source "$(conda info --base)/etc/profile.d/conda.sh"'
+SHELL_ERROR = re.compile(r"(line [0-9]+: )?\S+: (No such file or directory|(command )?not found|unbound variable)$")
 IS_OF_MODULES = re.compile(r"(module|ml) ")
 ACTIVATES = re.compile(
     r"(conda|mamba|micromamba) +activate\b|(source|\.) +\S*(activate|conda\.sh)\b|(module +(load|add)|ml) "
@@ -202,12 +203,12 @@ class ScriptInspection(Inspection):
         fix = "To check one, put `preflight run --` before it in the script."
         if outcome.code == 0:
             return _unknown("the script made no launch that we know", fix=fix)
-        said = outcome.last_words
-        if self.spooled:
-            said = said.replace(self.spooled, self._name_of(self.spooled))
         cause = "The sandbox has no network, GPU or daemon, which may be why."
-        if said:
-            cause += f" Its last line was: {shorten(said, 200)}"
+        if error := SHELL_ERROR.search(outcome.last_words):  # other output may hold a secret of the script's
+            cause += f" The last error was: {shorten(error[0], 200)}"
+        elif outcome.failures:
+            last = outcome.failures[-1]
+            cause += f" The last to fail was line {last.line} of {self._name_of(last.script)}."
         return _unknown(f"the script ended with status {outcome.code} before any launch", cause=cause, fix=fix)
 
     def _merged(self, own: list[Finding], reports: list[Report]) -> Report:

@@ -1,6 +1,7 @@
 """`check --intercept` finds a script's launches, changes nothing, and stops no job for what only the sandbox lost."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -31,7 +32,8 @@ def check(tmp_path):
         if "there is no sandbox" in done.stdout:
             pytest.skip("needs a sandbox")
         assert sorted(tmp_path.rglob("*")) == before
-        return report["job"], [each["summary"] for each in report["findings"] if each["status"] in ("warn", "fail")]
+        check.problems = [each for each in report["findings"] if each["status"] in ("warn", "fail")]
+        return report["job"], [each["summary"] for each in check.problems]
 
     return check
 
@@ -81,6 +83,15 @@ def test_healthy_ways_to_use_two_nodes(check, body):
 def test_a_wrapped_command_is_judged_by_the_flags_of_sbatch(check):
     _, problems = check("", "sbatch", "-G2", "--wrap", "torchrun --standalone --nproc_per_node 4 train.py")
     assert problems == ["4 ranks on each node, but the request is for 2 GPUs"]
+
+
+@pytest.mark.parametrize("request_", ["--gres=gpu:2", "-N1 -n4 --gpus-per-task=1"])
+def test_the_directives_of_a_fix_work_when_pasted(check, request_):
+    top, launch = f"#!/bin/bash\n#SBATCH {request_}", "srun torchrun --nproc_per_node 4 train.py"
+    check(f"{top}\n{launch}", "sbatch", "go.sh")
+    pasted = re.findall("#SBATCH .*", check.problems[0]["fix"])
+    assert pasted
+    assert check("\n".join([top, *pasted, launch]), "sbatch", "go.sh")[1] == []
 
 
 def test_a_script_that_submits_another(check):

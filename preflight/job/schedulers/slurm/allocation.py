@@ -130,7 +130,7 @@ def _nodes(options: Options, node: Node) -> int | None:
         return None
     if gpus and node.gpus and tasks is None:
         return math.ceil(gpus / node.gpus)
-    return 1
+    return None if (gpus or 1) > 1 else 1
 
 
 def _tasks(options: Options, nodes: int) -> int:
