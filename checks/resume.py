@@ -106,6 +106,8 @@ def _obstacles(
 
 
 def _damaged(checkpoint: Checkpoint, damage: list[Damage], python: PythonEnv | None) -> Obstacle:
+    if damage[0].path == checkpoint.path and checkpoint.path.name.lower() == "true":
+        return Obstacle(damage[0].detail, f"The flag --{ARGUMENT} takes a path, so its word is taken for one. {STOPS}")
     if damage[0].path == checkpoint.path:
         return Obstacle(damage[0].detail)
     faults = [f"{each.path.relative_to(checkpoint.path)} {each.detail}" for each in damage]

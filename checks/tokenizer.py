@@ -139,6 +139,13 @@ def lora_targets(
     is_pattern = not all(re.fullmatch(r"[\w.]+", target) for target in targets)
     if is_pattern or not training.seen("lora_targets") or not training.seen("model"):
         return
+    if inputs.targets_are_text and set(targets) <= names.weighted:
+        yield warned(
+            "LoRA's target_modules is one string, not a list",
+            cause="PEFT takes a string for a pattern of a module's whole path, and would find no module.",
+            fix=["Name them one by one:", Edit("lora_targets", targets)],
+        )
+        return
     # transformers renames some stored tensors as it loads them, so only a family that we know is certain.
     is_known = shape is not None and shape.modelled and "auto_map" not in model.config
     is_text_model = "vocab_size" in model.config and "vision_config" not in model.config

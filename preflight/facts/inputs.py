@@ -76,6 +76,7 @@ class Inputs(NamedTuple):
     tokenizer: TokenizerUse | None = None
     resume: Resume | None = None
     uses_peft: bool = False  # PEFT looks for the LoRA targets in the model as it was loaded
+    targets_are_text: bool = False  # they are one string, which PEFT takes for a pattern of whole paths
 
 
 class Sample(NamedTuple):

@@ -123,6 +123,9 @@ def _resume(settings: Settings, by_itself: bool = False) -> Resume | None:
     asked = settings.raw("resume_from_checkpoint")
     if path := _path(asked):
         return Resume(path)
+    setting = settings.find("resume_from_checkpoint")
+    if asked is True and setting and setting.source.where.startswith("--"):  # the flag takes text
+        return Resume("True", certain=False)
     output = _path(settings.raw("output_dir"))
     if output and (asked is True or by_itself):
         return Resume(output, newest=True, optional=asked is not True)

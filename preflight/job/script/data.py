@@ -50,10 +50,10 @@ def find_sources(evidence: ScriptEvidence) -> tuple[DataSource, ...]:
         sources = list(_sources_of(evidence, call))
         if not sources:
             continue
-        may_write = may_write_before(evidence, call)
         earlier = evidence.calls[: evidence.calls.index(call)]
         runs_unread_code = bool(evidence.reader.unread) or any(map(_is_unfamiliar, earlier))
         for source in sources:
+            may_write = may_write_before(evidence, call, source.name)
             if any(_handles(each, source.name) for each in earlier) and may_write:
                 continue  # what is there now may be replaced
             certain = call.reach.certain and not may_write and not runs_unread_code

@@ -1,13 +1,20 @@
 """The script's data, tokenizer and checkpoint. The readers of the first two load only for a script that has them."""
 
+import os
+
 from preflight.facts.inputs import DataPlan, Inputs, Resume
 from preflight.job import vocabulary
 from preflight.job.script.evidence import ScriptEvidence, setting
 from preflight.job.script.flow import LibraryCall
-from preflight.job.script.values import ABSENT, options, short_name
+from preflight.job.script.values import ABSENT, UNKNOWN, options, short_name
 
 DATA_LIBRARIES = {"datasets", "pandas", "json"}
 RESUMING_METHODS = ("train", "_load_from_checkpoint", "_load_optimizer_and_scheduler", "_inner_training_loop")
+MAKE_ANY_FILE = ("os.system", "os.rename", "os.replace", "os.symlink", "subprocess.", "shutil.")
+FETCHING_WORDS = ("download", "extract", "retrieve", "unpack")
+WRITE_THEIR_ARGUMENT = ("to_json", "to_csv", "to_parquet", "save_to_disk", "save_pretrained")
+# A script with one of these may declare the argument anew, or convert its text.
+CONVERTS_THE_FLAG = (b"resume_from_checkpoint:", b"-resume", b'rue"', b"rue'")
 RESUME = "resume_from_checkpoint"
 
 
@@ -26,23 +33,45 @@ def read_inputs(evidence: ScriptEvidence) -> Inputs:
         from preflight.job.script.tokenizer import find_use
 
         tokenizer = find_use(evidence)
-    return Inputs(data, tokenizer, _find_resume(evidence), _uses_peft(evidence))
+    return Inputs(data, tokenizer, _find_resume(evidence), _uses_peft(evidence), _targets_are_text(evidence))
 
 
-def may_write_before(evidence: ScriptEvidence, load: LibraryCall) -> bool:
-    """Whether the script may write, fetch or unpack any file before this call."""
+def may_write_before(evidence: ScriptEvidence, load: LibraryCall, name: str) -> bool:
+    """Whether the script may write, fetch or unpack the file or folder of this name before this call."""
     for call in evidence.calls[: evidence.calls.index(load)]:
-        if call.target.name.startswith(
-            ("os.system", "os.rename", "os.replace", "os.symlink", "subprocess.", "shutil.")
-        ):
+        if call.target.name.startswith(MAKE_ANY_FILE) or any(word in call.name for word in FETCHING_WORDS):
             return True
-        if call.name == "open" and call.get("mode", 1, "r") not in ("r", "rb", "rt"):
+        if call.name == "train" and short_name(call.target.owner).endswith("Trainer"):
             return True
-        if any(word in call.name for word in ("download", "extract", "retrieve", "write", "save", "unpack")):
-            return True
-        if call.name in ("to_json", "to_csv", "to_parquet", "train") and call.library != "torch":
+        if _may_overlap(_path_written_by(call), name):
             return True
     return False
+
+
+def _path_written_by(call: LibraryCall) -> object:
+    """The path that a call writes: None where it writes none, and UNKNOWN where we can't tell which."""
+    if call.target.name == "builtins.open":
+        only_reads = call.get("mode", 1, "r") in ("r", "rb", "rt")
+        return None if only_reads else call.get("file", 0)
+    if call.name in WRITE_THEIR_ARGUMENT:
+        return call.get((), 0, UNKNOWN)
+    if call.target.name.startswith("sys.std"):
+        return None
+    if call.name == "open" or "write" in call.name or "save" in call.name:
+        return UNKNOWN
+    return None
+
+
+def _may_overlap(written: object, name: str) -> bool:
+    """Whether a path may be this name, a folder above it or a file below it."""
+    if written is None:
+        return False
+    if not isinstance(written, str):
+        return True
+    if os.path.isabs(written) != os.path.isabs(name) or not set(name).isdisjoint("*?["):
+        return True
+    one, other = os.path.normpath(written), os.path.normpath(name)
+    return one.startswith(other) or other.startswith(one)
 
 
 def _uses_peft(evidence: ScriptEvidence) -> bool:
@@ -56,6 +85,12 @@ def _uses_peft(evidence: ScriptEvidence) -> bool:
     return not is_changed and not builds_modules and not evidence.model_changer and not evidence.reader.unread
 
 
+def _targets_are_text(evidence: ScriptEvidence) -> bool:
+    """Whether LoRA's targets are one string of the script's own. A flag's one word may have become a list."""
+    configs = evidence.named("LoraConfig")
+    return bool(configs) and type(configs[0].get("target_modules")) is str
+
+
 def _find_resume(evidence: ScriptEvidence) -> Resume | None:
     """Find what the Trainer's `train` is given. The argument of that name has no effect unless it is handed on."""
     trainer = evidence.trainer
@@ -65,7 +100,7 @@ def _find_resume(evidence: ScriptEvidence) -> Resume | None:
     if own_class and any(own_class.member(name) is not ABSENT for name in RESUMING_METHODS):
         return None
     call = next((call for call in evidence.named("train") if call.target.owner is trainer.result), None)
-    if call is None or call.get(RESUME, 0) is None or may_write_before(evidence, call):
+    if call is None or call.get(RESUME, 0) is None:
         return None
 
     given = call.get(RESUME, 0)
@@ -79,12 +114,17 @@ def _find_resume(evidence: ScriptEvidence) -> Resume | None:
 
     asked = setting(given, call, key=RESUME)
     is_conditional = not asked.certain  # as on whether the checkpoint is there
+    typed = evidence.reader.arguments.words.get(RESUME)
+    if asked.value is True and typed and not evidence.reader.modules.mention(*CONVERTS_THE_FLAG, b"checkpoint=True"):
+        asked = evidence.reader.arguments.flags[RESUME]._replace(value=typed[0]).guessed(is_conditional)  # it is text
     if asked.value is True:
         output = evidence.arguments.get("output_dir")
         if output is None or not output.certain or not vocabulary.text(output.value):
             return None
+        if may_write_before(evidence, call, os.path.join(str(output.value), "checkpoint-")):
+            return None
         return Resume(str(output.value), asked.certain, newest=True, optional=is_conditional)
-    if not isinstance(asked.value, str) or not asked.value:
+    if not isinstance(asked.value, str) or not asked.value or may_write_before(evidence, call, asked.value):
         return None
     evidence.arguments[RESUME] = asked  # so that a fix changes it where it is set
     return Resume(asked.value, asked.certain, optional=is_conditional)

@@ -39,7 +39,7 @@ def find_use(evidence: ScriptEvidence) -> TokenizerUse | None:
         return None
     tokenizer = load.result
     is_handed_away = any(value is tokenizer for call in evidence.calls for value in call.exposed)
-    if is_handed_away or not load.keywords.keys() <= PLAIN_KEYWORDS or may_write_before(evidence, load):
+    if is_handed_away or not load.keywords.keys() <= PLAIN_KEYWORDS or may_write_before(evidence, load, name):
         return None
 
     use = _with_trainers_limit(evidence, _plain_use(evidence, str(name), load.reach.certain))

@@ -163,6 +163,7 @@ def test_a_split_that_is_replaced_in_place(folder):
         (LOAD, ["fail: d.jsonl does not exist"]),
         ('load_dataset("json", data_files="*.jsonl")', ["fail: *.jsonl matches no file"]),
         ('if os.path.exists("d.jsonl"):\n    ' + LOAD, []),
+        ('open("out/args.json", "w").write("{}")\n' + LOAD, ["fail: d.jsonl does not exist"]),
         ('os.system("sh fetch.sh")\n' + LOAD, []),
         ('open("d.jsonl", "w").write("{}")\n' + LOAD, []),
         ('load_dataset("org/name")\nload_dataset("json", data_files="s3://bucket/d.jsonl")', []),

@@ -66,6 +66,15 @@ def test_a_lost_optimizer_warns_unless_none_is_saved(folder):
     assert loud(folder.of_script("resume", code("True", "save_only_model=True"))) == []
 
 
+def test_the_flag_takes_true_for_a_path(folder):
+    script = "from transformers import HfArgumentParser\n"
+    script += "(args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()\n"
+    script += "Trainer(None, args).train(args.resume_from_checkpoint)"
+    found = folder.of_script("resume", script, line="--output_dir out --resume_from_checkpoint True")
+    assert loud(found) == ["fail: True does not exist"]
+    assert found[0].fix.endswith("--resume_from_checkpoint out/checkpoint-10")
+
+
 def test_a_first_run(tmp_path):
     folder = Folder(tmp_path)
     assert loud(folder.of_script("resume", code("True"))) == ["fail: out holds no checkpoint to resume from"]

@@ -108,6 +108,7 @@ def test_a_row_beyond_the_positions(folder):
         (["c_attn", "self_attn.v_proj"], []),
         (["lm_head"], []),
         ("all-linear", []),
+        ("q_proj", ["warn: LoRA's target_modules is one string, not a list"]),
         (".*_proj", []),
     ],
 )
