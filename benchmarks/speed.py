@@ -85,7 +85,7 @@ def main() -> int:
     for folder in ("preflight", "checks"):  # as pip does when it installs
         compileall.compile_dir(ROOT / folder, quiet=1)
     line = [sys.executable, __file__, f"--rounds={options.rounds}", "--inside", json.dumps(commands(options.peers))]
-    return rig.enter(rig.resolve({"like": "a100-node"}), shlex.join(line)).returncode
+    return rig.enter(rig.resolve({"like": "a100-node", "stack": {"datasets": "3.2.0"}}), shlex.join(line)).returncode
 
 
 if __name__ == "__main__":
