@@ -37,13 +37,19 @@ def test_gloo_groups(tmp_path, call, gloo):
     assert Project(tmp_path).read(RANKS, f"dist.{call}").script.gloo_group == gloo
 
 
-@pytest.mark.parametrize("mark", ["click.command()", "typer.Typer().command()"])
-def test_a_command_gets_its_flags(tmp_path, mark):
-    body = f"@{mark}\ndef main(start):\n    transformers.AutoModelForCausalLM.from_pretrained(start)\nmain()\n"
+@pytest.mark.parametrize(
+    ("head", "call"),
+    [
+        ("@click.command()\n@click.option('--start')\ndef main(start):", "main()"),
+        ("app = typer.Typer()\n@app.command()\ndef main(start: str = ''):", "app()"),
+    ],
+)
+def test_a_command_gets_its_flags(tmp_path, head, call):
+    body = f"{head}\n    transformers.AutoModelForCausalLM.from_pretrained(start)\n{call}\n"
     project = Project(tmp_path, click="8.1", typer="0.9").read(
         "import click, typer, transformers\n", body, line="--start a/b"
     )
-    assert project.seen("model") == ("a/b", False)
+    assert project.seen("model") == ("a/b", True)
 
 
 @pytest.mark.parametrize(
