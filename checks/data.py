@@ -69,7 +69,8 @@ def _lacking_columns(source: DataSource, samples: list[Sample], name: str) -> It
 def _column_fix(need: Columns, lacking: str, sample: Sample, present: list[str]) -> list[str | AnyEdit]:
     if len(present) == 1 and any(mark in present[0] for mark in ";\t|"):
         return ["Its fields seem to have another separator. Save it with commas, or give the loader that `sep`."]
-    near = closest(lacking, present, 0.7)
+    by_plain_name = {column.strip().lower(): column for column in present}
+    near = by_plain_name.get(closest(lacking.lower(), by_plain_name, 0.7) or "")
     fix: list[str | AnyEdit] = [f"Rename {near!r} to {lacking!r}." if near else "Rename or build the columns before."]
     first_row = sample.rows[0][1] if sample.rows else {}
     texts = [column for column, value in first_row.items() if isinstance(value, str)]

@@ -90,6 +90,8 @@ def csv_rows(text: str, whole: bool, delimiter: str) -> Rows:
         width = width or max(len(header), len(fields))
         if len(fields) > width:
             advice = f"Put a field that holds {delimiter!r} in double quotes."
+            if len(header) == 1:
+                advice += " Its header has one field: look for another separator, or for a title above the header."
             raise BadRow(f"has {len(fields)} fields on {place}, not {width}", advice)
         values = fields[width - len(header) :]
         yield place, dict.fromkeys(header, "") | dict(zip(header, values, strict=False))

@@ -151,6 +151,12 @@ def test_the_columns_that_a_script_reads(folder, code, lacks):
     assert loud(folder.of_script("data", LOAD + code)) == expected
 
 
+def test_a_column_in_capitals_is_named(folder):
+    folder.write("d.csv", "TEXT,n\na,1\n")
+    (finding,) = folder.of_script("data", 'load_dataset("csv", data_files="d.csv").map(lambda row: row["text"])')
+    assert finding.fix == "Rename 'TEXT' to 'text'."
+
+
 def test_a_split_that_is_replaced_in_place(folder):
     folder.write("d.jsonl", lines(ALPACA))
     code = 'data = load_dataset("json", data_files="d.jsonl")\ndata["train"] = data["train"].map(print)\n'
