@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -87,7 +88,7 @@ def watcher_share(seconds: float) -> None:
         "while echo \"{'loss': 1.0}\"; do sleep 0.1; done"
     )
     words = [*PREFLIGHT, "run", "--watch", "--only", "cpu", "--", "sh", "-c", job]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as watcher:
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True) as watcher:
         assert watcher.stdout
         for _ in range(30):
             watcher.stdout.readline()
@@ -95,7 +96,7 @@ def watcher_share(seconds: float) -> None:
         before = sum(process.cpu_times()[:2])
         time.sleep(seconds)
         share, memory = (sum(process.cpu_times()[:2]) - before) / seconds, process.memory_info().rss
-        watcher.terminate()
+        os.killpg(watcher.pid, signal.SIGTERM)  # the stand-in ranks hold the pipe too
         watcher.communicate()
     print(f"--watch: {share:.2%} of a core and {memory / 2**20:.0f} MiB, beside {len(psutil.pids())} processes")
 

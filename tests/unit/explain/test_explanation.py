@@ -64,6 +64,13 @@ def test_the_catalog_names_only_what_exists():
     assert all(advice_for(cause, phase).fix for cause in causes() for phase in PHASES)
 
 
+def test_only_real_checks_are_named():
+    named = {signature.check for signature in signatures()}
+    named |= {advice_for(cause, phase).check for cause in causes() for phase in PHASES}
+    existing = {path.stem.replace("_", "-") for path in (ROOT / "checks").iterdir()}
+    assert named - {None, ""} <= existing
+
+
 def each_line(change):
     return lambda log: "".join(change(line) + "\n" for line in log.splitlines())
 
