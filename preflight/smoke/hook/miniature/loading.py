@@ -106,7 +106,7 @@ def _from_config(original: Callable[..., Any], cls: Any, config: Any, **kwargs: 
     return model
 
 
-def _from_pretrained(original: Callable[..., Any], cls: Any, *args: Any, **kwargs: Any) -> Any:
+def _from_pretrained(original: Callable[..., Any], cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     if "measuring" in _inside:
         raise RuntimeError("a model that loads another can't be measured without reading weights")
     if args:

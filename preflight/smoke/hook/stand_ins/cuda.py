@@ -11,8 +11,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..patching import wrap
 from ..plan import PLAN
@@ -32,7 +31,16 @@ MEASURES = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_
 TENSOR_TYPES = ("Float", "Double", "Long", "Int", "Short", "Byte", "Char", "Bool")
 
 
-class Event:
+# "Cuda" in these names tells whoever reads an AttributeError that the real class may have had the attribute.
+class CudaDeviceProperties(NamedTuple):
+    name: str = NAME
+    total_memory: int = MEMORY
+    major: int = CAPABILITY[0]
+    minor: int = CAPABILITY[1]
+    multi_processor_count: int = 108
+
+
+class CudaEvent:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
@@ -44,23 +52,20 @@ class Event:
     def query(self) -> bool:
         return True
 
-    def elapsed_time(self, end: Event) -> float:
+    def elapsed_time(self, end: CudaEvent) -> float:
         return 1.0  # scripts divide by it
 
 
-class Stream(Event):
+class CudaStream(CudaEvent):
     cuda_stream = 0
-    wait_stream = wait_event = __enter__ = __exit__ = Event._do_nothing
+    wait_stream = wait_event = __enter__ = __exit__ = CudaEvent._do_nothing
 
-    def record_event(self, event: Event | None = None) -> Event:
-        return event or Event()
+    def record_event(self, event: CudaEvent | None = None) -> CudaEvent:
+        return event or CudaEvent()
 
 
 def patch(torch: Any) -> None:
     cuda = torch.cuda
-    properties = SimpleNamespace(
-        name=NAME, total_memory=MEMORY, major=CAPABILITY[0], minor=CAPABILITY[1], multi_processor_count=108
-    )
     _answer_by_caller(cuda, "is_available", job=True, library=False)
     _answer_by_caller(cuda, "device_count", job=PLAN.ranks, library=0)
     _answer_by_caller(cuda, "is_bf16_supported", job=True, library=False)
@@ -69,12 +74,12 @@ def patch(torch: Any) -> None:
         **dict.fromkeys(MEASURES, 1),  # scripts divide by them
         "get_device_name": NAME,
         "get_device_capability": CAPABILITY,
-        "get_device_properties": properties,
+        "get_device_properties": CudaDeviceProperties(),
         "mem_get_info": (MEMORY, MEMORY),
         "memory_stats": collections.defaultdict(lambda: 1),
         "memory_summary": "",
-        "current_stream": Stream(),
-        "default_stream": Stream(),
+        "current_stream": CudaStream(),
+        "default_stream": CudaStream(),
         "stream": contextlib.nullcontext(),
         "get_rng_state": torch.get_rng_state(),
         "get_rng_state_all": [torch.get_rng_state()],
@@ -90,8 +95,8 @@ def patch(torch: Any) -> None:
     for name in ("range_push", "range_pop", "mark"):
         answer(cuda.nvtx, name, None)
     answer(cuda.nccl, "version", (2, 27, 0))
-    cuda.Event = Event
-    cuda.Stream = Stream
+    cuda.Event = CudaEvent
+    cuda.Stream = CudaStream
     for kind in TENSOR_TYPES:
         setattr(cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor"))
     cuda.HalfTensor = cuda.BFloat16Tensor = torch.FloatTensor

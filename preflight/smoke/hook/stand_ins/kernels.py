@@ -148,6 +148,9 @@ def _plain_optimizer(optim: Any, real: Any) -> Any:
             groups = next(iter(given.values()))
             super().__init__(groups, **{name: given[name] for name in ("lr", "weight_decay") if name in given})
 
+        def __getattr__(self, name: str) -> Any:  # an error raised here is blamed on the hook, not on the job
+            raise AttributeError(f"the stand-in for {real.__name__} has no attribute {name!r}")
+
     for name in dir(real):
         if name.endswith("_supported"):  # ZeRO asks its own optimizers for faster ways
             setattr(Plain, name, lambda optimizer: False)
