@@ -84,10 +84,9 @@ def judge(chain: Chain) -> Signature:
 def _fits_frames(signature: Signature, chain: Chain) -> bool:
     if signature.through and not any(re.search(signature.through, frame.text) for frame in chain.stack):
         return False
-    for raised in chain.exceptions:
-        if re.search(signature.raised_in, raised.origin) and signature.fits(raised.text):
-            return True
-    return False
+    # `through` has seen the wrappers' frames already, so the rest is asked of the root.
+    candidates = [chain.root] if signature.through else chain.exceptions
+    return any(re.search(signature.raised_in, raised.origin) and signature.fits(raised.text) for raised in candidates)
 
 
 def _party(chain: Chain) -> str:

@@ -10,7 +10,15 @@ from preflight.explain import blame, known, lines
 from preflight.explain.advice import advice_on
 from preflight.explain.catalog import advice_for
 from preflight.explain.progress import Moment
-from preflight.explain.quoting import WIDEST_MESSAGE, QuotedLine, evidence_for, quote_all, safe, telling_exceptions
+from preflight.explain.quoting import (
+    WIDEST_MESSAGE,
+    QuotedLine,
+    evidence_for,
+    last_words,
+    quote_all,
+    safe,
+    telling_exceptions,
+)
 from preflight.explain.scan import Log, Sighting
 from preflight.explain.weigh import SCORES, WARNING, Clue, ends_in_trouble, last_complaint, marks, shows_progress, weigh
 from preflight.knowledge.issues import find_by_error
@@ -155,6 +163,10 @@ def _without_clues(logs: Sequence[Log]) -> Explanation:
     endings = []
     for log in troubled:
         endings += marks(log, "exit") or marks(log, "trouble", "traceback")
+    said = quote_all(complaints[:1])
+    if troubled and not said:
+        for first_sign in marks(troubled[0], "exit", "trouble")[:1]:
+            said = last_words(first_sign)
     rank, host = _culprit(None, logs)
     return Explanation(
         cause="unknown",
@@ -164,7 +176,7 @@ def _without_clues(logs: Sequence[Log]) -> Explanation:
         host=host,
         phase=moment.phase,
         step=moment.step,
-        evidence=quote_all(complaints[:1] + endings[:1]),
+        evidence=said + quote_all(endings[:1]),
         fix=advice.fix,
     )
 

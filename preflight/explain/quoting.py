@@ -1,11 +1,12 @@
 """Chooses the lines that show a cause, and makes them safe to print."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from preflight.core.redaction import redact
 from preflight.core.text import printable, shorten
-from preflight.explain import blame
+from preflight.explain import blame, lines
 from preflight.explain.scan import Log, Sighting
 from preflight.explain.tracebacks import Chain, NumberedText, Raised
 from preflight.explain.weigh import Clue
@@ -14,6 +15,7 @@ WIDEST = 400  # characters of one line
 WIDEST_MESSAGE = 2000  # of one line of an exception's message
 LEAD_IN = 60  # characters that are kept before a phrase deep in a long line
 MOST_LINES = 3
+_ROUTINE = re.compile(r"%\||loss|INFO|WARN|Warning|^[WI]\d{4} |\[W")
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,17 @@ def _quote_chain(chain: Chain, log: Log) -> list[QuotedLine]:
     for raised in telling_exceptions(chain):
         quoted += [QuotedLine(log.name, each.number, safe(each.text, log, WIDEST_MESSAGE)) for each in raised.message]
     return quoted
+
+
+def last_words(ending: Sighting) -> tuple[QuotedLine, ...]:
+    """Quote the line just above the launcher's first sign of the end, where sys.exit("...") leaves its message."""
+    above = lines.split(ending.before)[:-1]
+    for distance, line in enumerate(reversed(above), 1):
+        if line.text.startswith(" ") or _ROUTINE.search(line.text):
+            break
+        if line.text:
+            return (QuotedLine(ending.log.name, ending.number - distance, safe(line.text, ending.log)),)
+    return ()
 
 
 def quote_all(sightings: Iterable[Sighting]) -> tuple[QuotedLine, ...]:

@@ -37,7 +37,7 @@ class Sighting:
     warning: bool  # logged as something that the program goes on after
     moment: Moment
     context: bytes  # the lines from this one on, of a traceback, an exception or a summary
-    before: bytes = b""  # the lines above a traceback or an exception
+    before: bytes = b""  # the lines above a traceback, an exception or the launcher's end
     observed: bool = False  # it was seen from outside, by `run --watch`, and stands in no line
 
 
@@ -132,6 +132,8 @@ class Log:
         if is_heading or (signature.cause and _is_exception(line, data, first)):
             before = bytes(data[max(first - CONTEXT, 0) : first])
             context = bytes(data[first : first + CONTEXT])
+        elif signature.mark in ("exit", "trouble"):
+            before = bytes(data[max(first - NEAR, 0) : first])
         if is_heading:
             wording = str(offset)  # they all begin alike, so they are told apart by their place
         sighting = Sighting(

@@ -325,3 +325,15 @@ def test_a_last_fatal_line_is_quoted():
     found = explained(STEPS + "2025-01-01 CRITICAL the licence server said no\n" + died(1))
     assert found.cause == "unknown" and "licence server" in found.evidence[0].text
     assert explained("ERROR could not reach the dashboard\n" + STEPS + FINISHED).cause is None
+
+
+def test_the_message_of_a_plain_exit_is_quoted_and_a_step_is_not():
+    assert explained(STEPS + "no tokenizer folder, giving up\n" + died(1)).evidence[0].text.startswith("no tokenizer")
+    assert len(explained(STEPS + died(1)).evidence) == 1
+
+
+def test_a_bug_in_a_mapped_function_is_the_scripts():
+    root = with_traceback("datasets/arrow_dataset.py, in map -> /home/me/train.py, in fmt -> NameError: x")
+    outer = with_traceback("/home/me/train.py, in main -> multiprocess/pool.py, in get -> NameError: x")
+    found = explained(f"{root}\n\nThe above exception was the direct cause of the following exception:\n\n{outer}\n")
+    assert found.cause == "script-error"
