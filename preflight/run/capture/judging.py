@@ -29,7 +29,7 @@ from preflight.job.schedulers.slurm.submission import Request, exported
 from preflight.job.schedulers.slurm.variables import job_variables, without_job
 from preflight.report import Report
 from preflight.run.capture.launches import LaunchJudge, distinct
-from preflight.run.capture.running import Failure, Outcome, describe_gpus, line_of, run_script
+from preflight.run.capture.running import CapturedLaunch, Failure, Outcome, describe_gpus, line_of, run_script
 from preflight.system.files import read_if_possible
 from preflight.system.sandbox import Sandbox
 from preflight.verdict import Circumstances, settle
@@ -131,7 +131,8 @@ class ScriptInspection(Inspection):
             return ["env", *argv], dict(self.environ.variables)
         batch = self.batch
         text = batch.script or ""
-        script = scratch / "slurm_script"  # as Slurm does, so that $0 leads nowhere here too
+        script = scratch / "spool/job/slurm_script"  # as Slurm does, so that $0 leads nowhere here too
+        script.parent.mkdir(parents=True)
         script.write_text(text)
         script.chmod(0o700)
         self.spooled = str(script)
@@ -156,6 +157,9 @@ class ScriptInspection(Inspection):
         if any(_has_blank_argument(launch.argv) for launch in launches):
             findings, cut_short = _with_continuation_confirmed(findings)
             launches = [launch for launch in launches if not (cut_short and _has_blank_argument(launch.argv))]
+
+        if self.spooled:
+            findings += _in_spool(launches, str(Path(self.spooled).parents[1]))
 
         lines = {failure: line_of(failure, folder) for failure in outcome.failures}
         activations = {failure: line for failure, line in lines.items() if ACTIVATES.match(line)}
@@ -183,9 +187,12 @@ class ScriptInspection(Inspection):
         if may_be_our_doing:
             return _unknown(f"{place} fails to activate the environment, perhaps only in the sandbox")
         consequence = "The job would die of it" if ends_the_job else "The job would go on with other packages"
+        line = re.split("[;&|]", line)[0].strip()
         fix = f"Mend it until it works in a new shell:\n  bash -c {quote(line)}"
         if line.startswith(("conda", "mamba")):
             fix = f"Check its name, and define the command above it:\n  {DEFINES_CONDA}"
+        if line.startswith("source") and self.batch and (self.batch.script or "").startswith("#!/bin/sh\n"):
+            fix = f"Check its path. Also, sh may lack `source`, so write:\n  .{line.removeprefix('source')}"
         is_a_module = bool(IS_OF_MODULES.match(line))  # a compute node may have modules that this one lacks
         finding = flagged(
             f"the environment doesn't activate: {shorten(line, 50)}",
@@ -255,6 +262,19 @@ def _each_once(reports: list[Report]) -> Iterator[Finding]:
         if is_shown and len(numbers) < len(reports):
             finding = replace(finding, summary=f"launch {listing(numbers)}: {finding.summary}")
         yield finding
+
+
+def _in_spool(launches: Sequence[CapturedLaunch], spool: str) -> list[Finding]:
+    """Warn of a launch that looks for its files beside the batch script."""
+    if not any(spool in word for launch in launches for word in [str(launch.cwd), *launch.argv]):
+        return []
+    problem = Problem(
+        summary="the launch uses the batch script's own folder",
+        cause="Slurm runs a copy of the script from its spool, so $0 and BASH_SOURCE lead to none of your files.",
+        fix='Start from where it was submitted:\n  cd "$SLURM_SUBMIT_DIR"',
+        certain=False,
+    )
+    return [_of_problem(problem)]
 
 
 def _has_blank_argument(argv: Sequence[str]) -> bool:
