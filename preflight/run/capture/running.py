@@ -88,6 +88,8 @@ def run_script(
     names = [*stand_ins.EVERYWHERE, *(name for name in commands if "." not in name)]
     if order["allocation"]:
         names += stand_ins.IN_A_JOB
+    if not sandbox.protection.writes_vanish:
+        names += stand_ins.WHERE_WRITES_FAIL
     _write_stand_ins(scratch, names)
     _write_shell_setup(scratch, [name for name in names if name not in commands], env)
     log = scratch / stand_ins.LOG

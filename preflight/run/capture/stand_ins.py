@@ -46,9 +46,12 @@ class Call:
         self.log("guess", what=f"{self.name} was not really run")
         return 0
 
-    def run_the_real_one(self) -> int:
+    def real_program(self) -> str | None:
         folders = [folder for folder in os.get_exec_path() if not folder.startswith(str(self.scratch))]
-        program = shutil.which(self.name, path=os.pathsep.join(folders))
+        return shutil.which(self.name, path=os.pathsep.join(folders))
+
+    def run_the_real_one(self) -> int:
+        program = self.real_program()
         if program is None:
             print(f"{self.name}: command not found", file=sys.stderr)
             return 127
@@ -58,7 +61,7 @@ class Call:
 def main(scratch: str) -> int:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     call = Call(Path(scratch), sys.argv)
-    return {**IN_A_JOB, **EVERYWHERE}.get(call.name, _launcher)(call)
+    return {**IN_A_JOB, **WHERE_WRITES_FAIL, **EVERYWHERE}.get(call.name, _launcher)(call)
 
 
 def _record(call: Call, argv: list[str]) -> int:
@@ -270,6 +273,13 @@ def _pip(call: Call) -> int:
     return call.guess() if "install" in call.arguments else call.run_the_real_one()
 
 
+def _write(call: Call) -> int:
+    """Let the script go on where the sandbox refuses a write."""
+    if _run([call.real_program() or "false", *call.arguments], dict(os.environ)):
+        call.guess()
+    return 0
+
+
 def _sleep(call: Call) -> int:
     time.sleep(LONGEST_SLEEP)
     return 0
@@ -300,4 +310,5 @@ IN_A_JOB: dict[str, Callable[[Call], int]] = {
     "nproc": _nproc,
     **dict.fromkeys(("getent", "host", "dig", "nslookup"), _look_up),
 }
+WHERE_WRITES_FAIL = dict.fromkeys(("mkdir", "rm", "cp", "mv", "ln", "touch", "chmod", "tee", "rsync", "tar"), _write)
 LAST_ON_PATH = ("python", "python3")
