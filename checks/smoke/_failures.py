@@ -125,6 +125,8 @@ def hang_finding(smoke: Smoke) -> Finding:
     if smoke.doubt:
         return unknown(summary, fix=f"The hang may be our doing: {smoke.doubt}.", data=data)
     cause = f"{_went_well(smoke)}The real job would stand there, holding its GPUs, until its collective times out."
+    if not all(wait.frames for wait in smoke.waits):
+        cause += ' Over gloo it may die instead, of "Connection closed by peer".'
     return failed(summary, cause=cause, fix=HANG_FIX, data=data)
 
 

@@ -28,6 +28,16 @@ PATIENCE = {"cpu": 3.0, "cuda": 15.0}
 MEETING_PATIENCE = 20.0
 # A loop that we can't shorten is left after so many steps and so many seconds.
 ENDLESS = ((30, 8.0), (4, 60.0))
+WRITTEN_CACHES = (
+    "HF_DATASETS_CACHE",
+    "HF_MODULES_CACHE",
+    "HF_METRICS_CACHE",
+    "MODELSCOPE_CACHE",
+    "MPLCONFIGDIR",
+    "TORCH_EXTENSIONS_DIR",
+    "TRITON_CACHE_DIR",
+    "WANDB_DIR",
+)
 DIED_OF_A_SIGNAL = re.compile(r"exitcode *: *-(?!15)\d|return code = -(?!15)\d|Fatal Python error")
 
 Ending = Literal["passed", "endless", "crashed", "hung", "timed out", "too large"]
@@ -50,6 +60,8 @@ class Attempt:
         """All that we changed, by kind."""
         plan = self.launch.plan
         changes = self.transcript.changes()
+        if not self.launch.wants_gpus:  # libraries only asked whether there is one
+            changes.pop("stand-in", None)
         if plan.job_ranks != plan.ranks:
             changes["ranks"] = (f"{plan.ranks} ranks, not {plan.job_ranks or 'as many as there are GPUs'}",)
         if not self.protection.writes_vanish:
@@ -60,7 +72,7 @@ class Attempt:
 def attempt(launch: Launch, end: float, show: Callable[[str], None]) -> Attempt:
     """Run the job until `end` at the latest. `show` hears of its stage. Raises `Unavailable` without a sandbox."""
     began = time.monotonic()
-    paths = [*launch.argv, str(launch.hub_cache or launch.cwd)]
+    paths = [*launch.argv, *(str(cache) for cache in (launch.hub_cache, launch.data_cache) if cache)]
     with Sandbox(launch.cwd, gpus=bool(launch.gpus), loopback=True, paths=paths) as sandbox:
         folder = sandbox.scratch / events.FOLDER
         folder.mkdir()
@@ -103,10 +115,22 @@ def _environment(launch: Launch, sandbox: Sandbox) -> dict[str, str]:
     scratch = sandbox.scratch
     plan = launch.plan._replace(scratch=str(scratch), writes_vanish=sandbox.protection.writes_vanish)
     env = {**launch.env, **plan.to_environment(), "MLFLOW_TRACKING_URI": f"sqlite:///{scratch}/mlflow.db"}
+    if not sandbox.protection.writes_vanish:
+        env |= _caches_in(scratch, launch)
     if launch.fetched:
         env["HF_HUB_CACHE"] = env["HUGGINGFACE_HUB_CACHE"] = str(_joint_cache(launch, launch.fetched, scratch / "hub"))
         env.pop("TRANSFORMERS_CACHE", None)
     return env
+
+
+def _caches_in(scratch: Path, launch: Launch) -> dict[str, str]:
+    """Move the caches that a job must write to. That of its data sets starts with links to what the real one holds."""
+    variables = {name: str(scratch / name.lower()) for name in WRITTEN_CACHES}
+    if launch.data_cache:
+        with contextlib.suppress(OSError):
+            locks = shutil.ignore_patterns("*.lock", "cache-*", "downloads")
+            shutil.copytree(launch.data_cache, variables["HF_DATASETS_CACHE"], ignore=locks, copy_function=os.symlink)
+    return variables
 
 
 def _joint_cache(launch: Launch, fetched: Path, joint: Path) -> Path:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from preflight.facts.smoke import Crash, Diagnosis, Frame, Wait
-from preflight.smoke.attempt import Attempt, is_meeting
+from preflight.smoke.attempt import DIED_OF_A_SIGNAL, Attempt, is_meeting
 
 # Errors that name something which isn't there, at any size and on any machine.
 MISSING_NAMES = {"AttributeError", "ImportError", "KeyError", "NameError", "SyntaxError", "TypeError"}
@@ -15,6 +15,7 @@ OWN_CAUSES = {"config", "packages", "data", "tokenizer", "resume", "ranks-differ
 OUTSIDE_CAUSES = {"host-oom", "gpu-oom", "shm", "port-in-use", "interface", "unreachable", "disk-full", "open-files"}
 GPU_CAUSES = {"too-many-ranks", "driver", "gpu-architecture", "nccl-library", "cuda-toolkit", "precision"}
 
+LAST_WORDS = 4000  # characters of the output that stand for an error which no Python raised
 REFUSED_KINDS = {"ConnectionError", "MemoryError", "PermissionError", "ProcessLookupError", "SubprocessError"}
 REFUSED_KINDS |= {"TimeoutError", "URLError", "gaierror", "OutOfMemoryError"}
 REFUSED = re.compile(
@@ -62,8 +63,11 @@ def obstacle(attempt: Attempt, crash: Crash, diagnosis: Diagnosis, runs_here: bo
     text = whole_text(crash)
     if frame and frame.owner == "hook":
         return "our own hook raised the error"
-    if not crash.kinds and diagnosis.cause not in OWN_CAUSES:
-        return "no Python error says why" if attempt.changes or diagnosis.cause in OUTSIDE_CAUSES else ""
+    was_killed = crash.message.startswith("killed") or DIED_OF_A_SIGNAL.search(attempt.output)
+    if not crash.kinds and was_killed and diagnosis.cause not in OWN_CAUSES:
+        return "a signal ended it, and no error says why"
+    if not crash.kinds:
+        text = attempt.output[-LAST_WORDS:]
     if REFUSED_KINDS.intersection(crash.kinds) or REFUSED.search(text) or diagnosis.cause in OUTSIDE_CAUSES:
         return f"the sandbox refused {attempt.refused[-1]}" if attempt.refused else "the sandbox may have refused it"
     if "sandbox" in attempt.changes and "OSError" in crash.kinds and crash.steps:
@@ -202,7 +206,8 @@ def suspects(attempt: Attempt, crash: Crash, diagnosis: Diagnosis) -> list[str]:
     made = [kind for kind in attempt.changes if kind in MAY_CAUSE]
     if diagnosis.issue:
         return []
-    if _is_deliberate(crash):
+    gives_no_reason = not crash.kinds and diagnosis.cause not in OWN_CAUSES
+    if _is_deliberate(crash) or gives_no_reason:
         return [kind for kind in made if kind != "stand-in" or _stand_in_may_cause(crash, diagnosis)]
     return [kind for kind in made if MAY_CAUSE[kind](crash, diagnosis)]
 

@@ -70,6 +70,8 @@ class Launch:
     gpus: tuple[Gpu, ...] = ()
     fetched: Path | None = None  # a cache of the configs and tokenizers that we fetched
     hub_cache: Path | None = None  # the job's own
+    data_cache: Path | None = None
+    wants_gpus: bool = True
 
     def with_plan(self, **changes: object) -> "Launch":
         return replace(self, plan=self.plan._replace(**changes))  # type: ignore[arg-type]
@@ -99,7 +101,17 @@ def prepare(subject: Subject) -> Launch:
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BOOT), env.get("PYTHONPATH")]))
     if subject.command.runner and subject.python:  # `uv run` and its like could install nothing in the sandbox
         env["PATH"] = f"{subject.python.prefix}/bin:{env.get('PATH', os.defpath)}"
-    return Launch(argv=tuple(argv), env=env, cwd=subject.environ.cwd, plan=plan, gpus=gpus)
+    environ = subject.environ
+    data_cache = env.get("HF_DATASETS_CACHE") or f"{environ.hugging_face_home}/datasets"
+    return Launch(
+        argv=tuple(argv),
+        env=env,
+        cwd=environ.cwd,
+        plan=plan,
+        gpus=gpus,
+        wants_gpus=subject.wants_gpus,
+        data_cache=environ.path(environ.expand_user(data_cache)),
+    )
 
 
 def free_gpus(subject: Subject) -> tuple[Gpu, ...]:

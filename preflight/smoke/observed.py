@@ -91,7 +91,7 @@ def learning(transcript: Transcript) -> Learning:
 
 
 def _tokenised(transcript: Transcript) -> tuple[tuple[int, int], ...]:
-    """Return the tokens that each row keeps and loses: to the tokenizer, or to a trainer that cuts it later."""
+    """Return the tokens that each row keeps and loses: to the tokenizer, or to TRL, which cuts it later."""
     arguments = transcript.lead().last("arguments")
     limit = arguments.get("max_length") or arguments.get("max_seq_length")
     if arguments.get("packing"):
@@ -99,6 +99,6 @@ def _tokenised(transcript: Transcript) -> tuple[tuple[int, int], ...]:
     rows = []
     for event in transcript.all("tokenised"):
         for at, tokens in enumerate(event["kept"]):
-            kept = min(tokens, limit) if isinstance(limit, int) else tokens
+            kept = min(tokens, limit) if isinstance(limit, int) and event["by_trl"] else tokens
             rows.append((kept, event["lost"][at] + tokens - kept))
     return tuple(rows)

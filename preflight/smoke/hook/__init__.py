@@ -14,6 +14,7 @@ PARTS = [
     "miniature",
     "ranks",
     "uploads",
+    "outputs",
     "rows",
     "steps",
     "loaders",

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import events, observing, stages
+from . import events, frames, observing, stages
 from .patching import after_import, guarded, wrap
 from .plan import PLAN
 from .steps import JUDGED_STEPS, done
@@ -144,7 +144,8 @@ def _tokenise(original: Callable[..., Any], tokenizer: Any, /, *args: Any, **kwa
         seen.tokenised_rows += len(rows)
         kept = [sum(row.attention_mask) for row in rows]
         lost = [sum(sum(part.attention_mask) for part in row.overflowing) for row in rows]
-        events.record("tokenised", kept=kept, lost=lost)
+        by_trl = any("/trl/" in frame.f_code.co_filename for frame in frames.outward(sys._getframe()))
+        events.record("tokenised", kept=kept, lost=lost, by_trl=by_trl)
     return result
 
 

@@ -39,11 +39,15 @@ def source(frame: FrameType, line: int | None = None) -> str:
     return linecache.getline(frame.f_code.co_filename, line or frame.f_lineno or 0).strip()
 
 
+def _whole_path(path: str) -> str:
+    return path if path.startswith("<") else os.path.abspath(path)
+
+
 def describe(stack: Iterable[tuple[FrameType, int]]) -> list[dict[str, object]]:
     """Turn frames, each with its line, into the fields of `facts.smoke.Frame`."""
     return [
         {
-            "path": frame.f_code.co_filename,
+            "path": _whole_path(frame.f_code.co_filename),
             "line": line or 0,
             "function": frame.f_code.co_name,
             "code": source(frame, line),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import dis
+import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -62,7 +63,7 @@ def shortened(numbers: range) -> Iterator[int]:
     steps_before = done.steps
     for at, number in enumerate(numbers, start=1):
         yield number
-        is_short = len(numbers) <= SHORT and done.steps < ENOUGH_STEPS
+        is_short = len(numbers) <= SHORT and done.steps < ENOUGH_STEPS and not events.has_changed("steps")
         if done.steps > steps_before and done.steps >= STEPS and not is_short and not done.driven:
             yield from _landmarks(numbers[at:])
             return
@@ -71,11 +72,10 @@ def shortened(numbers: range) -> Iterator[int]:
 def _landmarks(rest: range) -> list[int]:
     """Pick the rounds at which a loop is most likely to evaluate or save, whether it counts from 0 or from 1."""
     picked = set(rest[-1:])
-    for interval in reversed(INTERVALS):
-        roundest = -(-rest.start // interval) * interval
-        if roundest in rest or roundest - 1 in rest:
-            picked.update(number for number in (roundest - 1, roundest) if number in rest)
-            break
+    multiples = [math.ceil(rest.start / interval) * interval for interval in INTERVALS]
+    for offset in (0, 1):
+        roundest = [multiple - offset for multiple in multiples if multiple - offset in rest]
+        picked.update(roundest[-1:])
     if len(picked) < len(rest):
         events.changed("steps", "the training loop skipped ahead")
     return sorted(picked, key=rest.index)

@@ -21,7 +21,6 @@ class Plan(NamedTuple):
     cores: Sequence[int] = ()  # those that the job may use; empty for all
     port: int = 0  # a free one, for the ranks to meet at
     writes_vanish: bool = True  # false where a write outside `scratch` is denied
-    refuse_hosts: bool = False  # the sandbox can't tell loopback from another host, so the hook must
 
     def to_environment(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(self._asdict())}

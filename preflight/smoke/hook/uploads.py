@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import concurrent.futures
-import errno
-import ipaddress
 from collections.abc import Callable
 from typing import Any
 
 from . import events
 from .patching import after_import, wrap
-from .plan import PLAN
 
 UPLOADS = ("upload_file", "upload_folder", "upload_large_folder", "create_commit", "create_branch", "create_tag")
 # What gathers files and uploads them, by module and class.
@@ -27,8 +24,6 @@ def install() -> None:
     after_import("huggingface_hub._login", lambda module: wrap(module, "login", _skip))
     for module_name, class_name in PUSHERS:
         _skip_pushes(module_name, class_name)
-    if PLAN.refuse_hosts:
-        after_import("socket", _patch_sockets)
 
 
 def _skip_pushes(module_name: str, class_name: str) -> None:
@@ -55,22 +50,3 @@ def _skip(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     finished: concurrent.futures.Future[None] = concurrent.futures.Future()
     finished.set_result(None)
     return finished
-
-
-def _patch_sockets(module: Any) -> None:
-    for name in ("connect", "connect_ex", "sendto"):
-        wrap(module.socket, name, _only_to_loopback)
-
-
-def _only_to_loopback(original: Callable[..., Any], connection: Any, /, *args: Any) -> Any:
-    address = args[-1]
-    if isinstance(address, tuple) and not _is_loopback(address[0]):
-        raise OSError(errno.ENETUNREACH, "Network is unreachable")
-    return original(connection, *args)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
