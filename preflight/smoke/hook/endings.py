@@ -53,10 +53,11 @@ def _exit(original: Callable[..., None], status: object = None) -> None:
     """Record an exit with a failure. Something may yet catch it, so it is not final."""
     if status not in (None, 0):
         being_handled = sys.exc_info()[1]
-        is_argparse = sys._getframe(2).f_code.co_filename.endswith("argparse.py")
-        if isinstance(being_handled, Exception) and not is_argparse:
+        path = sys._getframe(2).f_code.co_filename
+        only_passes_it_on = bool(_recorded) and frames.owner(path) != "user"
+        if isinstance(being_handled, Exception) and not path.endswith("argparse.py"):
             _record(being_handled, final=False)
-        else:
+        elif not only_passes_it_on:
             _record_exit(sys._getframe(2), status)
     original(status)
 
