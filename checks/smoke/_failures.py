@@ -9,7 +9,7 @@ from preflight.facts.smoke import Crash, Smoke, Wait
 
 from ._wording import STAGE_NAMES, done_so_far, place_in
 
-SUMMARY_WIDTH = 130
+ERROR_IN_SUMMARY = 100  # characters
 ERROR_WIDTH = 1500
 HANG_FIX = (
     "Every rank must make the same collective calls, in the same order. Move the call out of the branch that only "
@@ -18,9 +18,7 @@ HANG_FIX = (
 
 
 def crash_finding(smoke: Smoke, crash: Crash) -> Finding:
-    headline = f"{_what_crashes(crash)} crashes"
-    first_line = crash.error.strip().partition("\n")[0]
-    summary = shorten(f"{headline}: {first_line}", SUMMARY_WIDTH)
+    summary = _summary(crash)
     place = place_in(crash.frames, smoke.folder)
     data: dict[str, object] = {"error": crash.error, "place": place or None, "cause": smoke.diagnosis.cause}
     data["about_files"] = _may_be_about_files(crash)
@@ -29,11 +27,22 @@ def crash_finding(smoke: Smoke, crash: Crash) -> Finding:
     if smoke.remedy:
         return unknown(f"the job can't be tried: {smoke.doubt}", fix=smoke.remedy, data=data)
     if smoke.doubt:
-        told = f"{_went_well(smoke)}Then it died{in_place}, which may be our doing: {smoke.doubt}. {error}"
+        told = f"{_went_well(smoke)}It died{in_place}. That may be our doing: {smoke.doubt}. {error}"
         return unknown(summary, fix=told.strip(), data=data)
     clue, fix = _advice(smoke, crash)
     cause = f"{_went_well(smoke)}The real job would die {_when(smoke, crash)}{in_place}. {error}{clue}"
     return failed(summary, cause=cause.strip(), fix=fix, data=data)
+
+
+def _summary(crash: Crash) -> str:
+    """Name the stage and the error, or only its kind where it is too long for a row."""
+    headline = f"{_what_crashes(crash)} crashes"
+    error = crash.error.strip()
+    if len(error) <= ERROR_IN_SUMMARY and "\n" not in error:
+        return f"{headline}: {error}"
+    if crash.kinds and crash.kinds[0] != "SystemExit":
+        return f"{headline}: {crash.kinds[0]}"
+    return headline
 
 
 def _may_be_about_files(crash: Crash) -> bool:
@@ -59,11 +68,11 @@ def _went_well(smoke: Smoke) -> str:
 def _whole_error(crash: Crash, already_said: str) -> str:
     """Write the error, where the summary had no room for it, and those that led to it."""
     sentences = []
-    if crash.error not in already_said:
+    if crash.error.strip() not in already_said:
         sentences.append(crash.error)
     for cause in crash.causes:
         if cause.partition(": ")[2].strip("'") not in crash.error:
-            sentences.append(f"It came of {cause}")
+            sentences.append(f"It was caused by {cause}")
     if crash.wanted and crash.wanted.files:
         sentences.append(f"The data was {crash.wanted.files}")
     texts = [shorten(" ".join(sentence.split()), ERROR_WIDTH) for sentence in sentences]

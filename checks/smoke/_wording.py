@@ -42,7 +42,7 @@ def place_in(frames: Sequence[Frame], folder: str) -> str:
         path = Path(folder, own[-1].path)
         shown = path.relative_to(folder) if path.is_relative_to(folder) else path
         return f"{shown}:{own[-1].line}"
-    theirs = [frame for frame in frames if frame.owner == "library"]
+    theirs = [frame for frame in frames if frame.owner == "library" and "-packages/" in frame.path]
     if not theirs:
         return ""
     return f"{theirs[-1].path.rpartition('-packages/')[2]}:{theirs[-1].line}"

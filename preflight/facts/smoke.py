@@ -68,6 +68,8 @@ class Crash:
     @property
     def error(self) -> str:
         """The error as Python prints it."""
+        if self.kinds[:1] == ("SystemExit",):
+            return f"exit code {self.message}" if self.message.isdigit() else self.message
         return ": ".join(part for part in (*self.kinds[:1], self.message) if part)
 
 

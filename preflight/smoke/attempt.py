@@ -38,7 +38,9 @@ WRITTEN_CACHES = (
     "TRITON_CACHE_DIR",
     "WANDB_DIR",
 )
-DIED_OF_A_SIGNAL = re.compile(r"exitcode *: *-(?!15)\d|return code = -(?!15)\d|Fatal Python error")
+DIED_OF_A_SIGNAL = re.compile(
+    r"exitcode *: *-(?!15)\d|return code = -(?!15)\d|Fatal Python error|Root Cause[^=]*SIGTERM"
+)
 
 Ending = Literal["passed", "endless", "crashed", "hung", "timed out", "too large"]
 

@@ -159,7 +159,12 @@ class Transcript:
         for number, process in enumerate(self.ranks()):
             crash = process.last("crash")
             was_left = bool(crash) and PEER_GONE.search(crash["message"])
-            waits.append(Wait(number, _frames(crash["frames"] if was_left else ())))
+            if was_left:
+                waits.append(Wait(number, _frames(crash["frames"])))
+            elif process.has_ended or process.events["left"]:
+                waits.append(Wait(number))
+            else:  # it was killed
+                return ()
         return tuple(waits) if any(wait.frames for wait in waits) else ()
 
 

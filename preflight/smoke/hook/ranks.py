@@ -26,8 +26,18 @@ def install() -> None:
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, PLAN.cores)
     after_import("torch.distributed.launcher.api", lambda module: wrap(module, "launch_agent", _launch_here))
-    after_import("torch.distributed.distributed_c10d", lambda module: wrap(module, "init_process_group", _join))
+    after_import("torch.distributed.distributed_c10d", _patch_groups)
     after_import("torch.distributed.algorithms.join", lambda module: wrap(module.Join, "__enter__", _allow_uneven))
+
+
+def _patch_groups(module: Any) -> None:
+    wrap(module, "init_process_group", _join)
+    wrap(module, "destroy_process_group", _leave)
+
+
+def _leave(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    events.record("left")
+    return original(*args, **kwargs)
 
 
 def _allow_uneven(original: Callable[..., Any], join: Any) -> Any:
