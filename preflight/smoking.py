@@ -94,7 +94,7 @@ def _engine_here(inspection: "Inspection", gpus: Unavailable | None = None) -> E
     given[Allocation] = inspection.engine.known(Allocation) or NotApplicable("no scheduler is asked")
     if gpus:
         given[Gpus] = gpus
-    return Engine(inspection.catalog, given, timeout=TIMEOUT)
+    return Engine(inspection.catalog, given, timeout=max(TIMEOUT, (inspection.options.timeout or SMOKE_TIMEOUT) / 6))
 
 
 def _gpus(engine: Engine) -> Gpus | None:

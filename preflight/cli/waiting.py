@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from preflight.cli.console import complain
 from preflight.cli.supervision import allow
@@ -15,11 +16,25 @@ LONGEST_PAUSE = 15.0
 
 def inspect_patiently(prepare: Callable[[], Inspection], wait: float | None) -> tuple[Inspection, Report]:
     """Inspect until the job is ready, an obstacle is there to stay, or `wait` seconds have passed."""
+    inspection = prepare()
+    if wait and inspection.options.smoke:  # the job is tried once, after the wait
+        _inspect_until_clear(_without_late_checks(inspection), lambda: _without_late_checks(prepare()), wait)
+        inspection, wait = prepare(), None
+    return _inspect_until_clear(inspection, prepare, wait)
+
+
+def _without_late_checks(inspection: Inspection) -> Inspection:
+    inspection.options = replace(inspection.options, smoke=False, live=False, peers=False)
+    return inspection
+
+
+def _inspect_until_clear(
+    inspection: Inspection, prepare: Callable[[], Inspection], wait: float | None
+) -> tuple[Inspection, Report]:
     end = time.monotonic() + (wait or 0)
     pause = FIRST_PAUSE
     announced: set[str] = set()
     while True:
-        inspection = prepare()
         report = inspection.report()
         left = end - time.monotonic()
         may_clear = all(finding.transient for finding in report.blockers)
@@ -33,3 +48,4 @@ def inspect_patiently(prepare: Callable[[], Inspection], wait: float | None) -> 
         allow(pause)
         time.sleep(min(pause, left))
         pause = min(pause * 1.5, LONGEST_PAUSE)
+        inspection = prepare()

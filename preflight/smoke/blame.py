@@ -34,10 +34,15 @@ AMOUNTS = re.compile(
     r"number of classes|least populated|by zero|mismatch|shape",
     re.I,
 )
-RANKS = re.compile(r"world.?size|\branks?\b|divisible|batch.?size|mesh|processes|parallel|subgroup|devices|GPUs", re.I)
+RANKS = re.compile(
+    r"world.?size|\branks?\b|divisible|\b(train_|global_|generation_)?batch.?size|mesh|processes|parallel|subgroup|"
+    r"devices|GPUs",
+    re.I,
+)
 NEEDS_A_GPU = re.compile(r"cuda|nccl|\bgpus?\b|nvidia|nvml|nvcc|triton|cudnn|cublas|no .{0,20}accelerator", re.I)
 STOOD_IN = re.compile(
-    r"\bcpu\b|device|dtype|float16|\bbf16|\bfp16|\bhalf\b|scalar type|flash|quant|bitsandbytes|fsdp|dtensor|gloo", re.I
+    r"\bcpu\b|\bdevice|dtype|float16|\bbf16|\bfp16|\bhalf\b|scalar type|flash|quant|bitsandbytes|fsdp|dtensor|gloo",
+    re.I,
 )
 GPU_LIBRARIES = re.compile(
     r"/(torch/(cuda|distributed/(fsdp|tensor|_composable))|bitsandbytes|flash_attn\w*|triton|liger_kernel|vllm|unsloth\w*|"
@@ -85,7 +90,7 @@ def _needs_a_gpu(attempt: Attempt, crash: Crash, diagnosis: Diagnosis) -> bool:
     if diagnosis.cause in GPU_CAUSES or NEEDS_A_GPU.search(whole_text(crash)):
         return not _is_missing_keyword(crash)
     frames = [frame for frame in crash.frames if frame.owner != "hook"]
-    if frames and NEEDS_A_GPU.search(frames[-1].code):
+    if frames and NEEDS_A_GPU.search(frames[-1].code) and not _is_missing_name(crash):
         return True
     return any(GPU_LIBRARIES.search(frame.path) for frame in frames[-3:])
 

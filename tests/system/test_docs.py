@@ -84,9 +84,9 @@ def test_reports_follow_their_schema(launch):
 
 
 def test_every_sample_is_tested():
-    """That of fleet is in test_fleet.py, beside its hosts."""
+    """That of fleet is in test_fleet.py, beside its hosts, and that of --smoke in smoke/test_trainer.py."""
     shown = sorted(command.split()[1] for command in samples())
-    assert shown == ["check", "clean", "compare", "explain", "fleet", "run"]
+    assert shown == ["check", "check", "clean", "compare", "explain", "fleet", "run"]
 
 
 @needs_the_rig
