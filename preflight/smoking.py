@@ -39,6 +39,10 @@ def smoke_first(inspection: "Inspection") -> None:
         smoke, observed = _try_job(inspection, end)
         engine.give(Smoke, smoke)
         engine.give(Observed, observed)
+        engine.forget(Training)  # a replay has read it already
+        job = engine.known(Job)
+        if job and not job.launcher.starts_ranks:
+            engine.forget(Job)
     except Unavailable as reason:
         engine.give(Smoke, reason)
     except Exception as error:  # a bug of ours never stops a launch

@@ -87,7 +87,9 @@ def _cause(demand: GpuDemand, certain: bool) -> str:
     cause = f'The job {outcome} end in "CUDA out of memory". Its peak is in the {need.phase}: {parts}.'
     may_be_shorter = training.seq_len and training.certain("seq_len") and not training.packed
     length_decides = largest[0] in ("activations", "logits")
-    if may_be_shorter and length_decides and not certain:
+    if length_decides and training.is_observed("seq_len"):
+        cause += f" The longest row has {training.seq_len} tokens."
+    elif may_be_shorter and length_decides and not certain:
         cause += f" That is if sequences reach the limit of {training.seq_len} tokens."
     if is_held(demand.fullest) and not is_spread(demand.workload):
         cause += f" {describe_holder(demand.fullest, demand.holders)}"

@@ -13,9 +13,10 @@ class Observed(NamedTuple):
 
     values: Mapping[str, Any]  # by field of `Training`: model, weights_dtype, precision, micro_batch, tuning...
     ranks: int | None = None  # only where the job itself chose their number, and we left it alone
-    models: tuple[str, ...] = ()  # the name of each model that it loaded, in order
-    parameters: int | None = None  # of the model that is trained. None for a miniature
-    trainable_parameters: int | None = None  # None for a miniature
-    trainable_share: float | None = None  # of the parameters of what was run, which may be a miniature
-    longest_row: int | None = None  # tokens in the longest batch that reached the model, with its padding
+    models: tuple[str, ...] = ()  # the name of each model that it built before it trained, in order
+    config: Mapping[str, Any] | None = None  # of the model that is trained, at its real size
+    parameters: int | None = None  # of that model
+    trainable_parameters: int | None = None  # where they are not all
+    longest_row: int | None = None  # tokens in a row of the longest batch that reached the model, with its padding
     longest_is_known: bool = False  # that batch held the longest row of all the data
+    sure_length: int | None = None  # the same, of a whole batch that the real job surely trains on

@@ -77,6 +77,8 @@ class Shape:
 
     def trainable(self, training: Training) -> int:
         """The parameters that get gradients, and that a checkpoint holds."""
+        if training.trained and training.trained.method == training.method:
+            return training.trained.parameters
         if training.tuning == "full":
             return self.parameters
         return self.lora_parameters(training.lora_rank, training.lora_targets)

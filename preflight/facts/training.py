@@ -17,9 +17,12 @@ DeepSpeedReader = Literal["trainer", "accelerate", "deepspeed"]
 
 @dataclass(frozen=True)
 class Source:
-    """Where a value came from. A default is that of a library which the job is seen to use; else it is a guess."""
+    """Where a value came from. A default is that of a library which the job is seen to use; else it is a guess.
 
-    kind: Literal["option", "flag", "file", "script", "default", "guess"]
+    What is "observed", a smoke run saw.
+    """
+
+    kind: Literal["option", "flag", "file", "script", "observed", "default", "guess"]
     where: str = ""  # such as "--bf16", "ds.json" or "train.py:12"
     asked: bool = field(default=False, compare=False)  # of a guess: the user's own flag or file asks for this value
 
@@ -109,6 +112,13 @@ class Dialect:
     lacks_torch: bool = False  # the script was read, and doesn't import torch itself
 
 
+class Trained(NamedTuple):
+    """How many parameters a smoke run saw trained. That holds only with the tuning that it saw."""
+
+    parameters: int
+    method: tuple[str, int, tuple[str, ...]]  # as `Training.method`
+
+
 @dataclass(frozen=True, kw_only=True)
 class Training:
     """A field with no entry in `settings` is a guess, and only what is certain can cause a failure."""
@@ -124,6 +134,7 @@ class Training:
     tuning: Literal["full", "lora", "qlora"] = "full"
     lora_rank: int = 8
     lora_targets: tuple[str, ...] = ()  # empty for PEFT's default; may be ("all-linear",)
+    trained: Trained | None = None
     quantization_bits: int = 4  # of qlora's frozen weights
     double_quantization: bool = False
     precision: Dtype = "fp32"  # what is computed in
@@ -137,6 +148,7 @@ class Training:
     gradient_accumulation: int = 1
     eval_batch: int | None = None  # None where nothing is evaluated
     seq_len: int | None = None  # the limit
+    sure_length: int | None = None  # of a batch that the job surely meets, as a smoke run saw
     packed: bool = False  # batches are packed or padded to the limit
     gradient_checkpointing: bool = False
     attention: Literal["eager", "sdpa", "flash"] | None = None  # None for the installed version's default
@@ -165,6 +177,16 @@ class Training:
     def sources(self) -> Mapping[str, Source]:
         """Where each field that was read came from."""
         return {name: setting.source for name, setting in self.settings.items()}
+
+    @property
+    def method(self) -> tuple[str, int, tuple[str, ...]]:
+        """What decides which parameters are trained."""
+        if self.tuning == "full":
+            return self.tuning, 0, ()
+        return self.tuning, self.lora_rank, self.lora_targets
+
+    def is_observed(self, name: str) -> bool:
+        return name in self.settings and self.settings[name].source.kind == "observed"
 
     def certain(self, name: str) -> bool:
         return name in self.settings and self.settings[name].certain

@@ -42,7 +42,9 @@ def _about_what_was_not_seen(setup: Setup) -> Iterator[str]:
     plain_load = host.loading(setup_of(replace(workload, described=False)))
     if plain_load > host.loading(setup):
         yield f"Loading is taken to be lean. If every rank loads into RAM, it takes {size(plain_load)}."
-    if training.seq_len and not training.packed:
+    if training.is_observed("seq_len"):
+        yield f"The longest batch of the smoke run had {training.seq_len} tokens in a row."
+    elif training.seq_len and not training.packed:
         yield f"Every sequence is taken to reach the limit of {training.seq_len} tokens."
     absent = [name for name in ("transformers", "torch") if workload.installed(name) is None]
     if absent:

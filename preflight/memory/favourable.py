@@ -41,7 +41,9 @@ def favourable(workload: Workload, *, for_host: bool = False) -> Workload:
     changes = {name: value for name, value in LEAST.items() if not training.certain(name)}
     changes["objective"] = "sft"
     changes["arguments"] = {"gradient_checkpointing_kwargs": {"use_reentrant": False}}
-    if not _activations_are_sure(workload):
+    if length := _sure_length(workload):
+        changes["seq_len"] = length
+    else:
         changes.update(seq_len=1, micro_batch=1)
     # With no command the options are the whole job, and what they leave out has its usual value.
     if not workload.described:
@@ -64,13 +66,18 @@ def favourable(workload: Workload, *, for_host: bool = False) -> Workload:
     return least
 
 
-def _activations_are_sure(workload: Workload) -> bool:
-    """Tell whether every batch surely reaches the limit, in a job whose activations are modelled."""
-    training = workload.training
+def _sure_length(workload: Workload) -> int | None:
+    """Give a length that some batch surely has, in a job whose activations are modelled."""
+    training, shape = workload.training, workload.shape
+    has_frozen_layers = training.tuning == "full" and shape.trainable(training) < shape.parameters
+    if not shape.modelled or training.objective != "sft" or training.unmodelled or has_frozen_layers:
+        return None
     surely_packed = training.packed and training.certain("packed")
-    length_known = bool(training.seq_len) and training.certain("seq_len")
-    modelled = workload.shape.modelled and training.objective == "sft" and not training.unmodelled
-    return surely_packed and length_known and modelled
+    if surely_packed and training.certain("seq_len"):
+        return training.seq_len
+    if training.sure_length and training.seq_len:  # a suggestion may have lowered the limit
+        return min(training.sure_length, training.seq_len)
+    return None
 
 
 def _may_keep_no_states(workload: Workload) -> bool:

@@ -90,7 +90,7 @@ def _through_the_layers(setup: Setup, states: States, base: Parts, layer: list[S
     """
     shape = setup.shape
     recomputed = setup.training.gradient_checkpointing
-    embedding = shape.embedding if setup.full else 0  # its trained parameters
+    embedding = _unfrozen(setup, shape.embedding) if setup.full else 0  # its trained parameters
     base = _add(base, gradients=embedding * _output_gradient_width(setup, states))
     gradients = _trained(setup, layer) * states.gradient
     retained = _retained_by_fsdp(setup)
@@ -144,8 +144,13 @@ def _left_by(setup: Setup, layer: list[Step]) -> float:
 def _trained(setup: Setup, layer: list[Step]) -> int:
     """Count a layer's trained parameters."""
     if setup.full:
-        return setup.shape.per_layer
+        return _unfrozen(setup, setup.shape.per_layer)
     return sum(step.trained for step in layer)
+
+
+def _unfrozen(setup: Setup, parameters: int) -> int:
+    """Count how many of these parameters a full finetune trains. Frozen layers are taken to be spread evenly."""
+    return parameters * setup.trainable // max(setup.shape.parameters, 1)
 
 
 def _saved(steps: list[Step]) -> float:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from preflight.facts.workload import Workload
 from preflight.knowledge import versions
 from preflight.memory.setup import FP32, WIDTH, Setup, loaded_dtype, stored_dtype
-from preflight.memory.states import base_weights, optimizer_bytes, shards
+from preflight.memory.states import frozen_weights, optimizer_bytes, shards
 
 # The largest file that save_pretrained writes: in the days of .bin files, then of safetensors, and now.
 BIN_SHARD, SMALL_SHARD, LARGE_SHARD = 10e9, 5e9, 50e9
@@ -98,7 +98,7 @@ def gathered(setup: Setup) -> Gathered:
     """Count what rank 0 gathers for a save."""
     training = setup.training
     if training.strategy == "fsdp" and training.fsdp.state_dict_type != "sharded":
-        weights = setup.trainable * setup.master + _frozen_weights(setup, setup.loaded)
+        weights = setup.trainable * setup.master + frozen_weights(setup, setup.loaded)
         if training.save_only_model or not training.saves_checkpoints:
             return Gathered(weights)
         return Gathered(weights, setup.trainable * optimizer_bytes(setup, setup.master))
@@ -140,16 +140,10 @@ def _built_partitioned(setup: Setup) -> bool:
     return deepspeed is not None and deepspeed.zero_init
 
 
-def _frozen_weights(setup: Setup, width: int) -> float:
-    if setup.full:
-        return 0
-    return base_weights(setup, width)
-
-
 def _offloaded_by_fsdp(setup: Setup, share: float) -> Offloaded:
     trained = setup.trainable * share
     per_parameter = 2 * setup.master + optimizer_bytes(setup, setup.master)  # with the weight and its gradient
-    states = _frozen_weights(setup, setup.loaded) * share + trained * per_parameter
+    states = frozen_weights(setup, setup.loaded) * share + trained * per_parameter
     if not setup.optimizer.scratch:
         return Offloaded(states)
     return Offloaded(states, trained * setup.master / setup.shape.layers)  # on the CPU it steps unit by unit
@@ -166,7 +160,7 @@ def _offloaded_by_zero(setup: Setup, share: float) -> Offloaded:
         states *= ratio
     offloads_weights = training.offload == "all" and training.strategy == "zero3"
     if offloads_weights and not _on_nvme(setup, "offload_param"):
-        states += _frozen_weights(setup, setup.weight) * share + trained * setup.weight
+        states += frozen_weights(setup, setup.weight) * share + trained * setup.weight
     return Offloaded(states, trained * setup.weight)
 
 

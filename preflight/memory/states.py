@@ -31,6 +31,13 @@ def base_weights(setup: Setup, width: float) -> float:
     return packed * _quantized_bits(setup) / 8 + shape.outside_layers * width
 
 
+def frozen_weights(setup: Setup, width: int) -> float:
+    """Count the weights that are not trained: those under the adapters, or the frozen layers."""
+    if setup.full:
+        return max(setup.shape.parameters - setup.trainable, 0) * width
+    return base_weights(setup, width)
+
+
 def shards(setup: Setup) -> int:
     """Count the ranks among which the states are divided."""
     training, workload = setup.training, setup.workload
@@ -74,8 +81,7 @@ def _scales(setup: Setup) -> float:
 def _weights(setup: Setup, width: int, parts: int = 1) -> float:
     """Count the trained weights, with a frozen model of this width under the adapters or beside it."""
     sharded: float = setup.trainable * setup.master
-    if not setup.full:
-        sharded += base_weights(setup, width)
+    sharded += frozen_weights(setup, width)
     if setup.second_model:
         sharded += setup.shape.parameters * setup.compute
     return sharded / parts + _scales(setup)

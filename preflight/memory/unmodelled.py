@@ -7,7 +7,7 @@ from preflight.facts.training import Training
 Estimate = Literal["gpu", "load", "train", "save"]  # the last three are the host's
 
 # These change only what a GPU holds besides its weights and states, or add to it.
-BESIDE_THE_STATES = ("sequence parallelism", "vLLM")
+BESIDE_THE_STATES = ("sequence parallelism", "vLLM", "a second model")
 ACTIVATIONS_ON_THE_HOST = ("activation offloading", "offloaded checkpoints")
 # These keep the whole model, but may keep fewer gradients and optimizer states, or keep them elsewhere.
 OTHER_STATES = (

@@ -14,6 +14,7 @@ from preflight.facts.gpus import Gpus
 from preflight.facts.host import Host
 from preflight.facts.job import Job, Launch, LauncherOption, ScriptFile, Spawn
 from preflight.facts.network import Interfaces
+from preflight.facts.observed import Observed
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.request import Environ, Options
 from preflight.job.arguments import truth
@@ -111,10 +112,21 @@ def _with_options(job: Job, options: Options) -> Job:
 
 
 @probe(portable=True, essential=True)
-def job(launch: Launch, spawn: Spawn | None) -> Job:
+def job(launch: Launch, spawn: Spawn | None, observed: Observed | None = None) -> Job:
     if launch.job is None:
         raise Unavailable("the launcher would not start", "mend the command")
-    return _with_spawn(launch.job, spawn) if spawn else launch.job
+    read = _with_spawn(launch.job, spawn) if spawn else launch.job
+    if observed and observed.ranks and not launch.job.launcher.starts_ranks:
+        return _with_observed_ranks(read, observed.ranks, is_option="nproc_per_node" in launch.job.sources)
+    return read
+
+
+def _with_observed_ranks(job: Job, ranks: int, is_option: bool) -> Job:
+    """Take the number of ranks that a script started by itself."""
+    if is_option or job.per_task or job.nnodes > 1 or ranks in (1, job.nproc_per_node):
+        return job
+    sources = {**job.sources, "nproc_per_node": "observed"}
+    return replace(job, nproc_per_node=ranks, spawned_at=job.spawned_at or "the smoke run", sources=sources)
 
 
 def _with_spawn(job: Job, spawn: Spawn) -> Job:

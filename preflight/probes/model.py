@@ -5,6 +5,7 @@ from dataclasses import replace
 from preflight.core.plugins import Unavailable, probe
 from preflight.facts.job import Job
 from preflight.facts.model import HubAnswer, Model, ModelFiles, ModelUse
+from preflight.facts.observed import Observed
 from preflight.facts.python import PythonEnv
 from preflight.facts.recipe import Recipe
 from preflight.facts.request import Deadline, Environ, Options
@@ -18,6 +19,7 @@ TOKEN_ARGUMENTS = ("token", "hf_token", "hf_hub_token", "use_auth_token")
 HUB_PREFIXES = ("HF_", "HUGGING", "TRANSFORMERS_CACHE", "TRANSFORMERS_OFFLINE", "XDG_CACHE_HOME")
 # Keywords of from_pretrained that pick other files, and that reach the Hub in another way.
 OTHER_FILES = {"**", "subfolder", "variant", "use_safetensors", "gguf_file", "from_tf", "from_flax", "vocab_file"}
+STORAGE_KEYS = ("dtype", "torch_dtype", "quantization_config", "auto_map")  # of a config
 OTHER_ROUTE = {"**", "token", "use_auth_token", "proxies"}
 
 
@@ -73,7 +75,7 @@ def model_use(training: Training, script: Script | None, recipe: Recipe | None, 
         surely_loaded = bool(in_script and in_script.certain and in_script.value == name)
         described = bool(in_script and in_script.value not in (None, name))
     else:
-        surely_loaded = training.certain("model")
+        surely_loaded = training.certain("model") and not training.is_observed("model")  # it says nothing of the files
     has_own_layout = bool(recipe and recipe.own_layout)
     may_mean_another_folder = bool(script and script.changes_folder) and not name.startswith("/")
     tool = "hf" if versions.HUB_COMMAND_IS_HF.holds_for(python) else "huggingface-cli"
@@ -141,12 +143,14 @@ def _portable(files: ModelFiles) -> Model | None:
 
 
 @probe(portable=True)
-def model(training: Training, files: ModelFiles, answer: HubAnswer | None) -> Model:
-    """Describe the model from its files here, or from the Hub where that knows more."""
+def model(training: Training, files: ModelFiles, answer: HubAnswer | None, observed: Observed | None) -> Model:
+    """Describe the model from its files here, or from the Hub or a smoke run where those know more."""
     from_hub = answer.model if answer else None
     found = files.model or from_hub
     if files.download and from_hub and from_hub.config:
         found = from_hub
+    if observed and observed.config and not training.is_option("model"):
+        found = _as_built(found or Model(name=files.name, origin="config"), observed)
     if found:
         return replace(found, name=training.model or found.name)
     if files.download:
@@ -156,3 +160,12 @@ def model(training: Training, files: ModelFiles, answer: HubAnswer | None) -> Mo
     else:
         reason = next(iter(files.unread), f"{files.name} has an empty config.json")
     raise Unavailable(reason, "pass --model")
+
+
+def _as_built(stored: Model, observed: Observed) -> Model:
+    """Give a model the sizes with which the script built it, such as fewer layers or a larger vocabulary."""
+    config = dict(observed.config or {})
+    if stored.config:  # only the files say how the weights are stored
+        config = {name: value for name, value in config.items() if name not in STORAGE_KEYS}
+        config |= {name: stored.config[name] for name in STORAGE_KEYS if name in stored.config}
+    return replace(stored, config=config, parameters=observed.parameters, exact=observed.parameters is not None)

@@ -2,6 +2,7 @@
 
 from preflight.core.plugins import probe
 from preflight.facts.job import Job
+from preflight.facts.observed import Observed
 from preflight.facts.python import PythonEnv
 from preflight.facts.recipe import Recipe
 from preflight.facts.request import Environ, Options
@@ -25,7 +26,10 @@ def training(
     script: Script | None,
     recipe: Recipe | None,
     python: PythonEnv | None,
+    observed: Observed | None,
 ) -> Training:
     from preflight.job.training import read_training
 
-    return read_training(job, arguments, options, environ, script=script, recipe=recipe, python=python)
+    return read_training(
+        job, arguments, options, environ, script=script, recipe=recipe, python=python, observed=observed
+    )

@@ -14,7 +14,7 @@ import psutil
 
 from preflight.core.text import KiB, size
 from preflight.facts.smoke import Crash, Wait
-from preflight.smoke.hook import events
+from preflight.smoke.hook import events, outputs
 from preflight.smoke.launch import Launch
 from preflight.smoke.transcript import Transcript
 from preflight.system.sandbox import Protection, Sandbox
@@ -56,6 +56,8 @@ class Attempt:
     crash: Crash | None = None
     waits: tuple[Wait, ...] = ()
     refused: tuple[str, ...] = ()  # what the sandbox is known to have refused
+    overflowed: bool = False  # the job wrote more than the sandbox holds
+    displaced: frozenset[str] = frozenset()  # the names of files and folders that are not where the job put them
 
     @property
     def changes(self) -> dict[str, tuple[str, ...]]:
@@ -97,9 +99,6 @@ def attempt(launch: Launch, end: float, show: Callable[[str], None]) -> Attempt:
                 crash = Crash(
                     message=_exit_text(sandbox.returncode), stage=transcript.stage, steps=transcript.lead().steps
                 )
-        refused = list(sandbox.refused)
-        if sandbox.overflowed:
-            refused.append("more writing than it has room for")
         return Attempt(
             launch=launch,
             ending=ending,
@@ -109,16 +108,26 @@ def attempt(launch: Launch, end: float, show: Callable[[str], None]) -> Attempt:
             output=output,
             crash=crash,
             waits=waits,
-            refused=tuple(refused),
+            refused=tuple(sandbox.refused),
+            overflowed=sandbox.overflowed,
+            displaced=_displaced(sandbox),
         )
+
+
+def _displaced(sandbox: Sandbox) -> frozenset[str]:
+    """Name what the sandbox refused to write, and what the hook wrote in the scratch folder instead."""
+    names = {os.path.basename(refusal) for refusal in sandbox.refused if refusal.startswith("a write")}
+    shadows = sandbox.scratch / outputs.SHADOWS
+    for parent, folders, files in os.walk(shadows):
+        real = Path("/", os.path.relpath(parent, shadows))
+        names.update(files, (name for name in folders if not os.path.exists(real / name)))
+    return frozenset(names)
 
 
 def _environment(launch: Launch, sandbox: Sandbox) -> dict[str, str]:
     scratch = sandbox.scratch
-    plan = launch.plan._replace(scratch=str(scratch), writes_vanish=sandbox.protection.writes_vanish)
+    plan = launch.plan._replace(scratch=str(scratch), read_only=sandbox.protection.read_only)
     env = {**launch.env, **plan.to_environment(), "MLFLOW_TRACKING_URI": f"sqlite:///{scratch}/mlflow.db"}
-    if not sandbox.protection.writes_vanish:
-        env |= _caches_in(scratch, launch)
     if launch.fetched:
         env["HF_HUB_CACHE"] = env["HUGGINGFACE_HUB_CACHE"] = str(_joint_cache(launch, launch.fetched, scratch / "hub"))
         env.pop("TRANSFORMERS_CACHE", None)

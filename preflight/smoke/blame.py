@@ -20,6 +20,7 @@ REFUSED_KINDS = {"ConnectionError", "MemoryError", "PermissionError", "ProcessLo
 REFUSED_KINDS |= {"TimeoutError", "URLError", "gaierror", "OutOfMemoryError"}
 REFUSED = re.compile(
     r"Read-only file system|Network is unreachable|No space left|Permission denied|Operation not permitted|"
+    r"Value too large for|Input/output error|resource busy|File too large|Function not implemented|"
     r"cross-device link|name resolution|Name or service not known|Connection ?(refused|Error)|Max retries|"
     r"(could ?n.t|could not|failed to|unable to) (connect|reach)|offline.?mode|outgoing traffic|allocate memory",
     re.I,
@@ -68,6 +69,8 @@ def obstacle(attempt: Attempt, crash: Crash, diagnosis: Diagnosis, runs_here: bo
     text = whole_text(crash)
     if frame and frame.owner == "hook":
         return "our own hook raised the error"
+    if attempt.overflowed:
+        return "the job wrote more than the sandbox holds"
     was_killed = crash.message.startswith("killed") or DIED_OF_A_SIGNAL.search(attempt.output)
     if not crash.kinds and was_killed and diagnosis.cause not in OWN_CAUSES:
         return "a signal ended it, and no error says why"
@@ -75,7 +78,9 @@ def obstacle(attempt: Attempt, crash: Crash, diagnosis: Diagnosis, runs_here: bo
         text = attempt.output[-LAST_WORDS:]
     if REFUSED_KINDS.intersection(crash.kinds) or REFUSED.search(text) or diagnosis.cause in OUTSIDE_CAUSES:
         return f"the sandbox refused {attempt.refused[-1]}" if attempt.refused else "the sandbox may have refused it"
-    if "sandbox" in attempt.changes and "OSError" in crash.kinds and crash.steps:
+    names_a_displaced_file = not attempt.displaced.isdisjoint(re.split(r"[/\s'\"`,:]+", text))
+    may_miss_its_own_file = "sandbox" in attempt.changes and "OSError" in crash.kinds and crash.steps
+    if may_miss_its_own_file or (names_a_displaced_file and not _is_missing_name(crash)):
         return "the sandbox sent the job's files to another folder"
     if attempt.launch.plan.device == "cpu" and _needs_a_gpu(attempt, crash, diagnosis):
         return "the run had no GPU"

@@ -13,7 +13,7 @@ from preflight.explain import explain_text
 from preflight.facts.model import ModelFiles
 from preflight.facts.observed import Observed
 from preflight.facts.smoke import Crash, Diagnosis, Repository, Schedule, Smoke
-from preflight.smoke import blame, fetching, launch, observed
+from preflight.smoke import blame, fetching, launch, learning, observed
 from preflight.smoke.attempt import Attempt, attempt, is_meeting
 from preflight.smoke.launch import Launch, Subject
 from preflight.system.sandbox.scratch import RunFolder
@@ -152,7 +152,7 @@ class Runner:
             stage=transcript.stage,
             steps=lead.steps,
             schedule=Schedule(schedule["steps"], schedule["exact"], schedule["due"]) if schedule else None,
-            learning=observed.learning(transcript),
+            learning=learning.learning(transcript),
             changes=last.changes,
             not_tried=self._not_tried(last),
             notes=(*self.notes, *(f"An error in our hook: {error}" for error in dict.fromkeys(hook_errors))),

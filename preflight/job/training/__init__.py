@@ -7,6 +7,7 @@ from typing import Any
 from preflight.core.text import quote
 from preflight.facts.command import Problem
 from preflight.facts.job import Job
+from preflight.facts.observed import Observed
 from preflight.facts.python import PythonEnv
 from preflight.facts.recipe import Recipe
 from preflight.facts.request import Environ, Options
@@ -32,6 +33,7 @@ def read_training(
     script: Script | None = None,
     recipe: Recipe | None = None,
     python: PythonEnv | None = None,
+    observed: Observed | None = None,
 ) -> Training:
     """Read what is trained. Each step may overrule those before it."""
     if recipe:
@@ -50,6 +52,10 @@ def read_training(
     reconcile.with_script(draft)
     if recipe:
         draft.settings |= recipe.settings
+    if observed:
+        from preflight.job.training.observed import overrule
+
+        overrule(draft, observed)
     _apply_options(draft, options.job_defaults, only_gaps=True)
     _apply_options(draft, options.job, only_gaps=False)
     reconcile.settle(draft)

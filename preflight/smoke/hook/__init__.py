@@ -14,7 +14,6 @@ PARTS = [
     "miniature",
     "ranks",
     "uploads",
-    "outputs",
     "rows",
     "steps",
     "loaders",
@@ -23,6 +22,7 @@ PARTS = [
     "trainer",
     "resuming",
     "lightning",
+    "outputs",
     "observing",
     "stages",
 ]

@@ -91,6 +91,9 @@ def _is_table_of_ids(value: Any) -> bool:
 def _against_model(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
     ids = inputs["input_ids"]
     facts = {"rows": ids.shape[0], "length": ids.shape[1], "highest_id": int(ids.max())}
+    positions = inputs.get("position_ids")
+    has_restarts = positions is not None and _is_table_of_ids(positions) and int((positions == 0).sum()) > len(ids)
+    facts["flat"] = has_restarts or (positions is not None and inputs.get("attention_mask") is None and len(ids) == 1)
     if model is not None:
         facts["embedding_rows"] = embedding_rows(model)
         facts["positions"] = getattr(model.config, "max_position_embeddings", None)

@@ -161,12 +161,20 @@ class _Reordered:
         invalid = self._invalid_row()
         if invalid is not None:
             odd = next((at for at in candidates if invalid in batches[at]), odd)
-        events.record("order", odd=odd + 1, complete=measured.complete, training=stages.current() != "evaluation")
 
         order = dict.fromkeys([0, odd, last, *range(len(batches))])
         arranged = [batches[at] for at in order]
         if PLAN.cut_rows and PLAN.device == "cpu" and measured.in_tokens:
-            return _thinned(arranged, measured, invalid)
+            arranged = _thinned(arranged, measured, invalid)
+        events.record(
+            "order",
+            odd=odd + 1,
+            complete=measured.complete,
+            training=stages.current() != "evaluation",
+            rows=len(batches[0]),
+            kept=len(arranged[0]),
+            tokens=int(max(measured.sizes)) if measured.in_tokens else None,
+        )
         return arranged
 
     def _invalid_row(self) -> int | None:

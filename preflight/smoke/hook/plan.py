@@ -20,7 +20,7 @@ class Plan(NamedTuple):
     cut_steps: bool = True
     cores: Sequence[int] = ()  # those that the job may use; empty for all
     port: int = 0  # a free one, for the ranks to meet at
-    writes_vanish: bool = True  # false where a write outside `scratch` is denied
+    read_only: Sequence[str] = ()  # the folders in which the sandbox refuses writes, `scratch` aside
 
     def to_environment(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(self._asdict())}

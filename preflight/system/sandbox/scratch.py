@@ -5,6 +5,7 @@ import fcntl
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,7 @@ from preflight.core.plugins import Unavailable
 from preflight.system.sandbox.keeper.folders import LOCK, remove_run_folder
 
 PREFIX = "preflight-sandbox-"
+LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # of cgroups 2 and 1, by controller
 
 
 class RunFolder:
@@ -66,4 +68,16 @@ def spare_disk(folder: Path) -> int:
 
 def spare_memory() -> int:
     """The bytes of files that a run may keep in memory."""
-    return psutil.virtual_memory().available // 4
+    return min([int(psutil.virtual_memory().available), *_cgroup_limits()]) // 4
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """The memory limits of our cgroup and those above it, where they are mounted as usual."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers not in LIMIT_FILES:
+                continue
+            for folder in (Path(group), *Path(group).parents):
+                with contextlib.suppress(OSError, ValueError):  # such as "max"
+                    yield int(Path(f"/sys/fs/cgroup/{controllers}{folder}", LIMIT_FILES[controllers]).read_text())

@@ -48,7 +48,8 @@ chown -R {USER}:{USER} /mnt/lab/ann /mnt/home /dev/shm/staged
 chgrp {LAB} /mnt/lab/ann . out out/checkpoint
 """
 ACCIDENTS = """
-echo small > out/checkpoint/weights; mkdir out/checkpoint/new; echo more >> notes; chmod 0 notes; touch -d 2001-01-01 out
+echo small > out/checkpoint/weights; mkdir out/checkpoint/new; echo more >> notes; chmod 0 notes
+touch -d 2001-01-01 out
 echo small > odd*/rows; rm ~/.cache/token; mv out/checkpoint out/old; ln notes $SCRATCH/link; echo more >> $SCRATCH/link
 ln -s "$PWD/out" $SCRATCH/way-out; chmod 700 $SCRATCH/way-out; echo 1 > /dev/shm/new; echo small > /dev/shm/staged
 python -c 'import os; os.truncate("/dev/shm/staged", 0)'
