@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from preflight.core.edits import AnyEdit, Variable
-from preflight.core.findings import Finding, flagged, passed, skipped, unless_rehearsed, warned
+from preflight.core.findings import Finding, failed, flagged, passed, skipped, unknown, unless_rehearsed, warned
 from preflight.core.plugins import check
 from preflight.core.text import count, listing, quote
+from preflight.facts.host import Host
 from preflight.facts.job import Job
 from preflight.facts.namelist import NameList
-from preflight.facts.nccl import NcclSettings
+from preflight.facts.nccl import NcclSettings, NetLibraries
 from preflight.facts.node import Rdma, RdmaPort
+from preflight.facts.request import Options
 from preflight.facts.script import Script
 
 from ._gpus import may_set, not_read, surely_uses_nccl, uses_nccl
@@ -18,19 +20,28 @@ from ._rdma import in_use, selected, turned_off, wanted
 
 SOCKETS = "NCCL would fall back to TCP without a word, which is far slower."
 OTHER_PORTS = "NCCL would use the other ports, and can hang where nodes differ."
+INSTALL_VERBS = (
+    "Install it where the job runs (rdma-core, on RHEL or conda):\n  apt-get install libibverbs1 ibverbs-providers"
+)
 
 
 @check("infiniband")
-def ports_are_up(rdma: Rdma, settings: NcclSettings, job: Job | None, script: Script | None) -> Iterator[Finding]:
+def ports_are_up(
+    rdma: Rdma, settings: NcclSettings, libraries: NetLibraries | None, job: Job | None, script: Script | None
+) -> Iterator[Finding]:
     """The ports that NCCL is told to use are there and active."""
     used = in_use(rdma, settings)
+    has_verbs = rdma.verbs or (libraries is not None and libraries.own_verbs)
+    # A spot check can't tell, since jobs may come in containers that have the library.
+    job_lacks_verbs = job is not None and not has_verbs and not settings.plugin_network
     if job and job.accelerator and job.nnodes > 1:
         yield not_read(job.accelerator)
     elif not uses_nccl(job, script):
         yield skipped("no ranks talk through NCCL")
-    elif settings.values.get("NCCL_NET", "").lower() == "ib" and not used:
+    elif settings.values.get("NCCL_NET", "").lower() == "ib" and (not used or job_lacks_verbs):
+        lack = "libibverbs is missing" if used else "NCCL has no active port"
         finding = flagged(
-            "NCCL_NET=IB, but NCCL has no active port",
+            f"NCCL_NET=IB, but {lack}",
             certain=surely_uses_nccl(job, script) and not may_set(script, "NCCL_"),
             cause='It would stop with "network IB not found", on one node too.',
             fix=[Variable("NCCL_NET", None)],
@@ -44,14 +55,40 @@ def ports_are_up(rdma: Rdma, settings: NcclSettings, job: Job | None, script: Sc
     # A rehearsal passes over TCP as well, so it can't overrule the warnings below.
     elif problem := _problem(rdma, settings):
         yield problem
+    elif used and job_lacks_verbs:
+        summary = f"{count(len(used), 'active port')}, but libibverbs is missing"
+        yield warned(summary, cause=SOCKETS, fix=INSTALL_VERBS, fault="environment")
     elif used:
         notes: tuple[str, ...] = ()
-        if not rdma.verbs:
+        if not has_verbs:
             notes = ("libibverbs.so.1 was not found, and NCCL uses TCP without it.",)
         names = [port.name for port in used]
         yield passed(f"{count(len(used), 'active port')}: {listing(names, 3)}", data={"ports": names}, notes=notes)
     else:
         yield skipped("there is no InfiniBand or RoCE link")
+
+
+@check("infiniband")
+def expected_ports(options: Options, rdma: Rdma | None, host: Host | None) -> Iterator[Finding]:
+    """As many ports are active as --expect-ib-ports says."""
+    expected = options.expect_ib_ports
+    if not expected or rdma is None:
+        return
+    down = [port for port in rdma.ports if not port.active]
+    active = len(rdma.ports) - len(down)
+    if active >= expected:
+        return
+    data = {"active": active, "expected": expected, "down": [port.name for port in down]}
+    if host and host.container and len(rdma.ports) < expected:  # it may have been given only some
+        summary = f"this container sees {count(len(rdma.ports), 'port')}; the node's {expected} were not counted"
+        yield unknown(summary, fix="run it outside the container", data=data)
+        return
+    summary = f"{active} of {count(expected, 'expected port')} active"
+    fix = "An admin compares the driver's list with the hardware's:\n  ibstat -l; lspci -d 15b3:"
+    if down:
+        summary += f"; not {listing((port.name for port in down), 4)}"
+        fix = f"An admin checks the cable, the switch and the subnet manager:\n  ibstat {quote(down[0].device)}"
+    yield failed(summary, cause=OTHER_PORTS if active else SOCKETS, fix=fix, fault="node", data=data)
 
 
 def _problem(rdma: Rdma, settings: NcclSettings) -> Finding | None:

@@ -3,21 +3,21 @@
 import re
 from collections.abc import Iterator
 
-from preflight.core.edits import Fix, Variable
-from preflight.core.findings import Finding, flagged, passed, skipped, unless_rehearsed, warned
+from preflight.core.edits import AnyEdit, Fix, Variable
+from preflight.core.findings import Finding, flagged, passed, skipped, unknown, unless_rehearsed, warned
 from preflight.core.plugins import check
 from preflight.core.text import listing, quote
 from preflight.facts.cuda import CudaDriver
 from preflight.facts.gpus import Gpus
 from preflight.facts.job import Job
-from preflight.facts.nccl import NcclConf, NcclSearch, NcclSettings
+from preflight.facts.nccl import NcclConf, NcclSearch, NcclSettings, NetLibraries
 from preflight.facts.node import Limits
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.script import Script
 from preflight.knowledge import versions
 
 from ._features import nccl_on_a_working_driver
-from ._gpus import judged_gpus, served_cuda, surely_uses_nccl, uses_nccl
+from ._gpus import judged_gpus, may_set, served_cuda, surely_uses_nccl, uses_nccl
 from ._install import nccl_install, nccl_wheel
 from ._issues import reporter
 from ._shm import Layout
@@ -131,6 +131,39 @@ def host_memory_is_allowed(
             fault="environment",
         )
         yield unless_rehearsed(finding)
+
+
+@check("nccl")
+def network_has_its_plugin(
+    settings: NcclSettings,
+    search: NcclSearch | None,
+    libraries: NetLibraries | None,
+    python: PythonEnv | None,
+    job: Job | None,
+    script: Script | None,
+) -> Iterator[Finding]:
+    """Report an NCCL_NET that only a plugin could serve, where there is none."""
+    name = settings.plugin_network
+    if not name or not search or not uses_nccl(job, script):
+        return
+    if not libraries or not python:
+        yield unknown(f"the plugin for NCCL_NET={name} was not looked for", fix="run preflight on that node")
+        return
+    if not libraries.lacks_plugin:
+        return
+    fix: list[str | AnyEdit] = ["Let NCCL choose the network:", Variable("NCCL_NET", None)]
+    if file := settings.files.get("NCCL_NET"):
+        fix = [f"Let NCCL choose the network:\n  sed -i '/^NCCL_NET=/d' {quote(file)}"]
+    fix.append("Or add the folder of its libnccl-net.so to LD_LIBRARY_PATH.")
+    finding = flagged(
+        f"NCCL_NET={name}, but NCCL finds no network plugin",
+        certain=surely_uses_nccl(job, script) and not may_set(script, "NCCL_") and not python.may_change,
+        cause=f'Only IB and Socket are built in. The first collective would stop with "network {name} not found", '
+        "on one node too.",
+        fix=fix,
+        fault="environment",
+    )
+    yield unless_rehearsed(finding)
 
 
 @check("nccl")

@@ -75,6 +75,8 @@ def room_in_shm(
     finding = _judge(shm, need, host, job, script)
     data = {"free": _free(shm), "total": shm.total, "needed": need.least or 0, "safe": need.safe}
     yield replace(finding, data=data)
+    if _free(shm) < min(need.least or 0, need.loaders):  # a way round NCCL's need leaves the loaders'
+        yield _too_little_for_loaders(shm, need, host)
 
 
 def _ranks(job: Job | None, own: tuple[Gpu, ...]) -> int:
@@ -135,17 +137,22 @@ def _judge(shm: SharedMemory, need: ShmNeed, host: Host, job: Job | None, script
         )
     if free >= need.safe:
         return passed(_state(shm), notes=(f"Up to {size(need.safe)} may be needed.",))
-    if free < need.loaders:
-        return warned(
-            f"{_state(shm)}; the loaders may need {size(need.loaders)}",
-            cause='Workers hand every batch over through /dev/shm, and would die of "Bus error" when it is full.',
-            fix=["Load in the ranks themselves:", Edit("loader_workers", 0), *_more_room(shm, host, need.safe)],
-            fault="environment",
-        )
+    nccl_cannot_start = free < (need.least or 0)
+    if free < need.loaders and not nccl_cannot_start:
+        return _too_little_for_loaders(shm, need, host)
     if job and need.least is None:
         return unless_rehearsed(unknown(f"{_state(shm)}, and the ranks' need was not seen"))
     finding = _too_little_for_nccl(shm, need, host, job, script)
     return unless_rehearsed(finding, between_nodes=job is not None and job.nnodes > 1)
+
+
+def _too_little_for_loaders(shm: SharedMemory, need: ShmNeed, host: Host) -> Finding:
+    return warned(
+        f"{_state(shm)}; the loaders may need {size(need.loaders)}",
+        cause='Workers hand every batch over through /dev/shm, and would die of "Bus error" when it is full.',
+        fix=["Load in the ranks themselves:", Edit("loader_workers", 0), *_more_room(shm, host, need.safe)],
+        fault="environment",
+    )
 
 
 def _too_little_for_nccl(

@@ -3,6 +3,7 @@
 import os
 import shlex
 import time
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -30,6 +31,7 @@ from preflight.report import Report
 from preflight.report.heading import job_record, job_sources, title
 from preflight.report.scope import job_is_hidden, what_was_not_tried
 from preflight.settings import Misuse, no_such, options_from, parse_all
+from preflight.settings.void import void_options
 from preflight.system.files import working_folder
 from preflight.verdict import Circumstances, UnseenWork, settle
 
@@ -222,7 +224,13 @@ def _time_for_reading(options: Options) -> float:
 def _refuse_unknown_ids(options: Options, catalog: Catalog) -> None:
     if catalog.broken:  # any id may belong to a plugin that didn't load
         return
-    for flag, ids in (("--only", options.only), ("--skip", options.skip), ("--warn-only", options.warn_only)):
+    named = {
+        "--only": options.only,
+        "--skip": options.skip,
+        "--warn-only": options.warn_only,
+        "--strict": options.strict,
+    }
+    for flag, ids in named.items():
         for id in ids:
             if id not in catalog.ids:
                 raise Misuse(f"{flag}: {no_such('check', id, catalog.ids)} See `preflight list`.")
@@ -238,11 +246,13 @@ def inspect(
     """Judge a launch command on this machine; with no command, the machine alone.
 
     `options` are those of the command line, as in `skip=["cpu"]` and `model="7B"`. No settings file is read.
-    Raises `ValueError` for a bad option.
+    Raises `ValueError` for a bad option, and warns of one that another makes void.
     """
     if isinstance(command, str):
         argv = shlex.split(command)
     else:
         argv = [os.fspath(word) for word in command]
     parsed = options_from(parse_all(options, "inspect()"))
+    for notice in void_options(parsed, typed=options):
+        warnings.warn(notice, stacklevel=2)
     return prepare(argv, parsed, env=env, cwd=Path(cwd or "")).report()

@@ -142,6 +142,16 @@ def _obey_warn_only(finding: Finding, circumstances: Circumstances) -> Finding:
     return finding
 
 
+def _obey_strict(finding: Finding, circumstances: Circumstances) -> Finding:
+    """Raise a warning to a failure. Its fault stays, so --fault node still passes over a node that is only busy."""
+    options = circumstances.options
+    is_strict = finding.check in options.strict and finding.check not in options.warn_only
+    if not is_strict or finding.status is not Status.WARN:
+        return finding
+    cause = f"{finding.cause} This warning counts as a failure, by --strict."
+    return replace(finding, status=Status.FAIL, cause=cause.strip())
+
+
 def _allow_for_snapshot(finding: Finding, circumstances: Circumstances) -> Finding:
     """Lower what a snapshot can't prove: what was busy then may be free now, and files may be there but not here."""
     if circumstances.from_snapshot and finding.transient:
@@ -167,5 +177,6 @@ RULES = (
     _allow_for_login_node,
     _allow_for_doubtful_job,
     _allow_for_snapshot,
+    _obey_strict,
     _obey_warn_only,
 )

@@ -1,5 +1,6 @@
 """The faults that one GPU can have. A rule's summary completes "GPU 5: ..."."""
 
+import re
 from typing import NamedTuple
 
 from preflight.core.findings import Fault
@@ -18,9 +19,27 @@ FATAL_XIDS = {
     119: "its firmware timed out",
     120: "a firmware error",
     140: "an unrecovered ECC error",
+    **dict.fromkeys(range(144, 151), "a fatal NVLink error"),
+    154: "the driver asks for a reset or a reboot",
 }
+RECOVERY_XID = 154
 XID_MEMORY = 24 * 3600  # a reset leaves no line in the log, so older errors are taken as mended
 RESET = "An admin resets the GPU when it is idle, and replaces it if this returns:\n  sudo nvidia-smi --gpu-reset -i {}"
+REBOOT = "An admin drains the node and reboots it. The evidence:\n  nvidia-smi -q -i {} | grep 'Recovery Action'"
+# nvmlDeviceGpuRecoveryAction_t: what is asked for, its fix, and whether the GPU is unfit for work until then.
+RECOVERY_ACTIONS = {
+    1: ("a reset", RESET, True),
+    2: ("a reboot of the node", REBOOT, True),
+    3: ("an end to its peer-to-peer traffic", RESET, False),
+    4: ("a reset once its work has ended", RESET, False),
+    6: ("a reset of its bus", REBOOT, True),
+    7: ("a reboot of the system", REBOOT, True),
+}
+# A board's GPUs are wired together. A card, as in "H100 PCIe" or "H200 NVL", has links only with a bridge.
+BOARD = r"SXM|HBM|\bG?[BH]\d{2,3}\b"
+CARD = r"(?i)PCIe|\bNVL\b"
+LINKS_ON_A_BOARD = {r"A100-SXM": 12, r"\b(H100|H200|G?B200|G?B300)\b": 18}
+WHOLE_BOARD = 4  # GPUs; a virtual machine with fewer may be cut off from the rest
 
 
 class FaultContext(NamedTuple):
@@ -42,11 +61,9 @@ class GpuFault(NamedTuple):
 
 
 def first_fault(gpu: Gpu, context: FaultContext) -> GpuFault | None:
-    """Find the gravest fault of a GPU."""
-    for rule in RULES:
-        if fault := rule(gpu, context):
-            return fault
-    return None
+    """Find the gravest fault of a GPU: the first fatal one, or else the first."""
+    faults = [fault for rule in RULES if (fault := rule(gpu, context))]
+    return max(faults, key=lambda fault: fault.fatal, default=None)
 
 
 def unreachable(gpu: Gpu, context: FaultContext) -> GpuFault | None:
@@ -61,6 +78,19 @@ def unreachable(gpu: Gpu, context: FaultContext) -> GpuFault | None:
     if gpu.error:
         return GpuFault(f"not read ({gpu.error})", unread=True)
     return None
+
+
+def awaits_recovery(gpu: Gpu, context: FaultContext) -> GpuFault | None:
+    if not gpu.recovery_action:
+        return None
+    unlisted = (f"recovery action {gpu.recovery_action}", REBOOT, False)
+    action, fix, unfit = RECOVERY_ACTIONS.get(gpu.recovery_action, unlisted)
+    return GpuFault(
+        f"the driver asks for {action}",
+        cause="It has met a fault that it can't mend while running. Until then, ranks can fail to start, hang or die.",
+        fix=fix.format(gpu.index),
+        fatal=unfit and context.spot,
+    )
 
 
 def bad_memory(gpu: Gpu, context: FaultContext) -> GpuFault | None:
@@ -83,7 +113,8 @@ def bad_memory(gpu: Gpu, context: FaultContext) -> GpuFault | None:
 def logged_error(gpu: Gpu, context: FaultContext) -> GpuFault | None:
     for bus, xid, seconds in reversed(context.xids.events):
         recent = seconds is None or seconds < XID_MEMORY
-        if bus == gpu.bus and xid in FATAL_XIDS and recent:
+        withdrawn = xid == RECOVERY_XID and gpu.recovery_action == 0
+        if bus == gpu.bus and xid in FATAL_XIDS and recent and not withdrawn:
             when = "" if seconds is None else f", {age(seconds)} ago"
             return GpuFault(
                 f"Xid {xid}{when}",
@@ -143,15 +174,32 @@ def slowed(gpu: Gpu, context: FaultContext) -> GpuFault | None:
 def links_down(gpu: Gpu, context: FaultContext) -> GpuFault | None:
     if gpu.nvlinks is None or gpu.mig or not context.uses_nccl:
         return None
-    most = max(other.nvlinks or 0 for other in _alike(gpu, context))
-    unbridged = not gpu.nvlinks and not any(word in gpu.name for word in ("SXM", "HBM"))  # a card needs no bridge
-    if gpu.nvlinks >= most or unbridged:
+    alike = _alike(gpu, context)
+    on_a_board = re.search(BOARD, gpu.name) and not re.search(CARD, gpu.name)
+    if not on_a_board and not gpu.nvlinks:  # a card needs no bridge
+        return None
+    most = max(other.nvlinks or 0 for other in alike)
+    if on_a_board and len(alike) >= WHOLE_BOARD:  # a dead switch takes as many links from every GPU
+        most = max(most, _links_by_design(gpu))
+    if gpu.nvlinks < most:
+        summary = f"{gpu.nvlinks} of {most} NVLinks are up"
+    elif not gpu.nvlinks and len(alike) > 1:
+        summary = "no NVLink is up"
+    else:
         return None
     return GpuFault(
-        f"{gpu.nvlinks} of {most} NVLinks are up",
+        summary,
         cause="Collectives run at the pace of the narrowest link, or fail.",
         fix=f"An admin looks at the links, then resets the GPU:\n  nvidia-smi nvlink -s -i {gpu.index}",
     )
+
+
+def _links_by_design(gpu: Gpu) -> int:
+    """Count the NVLinks that this model has on a board; 0 if that is not known."""
+    for pattern, links in LINKS_ON_A_BOARD.items():
+        if re.search(pattern, gpu.name):
+            return links
+    return 0
 
 
 def narrow_link(gpu: Gpu, context: FaultContext) -> GpuFault | None:
@@ -175,4 +223,14 @@ def _alike(gpu: Gpu, context: FaultContext) -> list[Gpu]:
     return [other for other in context.gpus.devices if other.name == gpu.name]
 
 
-RULES = (unreachable, bad_memory, logged_error, compute_mode, partitioned, slowed, links_down, narrow_link)
+RULES = (
+    unreachable,
+    awaits_recovery,
+    bad_memory,
+    logged_error,
+    compute_mode,
+    partitioned,
+    slowed,
+    links_down,
+    narrow_link,
+)

@@ -7,6 +7,11 @@ groups:
         for: 10m
         annotations:
           summary: "{{ $labels.instance }} needs an admin: run `preflight check` there"
+      - alert: GpuNodeWarning
+        expr: preflight_node_warnings > 0
+        for: 15m
+        annotations:
+          summary: "{{ $labels.instance }} warns in {{ $labels.check }}: run `preflight check` there"
       - alert: PreflightStale
         expr: time() - node_textfile_mtime_seconds{file=~".*preflight.prom"} > 1800
         annotations:

@@ -3,6 +3,9 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --mem=0
+#
+# --mem=0 asks for all of each node's RAM, which --exclusive alone does not.
 #
 # sbatch --gpus-per-node=8 finetune.sbatch train.py --bf16 ...
 #

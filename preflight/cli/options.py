@@ -17,6 +17,7 @@ from preflight.inspection import Inspection, prepare
 from preflight.report import Report
 from preflight.settings import Misuse, from_variables, options_from, parse
 from preflight.settings.table import JOB, SETTINGS, OptionSpec
+from preflight.settings.void import void_options
 from preflight.system.files import BadFile
 
 FIX_ROUNDS = 4  # --fix inspects before and after each of its two changes
@@ -114,6 +115,9 @@ class Subcommand(NamedTuple):
         detach_stdio()
         call = gather_options(flags, argv, self.accepted)
         note(argv=call.argv)
+        nagios_exit = call.format == "nagios" and self.name != "run"
+        for notice in void_options(call.options, call.typed, nagios_exit):
+            complain(notice)
         timeout = call.options.timeout or TIMEOUT
         if call.values.get("fix"):
             timeout *= FIX_ROUNDS

@@ -32,6 +32,7 @@ class Gpu:
     bus: str | None = None  # as in "0000:3b:00"
     ecc_errors: int | None = None  # uncorrected, since the driver was loaded
     remap_failed: bool | None = None
+    recovery_action: int | None = None  # what the driver asks for, from R570; 0 is nothing
     slowdowns: int | None = None  # NVML's clock event bits
     temperature: int | None = None
     compute_mode: int | None = None  # 0 default, 2 prohibited, 3 exclusive

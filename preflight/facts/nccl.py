@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from preflight.knowledge.versions import release
 
@@ -34,6 +35,13 @@ class NcclSearch:
         return found is not None and pinned is not None and found < pinned
 
 
+class NetLibraries(NamedTuple):
+    """What NCCL would find of the libraries that it opens for a network."""
+
+    lacks_plugin: bool = False  # NCCL_NET names a network that needs one, and there is none
+    own_verbs: bool = False  # the job's environment brings a libibverbs
+
+
 @dataclass(frozen=True, kw_only=True)
 class NcclConf:
     """This machine's nccl.conf files, in the order in which NCCL reads them."""
@@ -51,6 +59,14 @@ class NcclSettings:
     files: Mapping[str, str] = field(default_factory=dict)  # for a value that came from a file, which
     ignored: tuple[tuple[str, str], ...] = ()  # those of `NcclConf` that nothing else sets
     scripted: tuple[str, ...] = ()  # those that the script sets; one that it computes is not among `values`
+
+    @property
+    def plugin_network(self) -> str | None:
+        """The network that NCCL_NET names, unless it is one of NCCL's own."""
+        name = self.values.get("NCCL_NET", "")
+        if name.lower() in ("", "ib", "socket"):
+            return None
+        return name
 
     def number(self, name: str) -> int | None:
         """Read a value as NCCL's strtoll does: "0x10" is 16, "4M" is 4 and "true" is 0. None if unset or empty."""

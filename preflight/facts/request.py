@@ -25,6 +25,7 @@ class Options:
     offline: bool = False  # contact no other host
     expect_gpus: int | None = None
     expect_driver: str | None = None  # a version, or its leading part
+    expect_ib_ports: int | None = None  # active ones
     never_stale: tuple[str, ...] = ()  # shell patterns of command lines
     live: bool = False
     peers: bool = False
@@ -33,6 +34,7 @@ class Options:
     only: tuple[str, ...] = ()
     skip: tuple[str, ...] = ()
     warn_only: tuple[str, ...] = ()
+    strict: tuple[str, ...] = ()  # the checks whose warnings count as failures
     fail_on: Status = Status.FAIL  # the least status that stops a job
     fault: Literal["node"] | None = None  # only a certain failure of the node counts
     job: Mapping[str, Any] = field(default_factory=dict)  # overrides, by field name of `Job` or `Training`

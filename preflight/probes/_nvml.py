@@ -16,6 +16,7 @@ LOST = (GPU_IS_LOST, RESET_REQUIRED, UNKNOWN_ERROR)  # many drivers give the las
 P2P_READ, P2P_NVLINK, P2P_OK, P2P_UNKNOWN = 0, 2, 0, 6
 HOST_BRIDGE = 30  # the least common ancestor that is no PCIe switch
 MOST_NVLINKS = 36
+RECOVERY_ACTION = 230  # a field's id, which older bindings have no name for
 
 try:
     ctypes.CDLL("libnvidia-ml.so.1")
@@ -135,12 +136,20 @@ def health(handle: object) -> "dict[str, Any]":
             "TotalEccErrors", handle, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
         ),
         "remap_failed": bool(rows[3]) if rows else None,
+        "recovery_action": recovery_action(handle),
         "slowdowns": slowdowns,
         "temperature": ask("Temperature", handle, pynvml.NVML_TEMPERATURE_GPU),
         "pcie_width": ask("CurrPcieLinkWidth", handle),
         "pcie_max_width": ask("MaxPcieLinkWidth", handle),
         "nvlinks": nvlinks_up(handle),
     }
+
+
+def recovery_action(handle: object) -> "int | None":
+    fields = ask("FieldValues", handle, [RECOVERY_ACTION])
+    if fields is None or fields[0].nvmlReturn != pynvml.NVML_SUCCESS:
+        return None
+    return int(fields[0].value.uiVal)
 
 
 def nvlinks_up(handle: object) -> "int | None":

@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from preflight.core.plugins import NotApplicable, Unavailable, probe
 from preflight.facts.job import Job
-from preflight.facts.nccl import NcclConf, NcclLibrary, NcclSearch, NcclSettings
+from preflight.facts.nccl import NcclConf, NcclLibrary, NcclSearch, NcclSettings, NetLibraries
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.request import Environ
 from preflight.facts.script import Script
@@ -99,6 +99,33 @@ def nccl_settings(environ: Environ, job: Job | None, conf: NcclConf | None, scri
             files[name] = file
     ignored = tuple((name, file) for name, file in conf.ignored if name not in values)
     return NcclSettings(values=values, files=files, ignored=ignored, scripted=tuple(scripted))
+
+
+@probe
+def net_libraries(search: NcclSearch, settings: NcclSettings, python: PythonEnv, environ: Environ) -> NetLibraries:
+    """Look where the loader would, and in the folders that the RPATH of NCCL or of the interpreter may name."""
+    folders = [python.prefix / "lib"]
+    if search.library and search.library.path:
+        folders.append(search.library.path.parent)
+    own_verbs = _first_file(folder / "libibverbs.so.1" for folder in folders) is not None
+    lacks_plugin = settings.plugin_network is not None and not _may_load_plugin(settings, folders, environ)
+    return NetLibraries(lacks_plugin=lacks_plugin, own_verbs=own_verbs)
+
+
+def _may_load_plugin(settings: NcclSettings, folders: list[Path], environ: Environ) -> bool:
+    """Whether a file has a name that some NCCL would open as its network plugin [plugin/plugin_open.cc]."""
+    chosen = settings.values.get("NCCL_NET_PLUGIN", "")
+    if chosen.lower() == "none":
+        return False
+    if chosen.upper() == "STATIC_PLUGIN" or "libnccl-net" in environ.variables.get("LD_PRELOAD", ""):
+        return True
+    names = ["libnccl-net.so", "libnccl-env.so"]  # the second can set NCCL_NET_PLUGIN
+    for entry in filter(None, chosen.split(",")):
+        names += [entry, f"libnccl-net-{entry}.so"]
+    entries = {elf.RPATH: [str(folder) for folder in folders], elf.RUNPATH: []}
+    return any(
+        _first_file([environ.path(name)] if "/" in name else elf.locate(name, environ, entries)) for name in names
+    )
 
 
 def _inherited_rpath(python: PythonEnv) -> list[str]:

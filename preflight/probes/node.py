@@ -53,7 +53,7 @@ def rdma(environ: Environ) -> Rdma:
     # NCCL takes no other kind; AWS's EFA has a plugin of its own [transport/net_ib/init.cc].
     ports = tuple(port for port in found if port.link_layer in ("InfiniBand", "Ethernet"))
     openable = any(os.access(device, os.R_OK | os.W_OK) for device in Path("/dev/infiniband").glob("uverbs*"))
-    verbs = not ports or any(elf.locate("libibverbs.so.1", environ))
+    verbs = not ports or any(any(elf.locate(name, environ)) for name in ("libibverbs.so.1", "libibverbs.so"))
     return Rdma(ports=ports, openable=openable, verbs=verbs)
 
 

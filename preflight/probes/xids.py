@@ -9,6 +9,8 @@ from preflight.facts.gpus import Gpus, Xids
 
 READ_ALL = 3  # syslog(2): the newest bytes, in one call, and the log is left as it is
 _XID = re.compile(r"NVRM: Xid \((?:PCI:)?(?P<bus>\w{4}:\w\w:\w\w)[^)]*\): (?P<xid>\d{1,4})\b")
+_NONFATAL = re.compile(r"\bNonfatal\b")  # how NVLink 5's Xids mark an error that the link got over
+_RECOVERED = re.compile(r"recovery action changed from .* to 0x0\b")
 _TIMESTAMP = re.compile(r"\[ *(\d+\.\d+)\]")
 
 
@@ -25,12 +27,18 @@ def xids(gpus: Gpus) -> Xids:
 
 
 def parse_log(text: str, uptime: float) -> Xids:
-    """Pick out the last Xid of each kind on each GPU, since the driver was loaded."""
+    """Pick out the last Xid of each kind on each GPU, since the driver was loaded, but for those that are over."""
     since_loading = text.rpartition("NVRM: loading NVIDIA")[2]
     ages: dict[tuple[str, int], float | None] = {}
     for line in since_loading.splitlines():
-        if found := _XID.search(line):
-            ages[found["bus"].lower(), int(found["xid"])] = _age(line, uptime)
+        found = _XID.search(line)
+        if not found or _NONFATAL.search(line):
+            continue
+        event = found["bus"].lower(), int(found["xid"])
+        if _RECOVERED.search(line):
+            ages.pop(event, None)
+        else:
+            ages[event] = _age(line, uptime)
     return Xids(tuple((bus, xid, age) for (bus, xid), age in ages.items()))
 
 

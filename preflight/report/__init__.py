@@ -36,6 +36,11 @@ class Report:
         return tuple(filter(self.options.stops, self.findings))
 
     @property
+    def node_warnings(self) -> tuple[Finding, ...]:
+        """The warnings that are an admin's to mend."""
+        return tuple(finding for finding in self.findings if finding.status is Status.WARN and finding.fault == "node")
+
+    @property
     def ready(self) -> bool:
         return not self.blockers
 

@@ -8,15 +8,16 @@ from preflight.report import Report
 from preflight.report.plain import lines, worst_first
 
 STATES = {Status.FAIL: "CRITICAL", Status.WARN: "WARNING", Status.UNKNOWN: "UNKNOWN"}
-HEADLINE = 400  # NRPE 2 passes on only 1,024 bytes, and the performance data must be among them
+SHORTEST_PHRASE = 40
+HEADLINE = 800  # NRPE 2 passes on only 1,024 bytes, and the performance data must be among them
 
 
 def render(report: Report, verbose: bool = False) -> str:
     findings = worst_first(report.findings)
     problems = [finding for finding in findings if finding.status in STATES]
     totals = Counter(finding.status for finding in findings)
-    state, headline = _state(report, problems)
-    headline = _without_bars(printable(headline)).encode()[:HEADLINE].decode(errors="ignore")
+    state, phrases = _state(report, problems)
+    headline = _headline(phrases)
     data = " ".join(f"{status}={totals[status]};;;0" for status in (*STATES, Status.PASS))
     first = f"PREFLIGHT {state} - {headline} | {data} time={report.seconds:.3f}s;;;0"
     shown = findings if verbose else problems
@@ -24,15 +25,33 @@ def render(report: Report, verbose: bool = False) -> str:
     return "\n".join([first, *details]) + "\n"
 
 
-def _state(report: Report, problems: list[Finding]) -> tuple[str, str]:
-    """Return the state that the exit code has, and its reasons. Under --fault node, only blockers count."""
+def _state(report: Report, problems: list[Finding]) -> tuple[str, list[str]]:
+    """Return the state that the exit code has, with its reasons and then the node's other warnings.
+
+    Under --fault node, only blockers count for the state.
+    """
     if report.options.fault:
         reasons = list(report.blockers)
     else:
         reasons = [finding for finding in problems if finding.status is report.verdict]
+    warnings = [f"warning: {_phrase(finding)}" for finding in report.node_warnings if finding not in reasons]
     if not reasons:
-        return "OK", _why_ok(report, problems)
-    return STATES[reasons[0].status], "; ".join(f"{finding.check}: {finding.summary}" for finding in reasons)
+        return "OK", [_why_ok(report, problems), *warnings]
+    return STATES[reasons[0].status], [*map(_phrase, reasons), *warnings]
+
+
+def _phrase(finding: Finding) -> str:
+    return f"{finding.check}: {finding.summary}"
+
+
+def _headline(phrases: list[str]) -> str:
+    """Join the phrases. Where they are too long, each is cut, so that the first ones don't crowd out the last."""
+    parts = [_without_bars(printable(phrase)).encode() for phrase in phrases]
+    line = b"; ".join(parts)
+    if len(line) > HEADLINE:
+        share = max(HEADLINE // len(parts) - len("; "), SHORTEST_PHRASE)
+        line = b"; ".join(part[:share] for part in parts)
+    return line[:HEADLINE].decode(errors="ignore")
 
 
 def _why_ok(report: Report, problems: list[Finding]) -> str:

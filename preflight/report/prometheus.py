@@ -3,6 +3,7 @@
 Labels hold names only, never a summary or a figure, so that a new run makes no new time series.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from preflight.core.findings import Status, worst
@@ -24,9 +25,12 @@ def render(report: Report, verbose: bool = False) -> str:
     for check, findings in checks.items():
         values += [({"check": check, "name": name}, number) for name, number in figures(findings).items()]
     statuses = {check: own[0].status for check, own in checks.items()}
+    warned = Counter(finding.check for finding in report.node_warnings)
+    warnings: list[Sample] = [({"check": check}, warned[check]) for check in checks]
     gauges = [
         _gauge("verdict", "1 for the worst status of the run.", _states(report.verdict)),
         _gauge("node_fault", "1 if a check failed for a fault of the node.", [({}, int(sick))]),
+        _gauge("node_warnings", "How many of the check's warnings are faults of the node.", warnings),
         _gauge("check_status", "1 for the status in which the check ended.", _each("check", statuses)),
         _gauge("check_value", "A figure that the check measured; sizes are bytes.", values),
         _gauge("host_status", "1 for the worst status of one node among many.", _each("host", nodes)),

@@ -136,8 +136,10 @@ SETTINGS = {
         OptionSpec("only", CHECKS, names, "Run only these checks.", "IDS"),
         OptionSpec("skip", CHECKS, names, "Leave these checks out.", "IDS"),
         OptionSpec("warn_only", CHECKS, names, "These checks may not stop a job.", "IDS"),
+        OptionSpec("strict", CHECKS, names, "These checks' warnings count as failures.", "IDS"),
         OptionSpec("expect_gpus", CHECKS, number, "Fail if the node has fewer GPUs.", "N"),
         OptionSpec("expect_driver", CHECKS, version, "The driver that the node should have, such as 550.", "VERSION"),
+        OptionSpec("expect_ib_ports", CHECKS, number, "Fail if fewer InfiniBand or RoCE ports are active.", "N"),
         OptionSpec(
             "timeout",
             READING,

@@ -60,3 +60,19 @@ def test_warn_only_has_the_last_word():
     raised = warned("blocked", check="peers", fix="", trial=OBSTACLE)
     hung = rehearsal(nodes=2, stage="device")
     assert settled(raised, rehearsal=hung, options=Options(warn_only=("peers",))).status is Status.WARN
+
+
+@pytest.mark.parametrize(
+    ("fault", "options", "stops"),
+    [
+        ("environment", {}, True),
+        ("environment", {"fault": "node"}, False),
+        ("node", {"fault": "node"}, True),
+        ("node", {"warn_only": ("shm",)}, False),
+        ("node", {"strict": ("port",)}, False),
+    ],
+)
+def test_strict_makes_a_warning_count_but_never_drains_a_busy_node(fault, options, stops):
+    options = Options(**{"strict": ("shm",), **options})
+    assert options.stops(settled(warned("tight", check="shm", fix="", fault=fault), options=options)) is stops
+    assert settled(unknown("unseen", check="shm"), options=options).status is Status.UNKNOWN

@@ -13,9 +13,14 @@ from preflight.core.text import quote
 KEPT = 20  # lines from each stream of each node
 
 # A step for each node, so that a dead node can't abort the others. The step gets all the job's GPUs on that node,
-# unless srun takes the job's counts and bindings from its environment.
+# unless srun takes the job's counts and bindings from its environment. Tasks per GPU would even end it, as they
+# conflict with --ntasks-per-node [slurm_opt.c].
+NOT_INHERITED = (
+    "SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_SOCKET", "SLURM_GPU_BIND", "SLURM_TRES_PER_TASK",
+    "SLURM_TRES_BIND", "SLURM_NTASKS_PER_GPU", "SLURM_NTASKS_PER_TRES",
+)  # fmt: skip
 SRUN = (
-    "exec env -u SLURM_GPUS -u SLURM_GPUS_PER_TASK -u SLURM_GPU_BIND -u SLURM_TRES_PER_TASK -u SLURM_TRES_BIND "
+    f"exec env -u {' -u '.join(NOT_INHERITED)} "
     "srun --overlap --nodes=1 --ntasks=1 --ntasks-per-node=1 --cpu-bind=none --mpi=none --job-name=preflight "
     "--export=ALL --quiet --nodelist=%host /bin/sh -c "
 )

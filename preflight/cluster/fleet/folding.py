@@ -17,20 +17,22 @@ Variants = dict[str, dict[str, Finding]]  # findings that differ only in their f
 
 
 def fold_findings(results: Mapping[str, Sequence[Finding]], differences: Iterable[Finding] = ()) -> list[Finding]:
-    """Merge the nodes' findings. Each names its nodes, in its summary and as `hosts`. The last is the list to exclude.
+    """Merge the findings. Each names its nodes, in its summary and as `hosts`. The last lists those to exclude."""
+    findings = merge_findings(results, differences)
+    return [*findings, *_conclusion(findings, len(results))]
 
-    `differences` between nodes are added where the nodes' own checks have not said as much.
-    """
-    total = len(results)
+
+def merge_findings(results: Mapping[str, Sequence[Finding]], differences: Iterable[Finding]) -> list[Finding]:
+    """Say once what several nodes say, and add the `differences` that their own checks have not named."""
     own: list[Finding] = []
     for variants in _group_alike(results):
-        own += _fold_variants(variants, total)
+        own += _fold_variants(variants, len(results))
     findings = list(own)
     for difference in differences:
         already_named = _nodes_by_check(own, least=difference.status)[difference.check]
         if not already_named.issuperset(difference.data["hosts"]):
             findings.append(difference)
-    return [*findings, *_conclusion(findings, total)]
+    return findings
 
 
 def _group_alike(results: Mapping[str, Sequence[Finding]]) -> Iterable[Variants]:
@@ -95,14 +97,22 @@ def _conclusion(findings: list[Finding], total: int) -> Iterator[Finding]:
         if answered < total:
             share = f"{answered} of {total} nodes"
         yield passed(f"{share} answered", check=CHECK, notable=True, data={"nodes": total, "answered": answered})
-    reasons = list(_reasons_to_exclude(findings, answered))
-    if not reasons:
-        return
+    if reasons := list(reasons_to_exclude(findings, answered)):
+        yield exclude_list(reasons, total, check=CHECK)
+
+
+def nodes_of(findings: Iterable[Finding]) -> set[str]:
     names: set[str] = set()
-    for finding in reasons:
+    for finding in findings:
         names.update(finding.data["hosts"])
-    yield Finding(
-        check=CHECK,
+    return names
+
+
+def exclude_list(reasons: Sequence[Finding], total: int, check: str) -> Finding:
+    """List the nodes of these findings, for Slurm to leave out."""
+    names = nodes_of(reasons)
+    return Finding(
+        check=check,
         status=worst(finding.status for finding in reasons),
         summary=f"{len(names)} of {count(total, 'node')} to leave out: {fold(names)}",
         fix=f"Give this to sbatch or srun:\n  --exclude={quote(fold(names))}",
@@ -111,7 +121,7 @@ def _conclusion(findings: list[Finding], total: int) -> Iterator[Finding]:
     )
 
 
-def _reasons_to_exclude(findings: list[Finding], answered: int) -> Iterator[Finding]:
+def reasons_to_exclude(findings: list[Finding], answered: int) -> Iterator[Finding]:
     """Yield what leaving nodes out mends: neither a job that fails on all of them, nor a risk that most share."""
     failing = _nodes_by_check(findings, least=Status.FAIL)
     flagged = _nodes_by_check(findings, least=Status.WARN)

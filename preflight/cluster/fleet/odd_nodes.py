@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
 from preflight.cluster.differences import SUBJECTS, Traits, find_differences, is_fatal
 from preflight.cluster.fleet.agent import AgentAnswer
@@ -16,7 +15,6 @@ from preflight.system.files import BadFile
 
 # One command stands for every node's, so these differ only where it means them to, as a hostfile's slots can.
 SET_BY_THE_COMMAND = ("rendezvous", "ranks")
-FIX = "Have it made like the others, or leave it out."
 
 
 def odd_nodes(answers: Mapping[str, AgentAnswer], job: Job | None, asked: int) -> Iterator[Finding]:
@@ -31,7 +29,7 @@ def odd_nodes(answers: Mapping[str, AgentAnswer], job: Job | None, asked: int) -
     if job is None:
         for finding in compare(profiles):
             if "differences" in finding.data:
-                yield replace(finding, fix=FIX)
+                yield finding
     elif job.nnodes > 1:
         yield from _for_job(answers, profiles, spare_nodes=asked - job.min_nodes)
 
@@ -46,8 +44,7 @@ def _for_job(
         odd = sum(len(side.nodes) for side in differences[0].odd)
         job_needs_them = 0 <= spare_nodes < odd  # with too few nodes asked, the job runs on others
         fatal = job_needs_them and is_fatal(subject, differences)
-        for finding in name_odd_nodes(subject, differences, profiles, fatal=fatal):
-            yield replace(finding, fix=FIX)
+        yield from name_odd_nodes(subject, differences, profiles, fatal=fatal)
     untold = [node for node in answers if node not in traits]
     if untold:
         yield unknown(

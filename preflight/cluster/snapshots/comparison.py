@@ -1,19 +1,20 @@
 """compare: the odd nodes out, among those with the same kind of GPU."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from preflight.cluster.differences import SUBJECTS, Difference, find_differences
 from preflight.cluster.nodes import fold
 from preflight.cluster.snapshots.profile import NO_DRIVER, NodeProfile
 from preflight.core.findings import Finding, flagged, passed, unknown, warned
-from preflight.core.text import count, listing, quote, shorten
+from preflight.core.text import count, listing, shorten
 
 CHECK = "compare"
 MOST_IN_SUMMARY = 3  # traits; the rest go to the notes
+FIX = "Have it made like the others, or leave it out."
 
 
-def compare(nodes: Mapping[str, NodeProfile]) -> Iterator[Finding]:
-    """Group the nodes by their kind of GPU, and compare those of each group."""
+def compare(nodes: Mapping[str, NodeProfile], sick: Container[str] = ()) -> Iterator[Finding]:
+    """Group the nodes by their kind of GPU, and compare those of each group. The `sick` are never said to agree."""
     groups: dict[str, dict[str, NodeProfile]] = {}
     for name, profile in nodes.items():
         groups.setdefault(profile.group, {})[name] = profile
@@ -23,7 +24,7 @@ def compare(nodes: Mapping[str, NodeProfile]) -> Iterator[Finding]:
         elif len(group) == 1:
             yield unknown(f"{fold(group)}: the only node with {kind}", check=CHECK, data={"hosts": list(group)})
         else:
-            yield from _compare_group(kind, group)
+            yield from _compare_group(kind, group, sick)
 
 
 def _without_driver(group: Mapping[str, NodeProfile]) -> Finding:
@@ -32,13 +33,13 @@ def _without_driver(group: Mapping[str, NodeProfile]) -> Finding:
         f"{fold(group)}: the GPUs were not seen",
         check=SUBJECTS["gpus"].check,
         cause=f"{listing(problems, 2)}.",
-        fix=_leave_out(list(group)),
+        fix=FIX,
         fault="node",
         data={"hosts": list(group)},
     )
 
 
-def _compare_group(kind: str, group: Mapping[str, NodeProfile]) -> Iterator[Finding]:
+def _compare_group(kind: str, group: Mapping[str, NodeProfile], sick: Container[str]) -> Iterator[Finding]:
     yield from _unseen_subjects(group)
     traits = {name: profile.traits for name, profile in group.items()}
     findings: list[Finding] = []
@@ -47,7 +48,7 @@ def _compare_group(kind: str, group: Mapping[str, NodeProfile]) -> Iterator[Find
     odd: set[str] = set()
     for finding in findings:
         odd.update(finding.data["hosts"])
-    alike = [name for name in group if name not in odd]
+    alike = [name for name in group if name not in odd and name not in sick]
     if alike:
         role = "agree" if len(alike) > 1 else "for reference"
         summary = f"{count(len(alike), 'node')} with {kind} {role}: {fold(alike)}"
@@ -93,7 +94,7 @@ def name_odd_nodes(
             certain=fatal,
             check=subject.check,
             cause=cause,
-            fix=_leave_out(names),
+            fix=FIX,
             fault=subject.fault,
             notes=notes,
             data={
@@ -103,8 +104,3 @@ def name_odd_nodes(
                 "differences": records,
             },
         )
-
-
-def _leave_out(names: Sequence[str]) -> str:
-    them = "them" if len(names) > 1 else "it"
-    return f"Until that is mended, leave {them} out:\n  --exclude={quote(fold(names))}"

@@ -170,6 +170,14 @@ def test_in_a_slurm_allocation_it_uses_srun(tmp_path):
         assert having(findings, "pass", check="fleet")[0]["summary"] == "3 nodes answered"
 
 
+def test_in_a_job_with_tasks_per_gpu(tmp_path):
+    with cluster(2, needs=SLURM) as (login, node):
+        env = start_slurm(login, [node], tmp_path)
+        job = ("salloc", "--nodes=1", "env", "SLURM_NTASKS_PER_GPU=1", "SLURM_NTASKS_PER_TRES=1")
+        code, findings = fleet(login, env, "--only", "shm", *PATIENT, before=job)
+    assert (code, having(findings, "pass", check="fleet")[0]["summary"]) == (0, "1 node answered")
+
+
 def test_a_node_that_dies_in_the_allocation_does_not_take_the_others_along(tmp_path):
     with cluster(3, needs=SLURM) as (login, *nodes):
         env = start_slurm(login, nodes, tmp_path)

@@ -27,6 +27,8 @@ def test_rocm_is_never_stopped():
     [
         (("0000:01:00", 79, 600.0), "warn"),
         (("0000:01:00", 119, None), "warn"),
+        (("0000:01:00", 149, 600.0), "warn"),
+        (("0000:01:00", 154, 600.0), "warn"),
         (("0000:01:00", 31, 600.0), "pass"),
         (("0000:01:00", 79, 3 * 86400.0), "pass"),
         (("0000:99:00", 79, 600.0), "pass"),
@@ -79,3 +81,34 @@ def test_a_lone_loop_may_take_another_gpu_than_the_first(uses_accelerate, expect
     driver = Driver(gpus=machine((replace(cards(4)[0], compute_mode=2), *cards(4)[1:])))
     script = replace(SCRIPT, uses_accelerate=uses_accelerate)
     assert status(healthy_gpus, driver, replace(JOB, nproc_per_node=1), script) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "links", "expected"),
+    [
+        ("NVIDIA GB200", [18, 18, 18, 0], "warn"),
+        ("NVIDIA H200", [14] * 8, "warn"),
+        ("NVIDIA H800", [0] * 2, "warn"),
+        ("NVIDIA H800", [8] * 8, "pass"),
+        ("NVIDIA GH200 144G HBM3e", [0], "pass"),
+        ("NVIDIA A100 80GB PCIe", [0] * 4, "pass"),
+        ("NVIDIA H100 PCIe", [0] * 4, "pass"),
+        ("NVIDIA H200 NVL", [18, 18, 0, 0], "pass"),
+        ("NVIDIA RTX A6000", [4, 4, 0], "pass"),
+    ],
+)
+def test_a_board_needs_its_nvlinks_and_a_card_does_not(name, links, expected):
+    devices = tuple(replace(gpu, name=name, nvlinks=up) for gpu, up in zip(cards(len(links)), links, strict=True))
+    assert status(healthy_gpus, Driver(gpus=machine(devices))) == expected
+
+
+@pytest.mark.parametrize(("action", "spot", "for_job"), [(0, "pass", "pass"), (1, "fail", "warn"), (4, "warn", "warn")])
+def test_the_drivers_call_for_a_reset_overrules_the_log(action, spot, for_job):
+    driver = Driver(gpus=machine(tuple(replace(gpu, recovery_action=action) for gpu in cards(4))))
+    log = Xids((("0000:01:00", 154, 60.0),))
+    assert (status(healthy_gpus, driver, log, spot=True), status(healthy_gpus, driver, log)) == (spot, for_job)
+
+
+def test_a_warning_hides_no_failure_of_the_same_gpu():
+    devices = (replace(cards(4)[0], ecc_errors=1, compute_mode=2), *cards(4)[1:])
+    assert status(healthy_gpus, Driver(gpus=machine(devices)), JOB) == "fail"

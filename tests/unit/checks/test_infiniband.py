@@ -1,8 +1,10 @@
 import pytest
 
-from preflight.facts.nccl import NcclSettings
+from preflight.facts.host import Host
+from preflight.facts.nccl import NcclSettings, NetLibraries
 from preflight.facts.node import Rdma, RdmaPort
-from preflight_checks.infiniband import ports_are_up
+from preflight.facts.request import Options
+from preflight_checks.infiniband import expected_ports, ports_are_up
 from tests.support.judging import TWO_NODES, rehearsal, status
 
 
@@ -26,3 +28,19 @@ def test_a_rehearsal_over_tcp_hides_no_dead_port():
 def test_hca_lists(value, expected):
     ports = (RdmaPort(device="mlx5_0"), RdmaPort(device="mlx5_1", state="DOWN"), RdmaPort(device="mlx5_10"))
     assert status(ports_are_up, TWO_NODES, Rdma(ports=ports), NcclSettings(values={"NCCL_IB_HCA": value})) == expected
+
+
+def test_only_a_job_is_held_to_libibverbs():
+    bare = Rdma(ports=(RdmaPort(device="mlx5_0"),), verbs=False)
+    assert status(ports_are_up, bare, spot=True) == "pass"
+    assert status(ports_are_up, TWO_NODES, bare) == "warn"
+    assert status(ports_are_up, TWO_NODES, bare, NetLibraries(own_verbs=True)) == "pass"
+    assert status(ports_are_up, TWO_NODES, bare, NcclSettings(values={"NCCL_NET": "IB"})) == "fail"
+
+
+@pytest.mark.parametrize(
+    ("ports", "container", "expected"), [(1, None, "skip"), (2, None, "fail"), (2, "docker", "unknown")]
+)
+def test_a_container_may_see_only_some_of_the_expected_ports(ports, container, expected):
+    facts = Rdma(ports=(RdmaPort(device="mlx5_0"),)), Host(name="a", container=container)
+    assert status(expected_ports, Options(expect_ib_ports=ports), *facts) == expected

@@ -86,5 +86,11 @@ def test_a_read_only_shm_is_no_pass_even_where_nccl_needs_none(total):
 
 def test_the_loaders_fix_is_an_edit_of_the_job():
     hungry = Training(loader_workers=16, micro_batch=64)
-    (finding,) = judge(room_in_shm, SharedMemory(total=64 * MiB, free=64 * MiB), hungry)
+    (finding,) = judge(room_in_shm, SharedMemory(total=256 * MiB, free=256 * MiB), hungry)
     assert finding.edits == (Edit("loader_workers", 0),)
+
+
+def test_hungry_loaders_hide_no_certain_failure_of_nccl():
+    hungry = Training(loader_workers=16, micro_batch=64)
+    nccl, loaders = judge(room_in_shm, SharedMemory(total=64 * MiB, free=64 * MiB), hungry)
+    assert (nccl.status, "NCCL needs" in nccl.summary, loaders.status) == ("fail", True, "warn")

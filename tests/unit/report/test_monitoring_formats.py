@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from junitparser import Failure, JUnitXml, Skipped
 
-from preflight import Options, Report, passed
+from preflight import Options, Report, passed, warned
 from tests.support.reports import AWKWARD, FINDINGS, REPORT, holding
 
 
@@ -90,3 +90,14 @@ def test_under_fault_node_the_nagios_state_is_that_of_the_exit_code():
     assert sick.render("nagios").startswith("PREFLIGHT CRITICAL - gpu-health: GPU 5 is lost |")
     busy = replace(sick, findings=FINDINGS[:2])
     assert busy.render("nagios").startswith("PREFLIGHT OK - no certain fault of the node |")
+
+
+@pytest.mark.parametrize("fault", [None, "node"])
+@pytest.mark.parametrize("others", [(), FINDINGS])
+def test_every_warning_of_the_node_is_in_the_line_and_the_metrics(fault, others):
+    sick = [warned(f"GPU {n}: {'hot ' * 50}", check="gpu-health", fix="", fault="node") for n in range(8)]
+    report = Report(findings=(*others, *sick), options=Options(fault=fault))
+    line = report.render("nagios").splitlines()[0]
+    assert all(f"GPU {n}: hot" in line for n in range(8))
+    assert len(line) < 1024
+    assert series_of(report)['preflight_node_warnings{check="gpu-health"}'] == "8"
