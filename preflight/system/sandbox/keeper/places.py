@@ -5,12 +5,16 @@ So nothing could be written below /data/lab, say, unless its copy is made before
 """
 
 import contextlib
+import itertools
 import os
 import time
+from collections.abc import Iterator
 
 from .messages import Plan
 
-SEARCH_SECONDS = 0.02
+MOST_FOLDERS = 200  # below each place
+MOST_ENTRIES = 500  # of each folder
+SEARCH_SECONDS = 2.0  # which only a slow server takes
 
 
 def likely_folders(plan: Plan) -> list[str]:
@@ -28,21 +32,32 @@ def likely_folders(plan: Plan) -> list[str]:
 
 
 def foreign_folders(starts: list[str]) -> set[str]:
-    """The folders above `starts`, and those below that we may write in but an overlay can't copy, as time allows."""
+    """The folders above `starts`, and the nearest below that we may write in but an overlay can't copy."""
     found = set(starts)
     deadline = time.monotonic() + SEARCH_SECONDS
     ours = (os.geteuid(), os.getegid())
-    queue = [folder for folder in starts if os.access(folder, os.W_OK)]
-    for folder in queue:
-        with contextlib.suppress(OSError), os.scandir(folder) as entries:
-            for entry in entries:
-                if time.monotonic() > deadline:
-                    return _with_parents(found)
-                if entry.is_dir(follow_symlinks=False) and os.access(entry, os.W_OK):
-                    queue.append(entry.path)
-                    if (entry.stat().st_uid, entry.stat().st_gid) != ours:
-                        found.add(entry.path)
+    for start in starts:
+        for folder in _writable_folders(start):
+            if time.monotonic() > deadline:
+                break
+            with contextlib.suppress(OSError):
+                status = os.stat(folder)
+                if (status.st_uid, status.st_gid) != ours:
+                    found.add(folder)
     return _with_parents(found)
+
+
+def _writable_folders(start: str) -> Iterator[str]:
+    """Yield a folder and those below it, the nearest first, as far as we may write in them."""
+    queue = [start]
+    for folder in queue:
+        if not os.access(folder, os.W_OK):
+            continue
+        yield folder
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
+            for entry in itertools.islice(entries, MOST_ENTRIES):
+                if len(queue) < MOST_FOLDERS and entry.is_dir(follow_symlinks=False):
+                    queue.append(entry.path)
 
 
 def _with_parents(folders: set[str]) -> set[str]:
