@@ -20,12 +20,13 @@ from preflight.knowledge import issues
 from preflight.knowledge.issues.row import KnownIssue, plain_pip
 from preflight.knowledge.versions import release, spell
 
-from . import _features
-from ._features import Sighting
+from . import _features, _library_features
+from ._features import FeatureMatch
 from ._gpus import judged_gpus, uses_gpus
 from ._install import nccl_install, nccl_wheel, pip_install
 
 Facts = Mapping[str, Any]  # by the name that every reader here gives that fact
+FEATURES: dict[str, Callable[..., FeatureMatch | None]] = vars(_features) | vars(_library_features)
 UNSEEN = ""  # the version of something that may be there; None is for what is not there
 
 
@@ -53,11 +54,11 @@ def evaluate(issue: KnownIssue, facts: Facts) -> Finding | None:
     """Return the finding of an issue that applies. It is a failure only if every condition surely holds."""
     certain = issue.confirmed and issue.fatal
     found: dict[str, Any] = {}
-    for sighting in _conditions(issue, facts):
-        if sighting is None:
+    for match in _conditions(issue, facts):
+        if match is None:
             return None
-        certain = certain and sighting.certain
-        found.update(sighting.found or {})
+        certain = certain and match.certain
+        found.update(match.found or {})
 
     cause = f"{issue.detail.format_map(found)} {issue.cause}".lstrip()
     fix = issue.steps(found, functools.partial(_install, facts))
@@ -67,23 +68,26 @@ def evaluate(issue: KnownIssue, facts: Facts) -> Finding | None:
     return finding
 
 
-def _conditions(issue: KnownIssue, facts: Facts) -> Iterator[Sighting | None]:
-    """Yield a sighting for each of a row's conditions, or None for one that is not met."""
+def _conditions(issue: KnownIssue, facts: Facts) -> Iterator[FeatureMatch | None]:
+    """Yield a match for each of a row's conditions, or None for one that is not met."""
+    script = facts.get("script")
+    if script and script.workarounds.intersection(issue.workarounds):
+        yield None
     for name in issue.features:
-        yield _ask(getattr(_features, name), facts)
+        yield _ask(FEATURES[name], facts)
     for name in issue.unless:
-        averted = _ask(getattr(_features, name), facts)
+        averted = _ask(FEATURES[name], facts)
         if averted and averted.certain:
             yield None
         else:
-            yield Sighting(certain=averted is None)
+            yield FeatureMatch(certain=averted is None)
     for package in issue.versions:
         yield _version_fits(issue, package, facts)
     if issue.gpus is not None:
         yield _gpu_fits(issue.gpus, facts)
 
 
-def _version_fits(issue: KnownIssue, package: str, facts: Facts) -> Sighting | None:
+def _version_fits(issue: KnownIssue, package: str, facts: Facts) -> FeatureMatch | None:
     if package in OTHER_VERSIONS:
         version = _ask(OTHER_VERSIONS[package], facts)
     else:
@@ -91,26 +95,26 @@ def _version_fits(issue: KnownIssue, package: str, facts: Facts) -> Sighting | N
     if version is None or not issue.fits(package, version):
         return None
     if release(version) is None:
-        return Sighting(certain=False, found={package: "(version not seen)"})
-    return Sighting(certain=True, found={package: version.partition("+")[0]})
+        return FeatureMatch(certain=False, found={package: "(version not seen)"})
+    return FeatureMatch(certain=True, found={package: version.partition("+")[0]})
 
 
-def _gpu_fits(wanted: range, facts: Facts) -> Sighting | None:
+def _gpu_fits(wanted: range, facts: Facts) -> FeatureMatch | None:
     gpus, settled = _ask(_usable_gpus, facts) or ([], False)
     for gpu in gpus:
         major, minor = gpu.capability
         if major * 10 + minor in wanted:
-            return Sighting(settled, {"gpu": gpu.name, "sm": f"{major}{minor}"})
+            return FeatureMatch(settled, {"gpu": gpu.name, "sm": f"{major}{minor}"})
     return None
 
 
-def _install(facts: Facts, package: str, wanted: str) -> str:
+def _install(facts: Facts, package: str, wanted: str, *more: str) -> str:
     python, search, torch = facts.get("python"), facts.get("search"), facts.get("torch")
     if python and package != "nccl":
-        return pip_install(python, package + wanted)
+        return pip_install(python, package + wanted, *more)
     if python and search and torch:
         return nccl_install(python, search, nccl_wheel(torch) + wanted)
-    return plain_pip(package, wanted)
+    return plain_pip(package, wanted, *more)
 
 
 def _package_version(package: str, python: PythonEnv | None) -> str | None:
@@ -126,6 +130,10 @@ def _package_version(package: str, python: PythonEnv | None) -> str | None:
 
 def _python(python: PythonEnv) -> PythonEnv:
     return python
+
+
+def _script(script: Script) -> Script:
+    return script
 
 
 def _driver_version(gpus: Gpus) -> str:
@@ -144,6 +152,12 @@ def _nccl_cuda_version(search: NcclSearch) -> str | None:
     return spell(search.library.cuda)
 
 
+def _torch_cuda_version(torch: Torch) -> str | None:
+    if torch.cuda is None:
+        return None
+    return spell(torch.cuda)
+
+
 def _usable_gpus(
     gpus: Gpus, kernels: TorchKernels | None, torch: Torch | None, job: Job | None, script: Script | None
 ) -> tuple[list[Gpu], bool]:
@@ -160,13 +174,14 @@ OTHER_VERSIONS: dict[str, Callable[..., str | None]] = {
     "driver": _driver_version,
     "nccl": _nccl_version,
     "nccl-cuda": _nccl_cuda_version,
+    "torch-cuda": _torch_cuda_version,
 }
 
 
 def _readers(issue: KnownIssue) -> list[Callable[..., Any]]:
     """Return every function through which a row sees the job."""
-    readers: list[Callable[..., Any]] = [_python]
-    readers += [getattr(_features, name) for name in issue.features + issue.unless]
+    readers: list[Callable[..., Any]] = [_python, _script]
+    readers += [FEATURES[name] for name in issue.features + issue.unless]
     readers += [OTHER_VERSIONS[package] for package in issue.versions if package in OTHER_VERSIONS]
     if issue.gpus is not None:
         readers.append(_usable_gpus)

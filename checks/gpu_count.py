@@ -18,6 +18,7 @@ from preflight.facts.script import Script
 from preflight.facts.training import Training
 
 from ._gpus import DEVICES, may_set, not_read
+from ._issues import reporter
 from ._request import request_findings
 
 
@@ -84,6 +85,9 @@ def request_names_gpus(job: Job | None, training: Training | None) -> Iterator[F
 @check("gpu-count")
 def request_fits_a_node(submission: Submission | None) -> Iterator[Finding]:
     yield from request_findings(submission, "gpu-count")
+
+
+known_issues = reporter("gpu-count")
 
 
 def _share(host: Host | None, job: Job | None) -> GpuShare | None:

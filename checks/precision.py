@@ -16,6 +16,7 @@ from preflight.facts.training import Training
 from preflight.knowledge import versions
 
 from ._gpus import judged_gpus, may_set, not_read, uses_gpus
+from ._issues import reporter
 
 AMPERE = (8, 0)  # the first with bf16, tf32 and FlashAttention 2
 TURING = (7, 5)  # FlashAttention 1 runs on it
@@ -77,6 +78,9 @@ def gpus_support_it(
         yield unknown(f"the precision was not seen, and {oldest.name} has no bf16", fix="pass --precision")
     else:
         yield passed(f"{oldest.name} supports bf16, fp16 and fp32")
+
+
+known_issues = reporter("precision")
 
 
 def _bf16(old: OldGpu, training: Training, python: PythonEnv | None, script: Script | None) -> Iterator[Finding]:

@@ -117,6 +117,8 @@ def _unmet_that_matter(
         used |= {"transformers", "accelerate"}
     if training and training.deepspeed:
         used.add("deepspeed")
+    if training and "vLLM" in training.unmodelled:
+        used.add("vllm")
     if "transformers" in used:
         used.add("torchvision")  # transformers imports it wherever it is installed
 

@@ -1,6 +1,7 @@
 """How the training packages in the job's Python fit together."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 # Any of these gives flash attention. With `kernels`, transformers takes one from the Hub; torch-npu is Ascend's.
@@ -21,3 +22,5 @@ class Unmet(NamedTuple):
 class Requirements:
     unmet: tuple[Unmet, ...] = ()
     present: frozenset[str] = frozenset()  # distributions, and the packages that flags may need which lie on the path
+    cuda_builds: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # of torchvision and torchaudio
+    old_unwrap_model: bool = False  # accelerate's was read, and lacks the keyword that transformers passes

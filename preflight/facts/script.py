@@ -99,6 +99,10 @@ class Script:
     distributed: bool | None = None  # False where it is seen never to make a process group
     gloo_group: bool = False  # it may make a gloo group, perhaps beside NCCL's
     global_device: str | None = None  # where it takes the rank among all nodes for the number of a GPU
+    fixed_device: str | None = None  # where it wraps the model in DDP, having picked the same GPU on every rank
+    fixed_device_map: str | None = None  # where it loads the model onto the same GPU on every rank
+    models_prepared_together: str | None = None  # where one call of accelerate's prepare() gets several
+    workarounds: frozenset[str] = frozenset()  # those of the known issues' that its code holds
     own_optimizer: str | None = None  # where it hands deepspeed.initialize an optimizer that is not DeepSpeed's
     stock_model: bool = False  # one of transformers' Auto classes builds the model, and none is registered
     early_load: bool = False  # the model loads before TrainingArguments or an Accelerator is made

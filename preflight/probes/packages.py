@@ -9,11 +9,12 @@ from preflight.core.plugins import probe
 from preflight.core.text import KiB
 from preflight.facts.packages import Requirements, Unmet
 from preflight.facts.python import PythonEnv
-from preflight.knowledge.versions import satisfies
-from preflight.system.files import read_kernel
+from preflight.knowledge.versions import TRAINER_UNWRAPS_COMPILED_MODELS, UNWRAP_CAN_KEEP_COMPILE, satisfies
+from preflight.system.files import read_if_possible, read_kernel
 
-OWNERS = ("transformers", "accelerate", "peft", "trl", "deepspeed", "datasets", "bitsandbytes", "torchvision")
-TARGETS = (*OWNERS, "torch", "tokenizers", "huggingface-hub", "safetensors", "numpy", "pydantic", "pyarrow")
+LIBRARIES = ("transformers", "accelerate", "peft", "trl", "deepspeed", "datasets", "bitsandbytes", "torchvision")
+OWNERS = (*LIBRARIES, "torchaudio", "xformers", "vllm")  # each of the last three pins the torch that it was built for
+TARGETS = (*LIBRARIES, "torch", "tokenizers", "huggingface-hub", "safetensors", "numpy", "pydantic", "pyarrow")
 # transformers checks these against its own table when it is imported [dependency_versions_check.py].
 ENFORCED = ("tokenizers", "huggingface-hub", "safetensors", "numpy", "accelerate")
 ON_PATH = ("deepspeed", "peft", "bitsandbytes", "flash_attn", "liger_kernel", "accelerate", "wandb", "tensorboard")
@@ -29,7 +30,36 @@ def requirements(python: PythonEnv) -> Requirements:
         name = module.replace("_", "-")
         if name not in present and any(os.path.isfile(path / module / "__init__.py") for path in python.paths):
             present.add(name)
-    return Requirements(unmet=tuple(unmet), present=frozenset(present))
+    return Requirements(
+        unmet=tuple(unmet),
+        present=frozenset(present),
+        cuda_builds=_cuda_builds(python),
+        old_unwrap_model=_has_old_unwrap_model(python),
+    )
+
+
+def _has_old_unwrap_model(python: PythonEnv) -> bool:
+    """Read accelerate's unwrap_model, but only where the versions make it suspect."""
+    package = python.packages.get("accelerate")
+    if package is None or package.metadata is None or UNWRAP_CAN_KEEP_COMPILE.holds_for(python):
+        return False
+    if not TRAINER_UNWRAPS_COMPILED_MODELS.holds_for(python):
+        return False
+    code = read_if_possible(package.metadata.parent / "accelerate/accelerator.py")
+    return "def unwrap_model(" in code and "keep_torch_compile" not in code
+
+
+def _cuda_builds(python: PythonEnv) -> dict[str, tuple[int, int]]:
+    """Return the CUDA that torch's companions were built for. On PyPI only their version.py tells it."""
+    builds = {}
+    for name in ("torchvision", "torchaudio"):
+        package = python.packages.get(name)
+        if package is None or package.metadata is None:
+            continue
+        versions = package.version + " " + _start(package.metadata.parent / name / "version.py")
+        if tag := re.search(r"\+cu(\d\d)(\d)\b", versions):
+            builds[name] = (int(tag[1]), int(tag[2]))
+    return builds
 
 
 def _unmet(owner: str, python: PythonEnv) -> Iterator[Unmet]:

@@ -5,9 +5,16 @@ import re
 from preflight.job.script import values
 from preflight.job.script.evidence import ScriptEvidence
 from preflight.job.script.flow import LibraryCall
+from preflight.knowledge.issues import WORKAROUNDS
 
 OPTIMIZER_LIBRARIES = ("torch", "transformers", "bitsandbytes", "apex")
 PREPARE_ZERO = ("Arguments", "Accelerator", "HfArgumentParser", "TrlParser", "DeepSpeedConfig", "SFTConfig")
+TORCH_MODULE = r"torch\.nn\.(?!Parameter)[A-Z]\w+\(\)"  # the name of an instance, of the script's own subclass too
+# Code with one of these words may pick each rank's GPU in a way that `_devices` doesn't see.
+PICK_A_DEVICE = (
+    b"Accelerator", b"Arguments", b"PartialState", b"cuda.device(", b"deepspeed", b"device_id=", b"device_index",
+    b"device_map", b"device_mesh", b"set_default_device",
+)  # fmt: skip
 
 
 def gloo_group(evidence: ScriptEvidence) -> bool:
@@ -37,6 +44,79 @@ def _devices(call: LibraryCall) -> list[object]:
     if call.name == "DistributedDataParallel" and isinstance(device_ids, list):
         return device_ids
     return []
+
+
+def fixed_device(evidence: ScriptEvidence) -> str | None:
+    """Where it wraps the model in DDP, if every GPU that it picks is the same on all ranks."""
+    wraps = [call for call in evidence.named("DistributedDataParallel") if call.reach.certain]
+    if not wraps or evidence.reader.unread or evidence.reader.modules.mention(*PICK_A_DEVICE):
+        return None
+    if evidence.reader.modules.mention(b"set_device") and not evidence.named("set_device"):
+        return None
+    if any(_may_set_up_ranks(call) for call in evidence.calls):
+        return None
+    picked = []
+    for call in evidence.calls:
+        if call.reach.guard and _devices(call):
+            return None
+        picked += [_plain_device(evidence, device) for device in _devices(call)]
+    if not all(map(values.is_scalar, picked)):
+        return None
+    gpus = {_gpu_number(device) for device in picked} - {None}
+    takes_the_current_one = "cuda" in picked or any(not call.args for call in evidence.named("cuda"))
+    if len(gpus) == 1 or (not gpus and takes_the_current_one):
+        return wraps[0].where
+    return None
+
+
+def _may_set_up_ranks(call: LibraryCall) -> bool:
+    """Whether it is a call of another library's helper, which may pick the rank's GPU."""
+    return call.library != "torch" and re.search(r"(?i)^(init|set_?up)(?!__)|dist", call.name) is not None
+
+
+def fixed_device_map(evidence: ScriptEvidence) -> str | None:
+    """Where it loads the model onto a GPU whose number is the same on all ranks."""
+    for call in _loads(evidence):
+        device = call.get("device_map")
+        if isinstance(device, dict) and list(device) == [""]:
+            device = device[""]
+        is_fixed = _gpu_number(_plain_device(evidence, device)) is not None
+        if is_fixed and call.reach.certain and not call.reach.guard:
+            return call.where
+    return None
+
+
+def _plain_device(evidence: ScriptEvidence, device: object) -> object:
+    """What a torch.device was made from. Any other value is given back."""
+    for call in evidence.calls:
+        if call.target.name == "torch.device" and call.result is device:
+            return call.get("index", 1, call.get("type", 0))
+    return device
+
+
+def _gpu_number(device: object) -> int | None:
+    """The number in a constant such as 0 or "cuda:0"."""
+    if isinstance(device, int | str) and (number := re.fullmatch(r"(?:cuda:)?(\d{1,3})", str(device))):
+        return int(number[1])
+    return None
+
+
+def models_prepared_together(evidence: ScriptEvidence) -> str | None:
+    """Where one call of accelerate's prepare() surely gets several models."""
+    loaded = [call.result for call in _loads(evidence)]
+    for call in evidence.named("prepare"):
+        if call.library != "accelerate" or not call.reach.certain:
+            continue
+        objects = [argument for argument in call.args if isinstance(argument, values.LibraryObject)]
+        models = [each for each in objects if each in loaded or re.fullmatch(TORCH_MODULE, each.name)]
+        if len(models) > 1:
+            return call.where
+    return None
+
+
+def workarounds(evidence: ScriptEvidence) -> frozenset[str]:
+    """The words in its code which show that it deals with a known issue."""
+    return frozenset(word for word in WORKAROUNDS if evidence.reader.modules.mention(word.encode()))
 
 
 def own_optimizer(evidence: ScriptEvidence) -> str | None:

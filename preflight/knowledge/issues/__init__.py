@@ -1,6 +1,6 @@
 """The known issues, a row each.
 
-To add one, add a `KnownIssue` to the module of the package that is at fault; a new module also goes into `ISSUES`.
+To add one, add a `KnownIssue` to the module of the package that is at fault; a new module also goes into `MODULES`.
 If the row needs something of the job that no feature tells yet, add a function to checks/_features.py.
 
 Before a launch, checks/_issues.py holds the rows against the job. After a crash, `find_by_error` finds them.
@@ -9,11 +9,23 @@ Before a launch, checks/_issues.py holds the rows against the job. After a crash
 import re
 from collections.abc import Mapping
 
-from preflight.knowledge.issues import deepspeed, flash_attention, nccl
+from preflight.knowledge.issues import (
+    deepspeed,
+    flash_attention,
+    kernels,
+    libraries,
+    nccl,
+    peft,
+    scripts,
+    transformers,
+    trl,
+)
 from preflight.knowledge.issues.row import KnownIssue
 from preflight.knowledge.versions import release
 
-ISSUES = (*deepspeed.ISSUES, *flash_attention.ISSUES, *nccl.ISSUES)
+MODULES = (deepspeed, flash_attention, kernels, libraries, nccl, peft, scripts, transformers, trl)
+ISSUES: tuple[KnownIssue, ...] = tuple(issue for module in MODULES for issue in module.ISSUES)
+WORKAROUNDS = frozenset(word for issue in ISSUES for word in issue.workarounds)
 
 
 def reported_by(check: str) -> list[KnownIssue]:
@@ -33,7 +45,7 @@ def find_by_error(text: str, versions: Mapping[str, str] | None = None) -> list[
         if not issue.error or not re.search(issue.error, text):
             continue
         seen = [package for package in issue.versions if package in known]
-        if issue.error_is_common and len(seen) < len(issue.versions):
+        if issue.error_is_common and (not seen or len(seen) < len(issue.versions)):
             continue
         if all(issue.fits(package, known[package]) for package in seen):
             found.append(issue)

@@ -24,13 +24,14 @@ class Install(NamedTuple):
 
     package: str
     wanted: str | Found = ""
+    more: tuple[str | Found, ...] = ()  # further arguments of the same command
 
 
-def plain_pip(package: str, wanted: str) -> str:
+def plain_pip(package: str, wanted: str, *more: str) -> str:
     """Return the command that installs a package where the job's Python is not known."""
     if package == "nccl":
         package = "nvidia-nccl-cu12"
-    return f"pip install {quote(package + wanted)}"
+    return "pip install " + " ".join(map(quote, (package + wanted, *more)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +43,12 @@ class KnownIssue:
     source: str
     confirmed: bool  # its boundaries were read in the released source. If not, it only warns
 
-    # By distribution, or "driver", "nccl" or "nccl-cuda" (the CUDA that NCCL was built with).
+    # By distribution, or "driver", "nccl", "nccl-cuda" or "torch-cuda" (the CUDA that each was built with).
     versions: Mapping[str, str] = field(default_factory=dict)
     gpus: range | None = None  # one of the job's GPUs is of these, as in range(80, 90) for sm_80 to sm_89
-    features: tuple[str, ...] = ()  # what the job does: names of functions in checks/_features.py
+    features: tuple[str, ...] = ()  # what the job does: names of functions in checks/_features.py and its sibling
     unless: tuple[str, ...] = ()  # features, each of which averts it
+    workarounds: tuple[str, ...] = ()  # words, each of which in the script's code shows that it deals with the issue
 
     error: str  # a pattern of the error that it gives; empty for a hang or a silent loss
     error_is_common: bool = False  # other faults give the same error
@@ -66,7 +68,7 @@ class KnownIssue:
         return satisfies(release(version) or NEWEST, self.versions[package])
 
     def steps(
-        self, found: Mapping[str, Any] | None = None, install: Callable[[str, str], str] = plain_pip
+        self, found: Mapping[str, Any] | None = None, install: Callable[..., str] = plain_pip
     ) -> list[str | AnyEdit]:
         """Return the fix as a finding takes it, with the values that were found and the commands that install."""
         steps: list[str | AnyEdit] = []
@@ -74,7 +76,8 @@ class KnownIssue:
             if isinstance(step, str):
                 steps.append(step)
             elif isinstance(step, Install):
-                steps.append("  " + install(step.package, _resolve(step.wanted, found)))
+                more = [_resolve(argument, found) for argument in step.more]
+                steps.append("  " + install(step.package, _resolve(step.wanted, found), *more))
             else:
                 steps.append(replace(step, value=_resolve(step.value, found)))
         return steps

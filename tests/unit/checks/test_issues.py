@@ -140,7 +140,9 @@ def test_rtx_40(driver, accelerate, changes, expected):
     ],
 )
 def test_the_least_flash_attn(tmp_path, transformers, flash_attn, more, fails):
-    project = Project(tmp_path, transformers=transformers, flash_attn=flash_attn, **more)
+    project = Project(
+        tmp_path, transformers=transformers, flash_attn=flash_attn, torch="2.9.0", accelerate="1.12.0", **more
+    )
     project.read(HEAD, LOAD.replace(")", ", attn_implementation='flash_attention_2')"), TRAIN)
     findings = project.judge(
         reporter("packages"), requirements=Requirements(present=frozenset(project.python.packages))
