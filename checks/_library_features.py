@@ -241,7 +241,9 @@ def _of_another_torch(
         return None
     if (package.major, package.minor) == (major, torch.minor + lead):
         return None
-    return FeatureMatch(certain=True, found={"same_torch": f"=={torch}"})
+    return FeatureMatch(
+        certain=True, found={"matching": f"=={major}.{torch.minor + lead}.*", "same_torch": f"torch=={torch}"}
+    )
 
 
 def torchvision_of_another_cuda(python: PythonEnv, torch: Torch, requirements: Requirements) -> FeatureMatch | None:

@@ -90,6 +90,8 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
     made = Translation(NAME, settings)
     made.use_trainer(TRAINER_DEFAULTS)
     made.take(FIELDS)
+    if megatron and settings.find("moe_grouped_gemm"):
+        made.hand_on("moe_grouped_gemm", settings.get("moe_grouped_gemm"))
     if not (settings.on("use_hf") or truth(job.env.get("USE_HF"))):
         made.put("model_hub", "ModelScope")
     kind = settings.word("rlhf_type", default="dpo") if task == "rlhf" else "sft"

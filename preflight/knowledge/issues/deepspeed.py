@@ -67,8 +67,8 @@ ISSUES = (
     KnownIssue(
         id="deepspeed-imports-torch-six",
         check="packages",
-        source="DeepSpeed, runtime/utils.py",
-        confirmed=True,
+        source="DeepSpeed, runtime/utils.py; torch's side from reports",
+        confirmed=False,
         versions={"deepspeed": "<0.8.2", "torch": ">=2"},
         features=("deepspeed",),
         error=r"No module named 'torch\._six'",

@@ -16,7 +16,10 @@ OTHER_TORCH = KnownIssue(
     error=r"operator torchvision::nms does not exist",
     summary="torchvision {torchvision} was built for another torch than {torch}",
     cause='Its import may stop with "operator torchvision::nms does not exist". transformers imports it by itself.',
-    fix=("Let pip pick the one for this torch:", Install("torch", Found("same_torch", ""), ("torchvision",))),
+    fix=(
+        "Take the one for this torch:",
+        Install("torchvision", Found("matching", ""), (Found("same_torch", "torch"),)),
+    ),
 )
 FROM_TORCHS_INDEX = (
     "--force-reinstall",
@@ -33,7 +36,10 @@ OTHER_CUDA = KnownIssue(
     error=r"PyTorch and torchvision were compiled with different CUDA",
     summary="torchvision is for CUDA {built_for}, and torch for {torch_cuda}",
     cause="Its import would stop, since the two must be built for the same major version of CUDA.",
-    fix=("Take the build for torch's CUDA:", Install("torchvision", Found("same_release", ""), FROM_TORCHS_INDEX)),
+    fix=(
+        "Take it from the index of torch's CUDA:",
+        Install("torchvision", Found("same_release", ""), FROM_TORCHS_INDEX),
+    ),
 )
 NO_BINARY = KnownIssue(
     id="bitsandbytes-without-cuda-12.8",
@@ -60,7 +66,10 @@ ISSUES = (
         error=r"libtorchaudio\S*\.so: undefined symbol",
         summary="torchaudio {torchaudio} was built for another torch than {torch}",
         cause='Its import may stop with "undefined symbol".',
-        fix=("Let pip pick the one for this torch:", Install("torch", Found("same_torch", ""), ("torchaudio",))),
+        fix=(
+            "Take the one for this torch:",
+            Install("torchaudio", Found("matching", ""), (Found("same_torch", "torch"),)),
+        ),
     ),
     OTHER_CUDA,
     replace(
@@ -70,7 +79,10 @@ ISSUES = (
         features=("torchaudio_of_another_cuda", "torchaudio"),
         error=r"PyTorch and TorchAudio were compiled with different CUDA",
         summary="torchaudio is for CUDA {built_for}, and torch for {torch_cuda}",
-        fix=("Take the build for torch's CUDA:", Install("torchaudio", Found("same_release", ""), FROM_TORCHS_INDEX)),
+        fix=(
+            "Take it from the index of torch's CUDA:",
+            Install("torchaudio", Found("same_release", ""), FROM_TORCHS_INDEX),
+        ),
     ),
     KnownIssue(
         id="torchao-needs-torch-2.6",

@@ -31,7 +31,7 @@ PICKLE_IS_REFUSED = KnownIssue(
     fatal=True,
     summary="transformers {transformers} reads no .bin weights with torch {torch}",
     cause="From 4.52 it refuses torch.load before torch 2.6, with a ValueError about a vulnerability.",
-    fix=("Upgrade torch, with the packages that are built for it:", Install("torch", ">=2.6")),
+    fix=("Upgrade torch, and then the packages that are built for it:", Install("torch", "==2.6.0")),
 )
 
 ISSUES = (
