@@ -76,7 +76,7 @@ def _whole_error(crash: Crash, already_said: str) -> str:
     if crash.wanted and crash.wanted.files:
         sentences.append(f"The data was {crash.wanted.files}")
     texts = [shorten(" ".join(sentence.split()), ERROR_WIDTH) for sentence in sentences]
-    return "".join(f"{text.rstrip('.')}. " for text in texts)
+    return "".join(f"{text} " if text.endswith((".", "?", '."')) else f"{text}. " for text in texts)
 
 
 def _when(smoke: Smoke, crash: Crash) -> str:

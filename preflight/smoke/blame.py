@@ -216,8 +216,8 @@ def suspects(attempt: Attempt, crash: Crash, diagnosis: Diagnosis) -> list[str]:
     made = [kind for kind in attempt.changes if kind in MAY_CAUSE]
     if diagnosis.issue:
         return []
-    gives_no_reason = not crash.kinds and diagnosis.cause not in OWN_CAUSES
-    if _is_deliberate(crash) or gives_no_reason:
+    may_be_anything = _is_deliberate(crash) or not crash.kinds
+    if may_be_anything and diagnosis.cause not in OWN_CAUSES:
         return [kind for kind in made if kind != "stand-in" or _stand_in_may_cause(crash, diagnosis)]
     return [kind for kind in made if MAY_CAUSE[kind](crash, diagnosis)]
 

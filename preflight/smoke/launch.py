@@ -16,9 +16,8 @@ from preflight.facts.request import Environ
 from preflight.facts.script import Script
 from preflight.job.command import split_assignments
 from preflight.job.launchers import edits
-from preflight.smoke.hook.plan import Plan
+from preflight.smoke.hook.plan import CPU_RANKS, Plan
 
-CPU_RANKS = 2
 MOST_CORES = 4
 SMALL_MODEL = 50_000_000  # parameters
 HELD_BY_THE_DRIVER = 1.5 * GiB  # of an idle GPU, at most

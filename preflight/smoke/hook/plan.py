@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 VARIABLE = "_PREFLIGHT_SMOKE"
+CPU_RANKS = 2
 
 
 class Plan(NamedTuple):
