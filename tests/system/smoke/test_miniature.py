@@ -73,3 +73,4 @@ def test_a_script_for_eight_gpus_shards_on_two_cpu_ranks(tmp_path):
     output, events = run_hooked(tmp_path, *launcher, JOBS / "sharding.py", ranks=2, job_ranks=8)
     assert "12 != 2 * 1 * 8" in output
     assert not_tried(events) >= {"NCCL", "a device mesh of 8 ranks", "the optimizer DeepSpeedCPUAdam"}
+    assert "the checkpoint's shards" in not_tried(events)

@@ -1,11 +1,13 @@
 """Loads models in the ways that scripts do, under the hook. Prints the name of each way and what came of it."""
 
 import json
+import os
 import traceback
 from pathlib import Path
 
 import peft
 import torch
+import torch.distributed.checkpoint as shards
 import transformers as hf
 from safetensors.torch import save_file
 
@@ -142,6 +144,31 @@ def quantised_lora():
     step(model)
 
 
+def stored_quantised():
+    name = folder("gptq", **LLAMA, quantization_config={"quant_method": "gptq", "bits": 4})
+    step(hf.AutoModelForCausalLM.from_pretrained(name))
+    step(hf.LlamaForCausalLM.from_pretrained(name))
+
+
+def only_its_config_is_cached():
+    commit = "1" * 40
+    repository = Path("hub/models--lab--large")
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    (repository / "snapshots").mkdir()
+    folder(repository / "snapshots" / commit, **LLAMA)
+    for kind in (hf.AutoModelForCausalLM, hf.LlamaForCausalLM):
+        assert kind.from_pretrained("lab/large", cache_dir="hub", revision="main").name_or_path == "lab/large"
+
+
+def real_shards():
+    shards.save({"weight": torch.ones(512, 512)}, checkpoint_id="shards")
+    os.utime("shards/.metadata", (0, 0))
+    state = {"weight": torch.zeros(32, 32)}
+    shards.load(state, checkpoint_id="shards")
+    assert not state["weight"].any()
+
+
 def real_adapter():
     peft.LoraConfig(r=4, target_modules=["q_proj"], base_model_name_or_path="llama").save_pretrained("adapter")
     layer = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -199,7 +226,7 @@ def cuda_calls():
 WAYS = [
     *(decoder, encoder_with_keywords, encoder_decoder, experts, vision_and_language, remote_code, built_by_the_script),
     *(small_model_is_real, reloads_its_own_save, misspelt_keyword_still_fails, quantised_lora, real_adapter),
-    *(real_checkpoint, stored_in_16_bits, cuda_calls),
+    *(real_checkpoint, stored_in_16_bits, stored_quantised, only_its_config_is_cached, real_shards, cuda_calls),
 ]
 errors = {}
 for way in WAYS:

@@ -1,6 +1,7 @@
 """Takes a step under each way of sharding, as a script for eight GPUs would. Its ranks come from torchrun."""
 
 import os
+from pathlib import Path
 
 import deepspeed
 import torch
@@ -48,6 +49,11 @@ before = layer.weight.detach().clone()
 engine.backward(engine(rows).sum())
 engine.step()
 assert not torch.equal(layer.weight, before)
+
+engine.save_checkpoint("earlier", client_state={"step": 7})
+for path in Path("earlier").rglob("*.pt"):
+    os.utime(path, (0, 0))  # as if the real job had saved it
+assert engine.load_checkpoint("earlier")[1]["step"] == 7
 
 try:
     deepspeed.initialize(model=torch.nn.Linear(8, 8), config=config | {"train_batch_size": 12})
