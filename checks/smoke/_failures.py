@@ -92,7 +92,7 @@ def _when(smoke: Smoke, crash: Crash) -> str:
         return f"at {about}step {step:,}" if step == schedule.steps else f"at step {step:,}"
     if crash.stage != "training" and not crash.steps:
         return "before its first step"
-    if not crash.steps:
+    if not crash.steps and len(smoke.learning.batches) <= smoke.ranks:
         return "at its first step"
     if crash.batch and (crash.batch.beyond_embedding or crash.batch.beyond_positions):
         return "when it reaches that row"

@@ -168,6 +168,8 @@ def _watch(
             sandbox.wait(LOOK)  # for its traceback to be printed
             return "crashed", ()
         if waits := _hang(transcript, launch):
+            if transcript.first_crash():  # the others wait for a rank that has died
+                return "crashed", ()
             return "hung", waits
         if launch.plan.cut_steps and _is_endless(transcript):
             return "endless", ()

@@ -40,6 +40,8 @@ VARIABLES = {
     "CLEARML_OFFLINE_MODE": "1",
     "UV_OFFLINE": "1",
 }
+# On a busy machine, threads that wait for each other make a miniature's many small operations far slower.
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 HIDDEN_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": ""}
 
 
@@ -162,7 +164,7 @@ def _placement(subject: Subject, plan: Plan, gpus: tuple[Gpu, ...]) -> dict[str,
     given = subject.environ.variables
     variables = {}
     if not gpus:
-        variables = {**HIDDEN_GPUS, "OMP_NUM_THREADS": str(max(len(plan.cores) // plan.ranks, 1))}
+        variables = {**HIDDEN_GPUS, **ONE_THREAD}
     elif "CUDA_VISIBLE_DEVICES" not in given and "CUDA_VISIBLE_DEVICES" not in subject.job.env:
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(str(gpu.index) for gpu in gpus)
     alone = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(plan.port), "NODE_RANK": "0"}

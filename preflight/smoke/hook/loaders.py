@@ -67,7 +67,7 @@ class Round:
 
     def is_over(self) -> bool:
         """Whether to end here. Only counts decide that, never the time, so that all ranks end together."""
-        is_short = self.length is not None and self.length <= SHORT
+        is_short = self.length is not None and self.length <= SHORT and not done.driven
         if self.batches < LEAST_BATCHES or (is_short and done.steps < ENOUGH_STEPS):
             return False
         if not self.trains:

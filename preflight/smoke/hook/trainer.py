@@ -167,6 +167,8 @@ def _after_step(run: Run, args: Any, state: Any, control: Any) -> None:
 def _after_epoch(run: Run, args: Any, state: Any, control: Any) -> None:
     if run.stopped and run.due.get("evaluation") == 0:  # though its delay is not over
         control.should_evaluate = True
+    elif PLAN.cut_steps and not run.stopped and 0 < state.global_step < state.max_steps:  # they come after step 2
+        control.should_evaluate = control.should_save = False
 
 
 HANDLERS = {"on_train_begin": _begin, "on_step_end": _after_step, "on_epoch_end": _after_epoch}
