@@ -158,6 +158,8 @@ class Engine:
                     self._record(task, Unavailable(f"{_name(task)} waits on facts that need each other"))
                 return
             self._collect()
+            while not self._done.empty():  # so that what waits is searched once for all of them
+                self._collect()
 
     def _collect(self) -> None:
         """Wait for one result. At the probes' deadline, and again at the end, abandon all that is running."""

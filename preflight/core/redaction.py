@@ -30,6 +30,7 @@ _NO_SECRET = (
 _CODE = r"[a-z_]+(?:\.[A-Za-z_]+)+(?:[(\[].*)?|[a-z]+_[a-z_]+\(.*"  # as in args.hf_token or get_token()
 
 # The patterns below are compiled on first use, which most runs never reach.
+_END_OF_A_NAME = r"(token|secret|_pass|password|passwd|passphrase|pwd|_pat|credentials?|key|auth|wandb)(?![a-z0-9_])"
 _ASSIGNMENT = r"""(?ix)
     (?<![\w.-]) (?P<name> [\w.-]* (?:token|secret|pass(?:word|wd|phrase)?|pwd|pat|credentials?|key|auth|wandb) )
     (?: (?P<comma> \\*['"] ,\s* (?=\\*['"]) )           # '--token', 'value'
@@ -150,7 +151,7 @@ def _passwords_in(name: str, value: str) -> list[str]:
 
 def _assigned_secrets(text: str) -> Iterator[Span]:
     """Find where a secret follows its name, as a shell, an argument list, YAML, JSON, INI or Python would write it."""
-    if not re.search(r"token|secret|pass|pwd|_pat\b|credential|key|auth|wandb", text.lower()):
+    if not re.search(_END_OF_A_NAME, text.lower()):
         return
     done = 0
     for assignment in re.finditer(_ASSIGNMENT, text):
