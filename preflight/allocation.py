@@ -14,9 +14,8 @@ from preflight.facts.node import Cpus
 from preflight.facts.processes import GpuHolders, Processes
 from preflight.facts.request import TIMEOUT, Environ, Options
 from preflight.job.command import is_launcher, read_command
-from preflight.job.schedulers.slurm.allocation import Node
-from preflight.job.schedulers.slurm.submission import Request, judge_request, read_request
-from preflight.job.schedulers.slurm.variables import sample_tasks, task_variables, without_job
+from preflight.job.schedulers import BY_COMMAND
+from preflight.job.schedulers.records import Node, Request
 
 Facts = Mapping[type, object]
 SHARE_FOR_ASKING = 0.25  # of the timeout
@@ -27,7 +26,9 @@ MOST_GPUS = 1024
 def request_of(argv: tuple[str, ...], environ: Environ, options: Options, machine: Facts | None) -> Request:
     """Read a line that begins with a scheduler's command, and ask the scheduler about it."""
     seconds = (options.timeout or TIMEOUT) * SHARE_FOR_ASKING
-    return read_request(argv, environ, snapshot=_node_of(machine), offline=options.offline, seconds=seconds)
+    read_request = BY_COMMAND[os.path.basename(argv[0])].load_submission().read_request
+    request: Request = read_request(argv, environ, snapshot=_node_of(machine), offline=options.offline, seconds=seconds)
+    return request
 
 
 def scheduler_line(command: Command) -> tuple[str, ...]:
@@ -38,17 +39,19 @@ def scheduler_line(command: Command) -> tuple[str, ...]:
 
 def facts_of_request(request: Request, environ: Environ, machine: Facts | None) -> dict[type, object]:
     """Give the facts for a typed line of sbatch or srun. Behind srun, the job is judged as its last task."""
-    facts: dict[type, object] = {Submission: judge_request(request)}
+    scheduler = BY_COMMAND[request.command]
+    facts: dict[type, object] = {Submission: scheduler.load_submission().judge_request(request)}
     allocation = request.allocation
-    if request.command == "sbatch":
+    if request.submits:
         return facts | {Allocation: allocation}
     if not request.understood:
         return facts
-    variables = without_job(environ.variables)
-    if job_nodes := environ.variables.get("SLURM_JOB_NUM_NODES"):
-        variables["SLURM_JOB_NUM_NODES"] = job_nodes
+    package = scheduler.load()
+    variables = package.without_job(environ.variables)
+    if job_nodes := environ.variables.get(scheduler.nodes_variable):
+        variables[scheduler.nodes_variable] = job_nodes
     if allocation.nodes and _starts_the_launcher(request):
-        variables |= task_variables(allocation, *sample_tasks(allocation)[-1])
+        variables |= package.task_variables(allocation, *package.sample_tasks(allocation)[-1])
     facts[Environ] = replace(environ, variables=variables, cwd=request.folder(environ))
     return facts | facts_of_allocation(allocation, request.node, machine)
 

@@ -37,7 +37,7 @@ from preflight.verdict import Circumstances, UnseenWork, settle
 
 if TYPE_CHECKING:
     from preflight.facts.rehearsal import Rehearsal
-    from preflight.job.schedulers.slurm.submission import Request
+    from preflight.job.schedulers.records import Request
 
 
 @dataclass

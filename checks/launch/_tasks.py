@@ -8,7 +8,7 @@ from preflight.core.text import count
 from preflight.facts.gpus import Gpus
 from preflight.facts.job import Job
 from preflight.facts.network import Master
-from preflight.job.schedulers.slurm.variables import Task
+from preflight.job.schedulers.records import Task
 
 
 def misfits(job: Job, task: Task, gpus: Gpus | None, master: Master | None) -> Iterator[Finding]:

@@ -45,6 +45,7 @@ class DataPlan(NamedTuple):
 
     sources: tuple[DataSource, ...] = ()
     problems: tuple[Problem, ...] = ()  # of a framework's register of data sets
+    made: tuple[str, ...] = ()  # the files that the script may write before it loads them
 
 
 class TokenizerUse(NamedTuple):

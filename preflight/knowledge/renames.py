@@ -57,4 +57,12 @@ def nearest(name: str, known: Collection[str], cutoff: float = 0.75) -> str | No
         return None
     longer = [each for each in known if each.endswith(f"_{name}")]
     in_full = longer[0] if len(longer) == 1 else None
-    return successor(name, known) or in_full or closest(name, known, cutoff)
+    shortened = [each for each in known if _shortens(each, name)]
+    in_short = shortened[0] if len(shortened) == 1 else None
+    return successor(name, known) or in_full or in_short or closest(name, known, cutoff)
+
+
+def _shortens(short: str, name: str) -> bool:
+    """Whether two names differ only in that one has the initial for its last word, as lora_r for lora_rank."""
+    start, _, last = name.rpartition("_")
+    return bool(start and last) and short == f"{start}_{last[0]}"

@@ -28,7 +28,10 @@ def data_files(training: Training, job: Job, environ: Environ, script: Script | 
     optional = [value for name, value in training.arguments.items() if name.startswith(OPTIONAL)]
     may_fetch = bool(script and script.imports & FETCHERS)
     found, damage, doubtful = [], [], []
+    made = script.inputs.data.made if script else ()
     for name in training.data_files:
+        if name in made:
+            continue
         path = environ.path(name)
         if os.path.exists(path):
             fault = _fault_of(path)

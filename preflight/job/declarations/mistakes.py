@@ -1,6 +1,7 @@
 """Compares the settings that a job hands over with what their receiver declares, and words the fix."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
 from preflight.core.edits import AnyEdit, SpelledEdit
@@ -34,7 +35,7 @@ def unknown_names(handover: Handover, declared: Declared, config: tuple[Handover
             moves += f" {new_name} belongs to the Trainer's args."
         edits += _correction(handover, name, target, new_name or nearest(name, known))
 
-    shown = [shorten(_as_typed(name, handover.settings[name]), LONGEST_NAME) for name in refused]
+    shown = [shorten(_as_typed(name, handover), LONGEST_NAME) for name in refused]
     if handover.route == "call":
         cause = f"{handover.where} passes {listing(shown)}, so each rank would stop with a TypeError."
     else:
@@ -61,7 +62,8 @@ def _correction(handover: Handover, name: str, target: Handover, new_name: str |
     """Remove a setting, and give its value to `new_name` unless that has one."""
     setting = handover.settings[name]
     spelling = setting.spelling
-    if handover.route == "call" and handover.pattern:
+    is_spread = _is_spread_from_a_config(name, handover)
+    if handover.route == "call" and handover.pattern and not is_spread:
         spelling = handover.pattern.named(name)
     if spelling is None:
         return []
@@ -73,7 +75,10 @@ def _correction(handover: Handover, name: str, target: Handover, new_name: str |
     rival = target.settings.get(new_name or "")
     is_taken = rival is not None and (rival.source.kind, setting.source.kind) != ("file", "flag")  # a flag overrules
     if new_name and pattern and value is not None and not is_taken:
-        edits.append(SpelledEdit(new_name, value, pattern.named(new_name)))
+        renamed = pattern.named(new_name)
+        if is_spread and target is handover:
+            renamed = replace(spelling, name=spelling.name.removesuffix(name) + new_name)
+        edits.append(SpelledEdit(new_name, value, renamed))
     return edits
 
 
@@ -116,7 +121,11 @@ def meant_value(value: Any, choices: Choices) -> str | None:
     if value is False:
         return "no"
     by_lower_case = {choice.lower(): choice for choice in choices.values}
-    return by_lower_case.get(nearest(value.lower(), by_lower_case, 0.6) or "")
+    text = value.lower()
+    # cosine_with_warmup means cosine, though constant_with_warmup is nearer in spelling.
+    stem = max((choice for choice in by_lower_case if text.startswith(f"{choice}_")), key=len, default=None)
+    meant = nearest(text, by_lower_case, 0.9) or stem or nearest(text, by_lower_case, 0.6)
+    return by_lower_case.get(meant or "")
 
 
 def wrong_value(
@@ -173,10 +182,21 @@ def _negates(name: str, declared: Declared) -> bool:
     return default is None or default.value is True
 
 
-def _as_typed(name: str, setting: Setting) -> str:
-    if setting.spelling:
-        return setting.spelling.name
+def _as_typed(name: str, handover: Handover) -> str:
+    spelling = handover.settings[name].spelling
+    if spelling and handover.route != "call":  # in a call, that is only where the value comes from
+        return spelling.name
     return name
+
+
+def _is_spread_from_a_config(name: str, handover: Handover) -> bool:
+    """Say whether a call's keyword is a key of the user's config, as in `TrainingArguments(**cfg.train)`."""
+    spelling = handover.settings[name].spelling
+    if handover.route != "call" or name in handover.expressions or spelling is None:
+        return False
+    return (
+        spelling.form in ("yaml key", "json key", "override") and spelling.name.lstrip("+").rpartition(".")[2] == name
+    )
 
 
 def _place(setting: Setting) -> str:

@@ -1,5 +1,6 @@
 """A framework's command starts a launcher of its own: this reads that launcher's line as the framework's launch."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -78,4 +79,6 @@ def require_port(env: Mapping[str, str], nodes: int) -> None:
 def _is_valid(flag: str, value: str) -> bool:
     if flag in ("master_port", "node_rank"):
         return value.strip().isdecimal()
+    if flag == "nproc_per_node":
+        return bool(re.fullmatch(r"\s*(0*[1-9][0-9]*|[a-z]pu|auto)\s*", value))
     return bool(value.strip())

@@ -61,6 +61,12 @@ def launch(command: Program, context: Context) -> Launch | None:
             return launching.launch_on_ray(command, context, NAME)
         if _enabled(env, "USE_KT") or gpus in (0, 1):
             return launching.launch_alone(command, context, LAUNCHER)
+    if gpus == 0 and env.get("NPROC_PER_NODE", "gpu") == "gpu":
+        raise Refused(
+            "LLaMA-Factory is sent through torchrun, but no GPU is visible",
+            cause="It starts a rank for each GPU, and torchrun refuses to start none.",
+            fix="Check CUDA_VISIBLE_DEVICES and the container's --gpus, or give a number:\n  export NPROC_PER_NODE=1",
+        )
     variables = {"nnodes": "NNODES", "nproc_per_node": "NPROC_PER_NODE"}
     line = ["torchrun", f"--nproc_per_node={gpus or 'gpu'}"]
     if "RDZV_ID" in env:

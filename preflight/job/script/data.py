@@ -2,10 +2,13 @@
 
 import ast
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from preflight.facts.inputs import Columns, DataSource
+from preflight.core.text import listing
+from preflight.facts.command import Problem
+from preflight.facts.inputs import Columns, DataPlan, DataSource
 from preflight.job import vocabulary
 from preflight.job.columns import trl_columns
 from preflight.job.script import row_syntax
@@ -32,7 +35,7 @@ NEUTRAL_KEYWORDS = {
 }
 KEEP_ROWS = ("shuffle", "train_test_split", "flatten_indices", "to_iterable_dataset", "sort")
 DROP_ROWS = ("select", "filter", "take", "skip", "shard")
-CHANGE_IN_PLACE = ("set_transform", "set_format", "update", "pop")
+CHANGE_IN_PLACE = ("set_transform", "set_format", "update", "pop", "setdefault")
 # Methods that refuse a column which the set lacks, with the keyword and position that name it.
 NAME_COLUMNS = {
     "map": ("remove_columns", None),
@@ -43,9 +46,10 @@ NAME_COLUMNS = {
 }
 
 
-def find_sources(evidence: ScriptEvidence) -> tuple[DataSource, ...]:
+def find_plan(evidence: ScriptEvidence) -> DataPlan:
     """List the files that are loaded by a name that we know."""
     found = []
+    made = []
     for call in evidence.calls:
         sources = list(_sources_of(evidence, call))
         if not sources:
@@ -55,11 +59,49 @@ def find_sources(evidence: ScriptEvidence) -> tuple[DataSource, ...]:
         for source in sources:
             may_write = may_write_before(evidence, call, source.name)
             if any(_handles(each, source.name) for each in earlier) and may_write:
-                continue  # what is there now may be replaced
+                made.append(source.name)
+                continue
             certain = call.reach.certain and not may_write and not runs_unread_code
             may_be_absent = may_write or not call.reach.certain
             found.append(source._replace(certain=certain, may_be_absent=may_be_absent))
-    return tuple(dict.fromkeys(found))
+    return DataPlan(tuple(dict.fromkeys(found)), tuple(_lacking_splits(evidence)), tuple(made))
+
+
+def _lacking_splits(evidence: ScriptEvidence) -> Iterator[Problem]:
+    """Report a split that is asked of a builder, whose data_files alone name the splits."""
+    for load in evidence.calls:
+        files = load.get("data_files", 3)
+        if load.target.name != "datasets.load_dataset" or load.get("path", 0) not in BUILDERS:
+            continue
+        if not files or not is_constant(files) or not load.reach.certain or MORE in load.keywords:
+            continue
+        splits = [str(key) for key in files] if isinstance(files, dict) else ["train"]
+        lacking = next((name for name in _splits_asked(evidence, load) if name not in splits), None)
+        if lacking:
+            yield Problem(
+                summary=f"the data loaded at {load.where} has no split {lacking}",
+                cause=f"Its data_files give only {listing(splits)}, whatever the files are called.",
+                fix=f'Ask for "{splits[0]}", or give data_files as a dict that has the key "{lacking}".',
+            )
+
+
+def _splits_asked(evidence: ScriptEvidence, load: LibraryCall) -> Iterator[str]:
+    """Yield the split that a load names, or else those that are surely taken from its result."""
+    asked = load.get("split", 4)
+    if asked is not None:
+        name = re.fullmatch(r"(\w+)(\[[^+]*\])?", asked) if isinstance(asked, str) else None
+        if name and name[1] != "all":
+            yield name[1]
+        return
+    if _may_be_changed(evidence, load):
+        return
+    for call in evidence.calls:
+        if not call.reach.certain:
+            continue
+        for value in (call.target.owner, *call.args, *call.keywords.values()):
+            whole, key = value.item_of if isinstance(value, LibraryObject) and value.item_of else (None, None)
+            if whole is load.result and isinstance(key, str):
+                yield str(key)
 
 
 def _is_unfamiliar(call: LibraryCall) -> bool:
@@ -67,7 +109,8 @@ def _is_unfamiliar(call: LibraryCall) -> bool:
 
 
 def _handles(call: LibraryCall, name: str) -> bool:
-    return any(isinstance(argument, str) and name in argument for argument in call.possible_arguments())
+    given = [call.target.owner, *call.possible_arguments()]
+    return any(isinstance(value, str) and name in value for value in given)
 
 
 def _sources_of(evidence: ScriptEvidence, call: LibraryCall) -> Iterator[DataSource]:

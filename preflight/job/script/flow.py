@@ -64,7 +64,7 @@ class LibraryCall:
         self.where = where
         self.reach = reach
         self.library = target.library
-        self.name = target.short_name
+        self.name = "__call__" if target.is_instance else target.short_name
         self.result: Any = UNKNOWN
         self.exposed: list[Any] = []  # what it may change, where we don't know what it does
 

@@ -6,27 +6,32 @@ from preflight.facts.inputs import DataPlan, Inputs, Resume
 from preflight.job import vocabulary
 from preflight.job.script.evidence import ScriptEvidence, setting
 from preflight.job.script.flow import LibraryCall
+from preflight.job.script.libraries.builtin import MAKE_THEIR_PATH
 from preflight.job.script.values import ABSENT, UNKNOWN, options, short_name
 
 DATA_LIBRARIES = {"datasets", "pandas", "json"}
 RESUMING_METHODS = ("train", "_load_from_checkpoint", "_load_optimizer_and_scheduler", "_inner_training_loop")
-MAKE_ANY_FILE = ("os.system", "os.rename", "os.replace", "os.symlink", "subprocess.", "shutil.")
+MAKE_ANY_FILE = (
+    *("os.system", "os.popen", "os.spawn", "subprocess.", "runpy.", "builtins.exec"),
+    *("os.link", "os.rename", "os.replace", "os.symlink", "shutil."),
+)
 FETCHING_WORDS = ("download", "extract", "retrieve", "unpack")
 WRITE_THEIR_ARGUMENT = ("to_json", "to_csv", "to_parquet", "save_to_disk", "save_pretrained")
 # A script with one of these may declare the argument anew, or convert its text.
 CONVERTS_THE_FLAG = (b"resume_from_checkpoint:", b"-resume", b'rue"', b"rue'")
+READ_MODES = ("r", "rb", "rt")
 RESUME = "resume_from_checkpoint"
 
 
 def read_inputs(evidence: ScriptEvidence) -> Inputs:
     """Say what the script reads. Call it after the model and the Trainer's arguments were recorded."""
-    if evidence.named("chdir"):  # then any relative path may mean another file
+    if evidence.reader.changes_folder or evidence.named("chdir"):  # then any relative path may mean another file
         return Inputs()
     data = DataPlan()
     if any(call.library in DATA_LIBRARIES for call in evidence.calls):
-        from preflight.job.script.data import find_sources
+        from preflight.job.script.data import find_plan
 
-        data = DataPlan(find_sources(evidence))
+        data = find_plan(evidence)
     tokenizer = None
     has_trl = evidence.trainer is not None and evidence.trainer.library == "trl"
     if has_trl or any("Tokenizer" in call.target.name for call in evidence.named("from_pretrained")):
@@ -51,13 +56,16 @@ def may_write_before(evidence: ScriptEvidence, load: LibraryCall, name: str) -> 
 def _path_written_by(call: LibraryCall) -> object:
     """The path that a call writes: None where it writes none, and UNKNOWN where we can't tell which."""
     if call.target.name == "builtins.open":
-        only_reads = call.get("mode", 1, "r") in ("r", "rb", "rt")
+        only_reads = call.get("mode", 1, "r") in READ_MODES
         return None if only_reads else call.get("file", 0)
+    if call.name in MAKE_THEIR_PATH and isinstance(call.target.owner, str):  # the reader takes a Path for its text
+        only_reads = call.name == "open" and call.get("mode", 0, "r") in READ_MODES
+        return None if only_reads else call.target.owner
     if call.name in WRITE_THEIR_ARGUMENT:
         return call.get((), 0, UNKNOWN)
     if call.target.name.startswith("sys.std"):
         return None
-    if call.name == "open" or "write" in call.name or "save" in call.name:
+    if call.name in MAKE_THEIR_PATH or "write" in call.name or "save" in call.name:
         return UNKNOWN
     return None
 

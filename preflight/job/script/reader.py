@@ -107,10 +107,15 @@ class Reader(Interpreter):
 
     def _record(self, target: LibraryObject, args: list[Any], keywords: dict[Any, Any], where: str) -> LibraryCall:
         """Add a call to the list, with an object that stands for its result."""
-        if target.short_name == "__init__" and isinstance(target.owner, LibraryObject):
-            # The constructor of a base class counts as a call of that class.
-            result = target.owner
-            target = LibraryObject(result.name[: -len("()")])
+        # The constructor of a base class counts as a call of that class.
+        owner = target.owner
+        is_constructor = target.short_name == "__init__" and isinstance(owner, LibraryObject)
+        if is_constructor and owner.name.endswith("()"):  # as in super().__init__()
+            result = owner
+            target = LibraryObject(owner.name.removesuffix("()"))
+        elif is_constructor and args and isinstance(args[0], LibraryObject) and args[0].cls:  # Base.__init__(self)
+            result, *args = args
+            target = owner
         else:
             result = LibraryObject(f"{target.name}()", owner=target.owner)
         call = LibraryCall(target, args, keywords, where, self.reach)

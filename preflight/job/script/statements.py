@@ -224,6 +224,8 @@ class Statements(Calls):
         annotations = {each.target.id: each.annotation for each in fields if isinstance(each.target, ast.Name)}
         cls = Class([self.value(base, scope) for base in node.bases], inner.names, annotations)
         cls.scope = scope
+        if cls.base and any("dataclass" not in ast.unparse(decorator) for decorator in node.decorator_list):
+            cls.library_bases.append(UNKNOWN)  # a decorator may add or replace methods, as an unread base may
         if cls.base and cls.base.library == "enum":
             cls.members = dict.fromkeys(cls.members, UNKNOWN)
         for member in inner.names.values():

@@ -1,5 +1,6 @@
 """What the script asks of its tokenizer. Whatever any of its lines may set, reached or not, is taken to be set."""
 
+import ast
 import re
 from typing import Any
 
@@ -10,9 +11,7 @@ from preflight.job.script.flow import LibraryCall
 from preflight.job.script.inputs import may_write_before
 from preflight.job.script.values import MORE, LibraryObject, is_constant, truth
 
-SETS_PAD_TOKEN = (
-    rb"""(?<!config)\.pad_token(_id)?\s*(=[^=]|is\b|,)|\bpad_token\s*=[^=]|["']pad_token|add_special_tokens\("""
-)
+MINDS_PAD_TOKEN = rb"""(?<!config)\.pad_token(_id)?\s+is\b|\bpad_token\s*=[^=]|["']pad_token|add_special_tokens\("""
 MINDS_TEMPLATE = rb"(?<!apply_)chat_template|setup_chat_format"
 RESIZES = (
     rb"resize_\w+_embeddings|ignore_mismatched_sizes|vocab_size\s*=|set_input_embeddings|setup_chat_format|clone_chat"
@@ -30,7 +29,7 @@ def find_use(evidence: ScriptEvidence) -> TokenizerUse | None:
     """Describe the use of the script's one tokenizer, or of the one that TRL loads for it."""
     if evidence.reader.unread or "unsloth" in evidence.reader.libraries:
         return None
-    loads = [call for call in evidence.calls if re.search(r"Tokenizer\w*\.from_pretrained$", call.target.name)]
+    loads = [call for call in evidence.named("from_pretrained") if "Tokenizer" in call.target.name]
     if not loads:
         return _loaded_by_trl(evidence)
     load = loads[0]
@@ -50,7 +49,7 @@ def find_use(evidence: ScriptEvidence) -> TokenizerUse | None:
         use = use._replace(limit=int(limit), fills_limit=encodings[0].get("padding") == "max_length")
     if _mentions(evidence, CHANGES_POSITIONS):
         use = use._replace(limit=None)
-    if not _mentions(evidence, SETS_PAD_TOKEN) and MORE not in tokenizer.attrs:
+    if not _may_set_pad_token(evidence) and MORE not in tokenizer.attrs:
         use = use._replace(pads=_padding(evidence, load, encodings))
     templating = next((call.where for call in methods if call.name == "apply_chat_template"), "")
     return use._replace(applies_template=templating, added=_added_tokens(methods))
@@ -92,6 +91,23 @@ def _mentions(evidence: ScriptEvidence, pattern: bytes) -> bool:
     return any(re.search(pattern, source) for source in evidence.reader.modules.sources)
 
 
+def _may_set_pad_token(evidence: ScriptEvidence) -> bool:
+    if _mentions(evidence, MINDS_PAD_TOKEN):
+        return True
+    sources = [source for source in evidence.reader.modules.sources if b"pad_token" in source]
+    try:
+        return any(_assigns_pad_token(node) for source in sources for node in ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError, RecursionError):
+        return True
+
+
+def _assigns_pad_token(node: ast.AST) -> bool:
+    """Whether it is the target of an assignment, in any of its forms. A model's config has no say in padding."""
+    if not isinstance(node, ast.Attribute) or not isinstance(node.ctx, ast.Store):
+        return False
+    return node.attr.endswith(("pad_token", "pad_token_id")) and not ast.unparse(node.value).endswith("config")
+
+
 def _padding(evidence: ScriptEvidence, load: LibraryCall, encodings: list[LibraryCall]) -> Problem | None:
     """Find what pads with the tokenizer. TRL's trainers give it a pad token by themselves."""
     trainer = evidence.trainer
@@ -112,6 +128,8 @@ def _collator_pads(evidence: ScriptEvidence, trainer: LibraryCall, tokenizer: Li
     if trainer.library != "transformers" or trainer.result.cls is not None:
         return False
     collator = trainer.get("data_collator", 2)
+    if trainer.result.attrs.get("data_collator", collator) is not collator:  # it is replaced afterwards
+        return False
     if collator is None:  # then a Trainer that has a tokenizer takes DataCollatorWithPadding
         return trainer.get(("processing_class", "tokenizer")) is tokenizer
     return _is_padding_collator(evidence, collator, tokenizer, trainer.get("train_dataset", 3))

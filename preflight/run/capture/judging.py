@@ -24,9 +24,8 @@ from preflight.inspection import Inspection
 from preflight.job import shell
 from preflight.job.command import ELSEWHERE, is_launcher
 from preflight.job.launchers import SHELLS
-from preflight.job.schedulers.slurm.allocation import Node
-from preflight.job.schedulers.slurm.submission import Request, exported
-from preflight.job.schedulers.slurm.variables import job_variables, without_job
+from preflight.job.schedulers import BY_COMMAND
+from preflight.job.schedulers.records import Node, Request
 from preflight.report import Report
 from preflight.run.capture.launches import LaunchJudge, distinct
 from preflight.run.capture.running import CapturedLaunch, Failure, Outcome, describe_gpus, line_of, run_script
@@ -55,7 +54,7 @@ class ScriptInspection(Inspection):
     @property
     def batch(self) -> Request | None:
         """The request, where the script is a batch job's."""
-        if self.request and self.request.command == "sbatch":
+        if self.request and self.request.submits:
             return self.request
         return None
 
@@ -126,7 +125,7 @@ class ScriptInspection(Inspection):
         """Give the script's command line and its variables."""
         if self.batch is None:
             if self.request:
-                return ["srun", *scheduler_line(self.command)[1:]], dict(self.environ.variables)
+                return [self.request.command, *scheduler_line(self.command)[1:]], dict(self.environ.variables)
             argv = self.command.words if self.command.runner else self.command.inner
             return ["env", *argv], dict(self.environ.variables)
         batch = self.batch
@@ -137,8 +136,11 @@ class ScriptInspection(Inspection):
         script.chmod(0o700)
         self.spooled = str(script)
         name = os.path.basename(batch.argv[0]) if batch.path else "wrap"
-        variables = job_variables(batch.allocation, self.environ.cwd, name)
-        return [self.spooled, *batch.argv[1:]], without_job(self.environ.variables) | exported(batch) | variables
+        scheduler = BY_COMMAND[batch.command]
+        variables = scheduler.load().without_job(self.environ.variables)
+        variables |= scheduler.load_submission().exported(batch)
+        variables |= scheduler.load().job_variables(batch.allocation, self.environ.cwd, name)
+        return [self.spooled, *batch.argv[1:]], variables
 
     def _order(self) -> dict[str, Any]:
         """Tell the stand-ins what the job has."""
@@ -153,7 +155,7 @@ class ScriptInspection(Inspection):
     def _judge_outcome(self, outcome: Outcome, findings: list[Finding], folder: Path) -> Report:
         launches = distinct(outcome.launches)
         if self.batch:  # what it submits is another job, and may be this one again
-            launches = [launch for launch in launches if launch.argv[0] != "sbatch"]
+            launches = [launch for launch in launches if launch.argv[0] != self.batch.command]
         if any(_has_blank_argument(launch.argv) for launch in launches):
             findings, cut_short = _with_continuation_confirmed(findings)
             launches = [launch for launch in launches if not (cut_short and _has_blank_argument(launch.argv))]
@@ -236,7 +238,7 @@ def with_script_run(inspection: Inspection) -> Inspection:
     """Give an inspection that runs the command in the sandbox, unless it is a launch already, or runs out of reach."""
     command, request = inspection.command, inspection.request
     if request:
-        hides_its_launch = request.command == "sbatch" or not command.inner
+        hides_its_launch = request.submits or not command.inner
     else:
         is_out_of_reach = any(wrapper in ELSEWHERE for wrapper in command.wrappers)
         is_a_launch = not command.inner or is_launcher(command.inner[0]) or command.inner[0].endswith(".py")

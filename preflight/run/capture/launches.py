@@ -19,7 +19,8 @@ from preflight.facts.request import TIMEOUT, Environ
 from preflight.facts.training import Training
 from preflight.inspection import Inspection, prepare
 from preflight.job.launchers.python import PYTHON, python_program
-from preflight.job.schedulers.slurm.submission import Request, judge_request, read_step
+from preflight.job.schedulers import BY_COMMAND
+from preflight.job.schedulers.records import Request
 from preflight.report import Report
 from preflight.run.capture import files
 from preflight.run.capture.running import CapturedLaunch, Failure, Outcome
@@ -83,7 +84,7 @@ class LaunchJudge:
 
     def _of_submission(self, inspection: Inspection, request: Request) -> Inspection:
         """Go on into a batch script that the script submits, unless that rests on what we did not see."""
-        submission = judge_request(replace(request, missing_folders=[]))  # the script may have made them
+        submission = BY_COMMAND[request.command].load_submission().judge_request(request, may_make_folders=True)
         if inspection.unseen_work:
             gap = Problem(summary=f"a job is submitted, but {inspection.unseen_work.reason}", fix="")
             inspection.engine.give(Submission, Submission(unseen=(gap,)))
@@ -134,7 +135,7 @@ class LaunchJudge:
     def _request_facts(self, launch: CapturedLaunch) -> tuple[dict[type, object], bool]:
         """Give the facts of the launch's share, if a scheduler would give it one, and whether it is in a container."""
         batch = self.script.request
-        if batch and batch.command != "sbatch":
+        if batch and not batch.submits:
             batch = None
         machine = self.snapshot.facts if self.snapshot else None
         facts: dict[type, object] = {}
@@ -142,11 +143,12 @@ class LaunchJudge:
             request, node, allocation = batch, batch.node, batch.allocation
         elif batch:
             node = batch.node
+            read_step = BY_COMMAND[batch.command].load_submission().read_step
             request, allocation = read_step(launch.srun, Environ(), batch.allocation, node)
         elif launch.step is not None:
             request = request_of(("srun", *launch.srun), self.script.environ, self.script.options, machine)
             node, allocation = request.node, request.allocation
-            facts[Submission] = judge_request(request)
+            facts[Submission] = BY_COMMAND[request.command].load_submission().judge_request(request)
         else:
             return {}, False
 

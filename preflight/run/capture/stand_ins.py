@@ -107,9 +107,9 @@ def _missing_python(call: Call) -> int:
     return call.run_the_real_one()
 
 
-def _run(argv: list[str], env: dict[str, str], cwd: str | None = None) -> int:
+def _run(argv: list[str], env: dict[str, str], cwd: str | None = None, stdin: bytes | None = None) -> int:
     try:
-        return subprocess.run(argv, env=env, cwd=cwd, check=False).returncode
+        return subprocess.run(argv, env=env, cwd=cwd, input=stdin, check=False).returncode
     except OSError as error:
         print(f"{error.filename}: {error.strerror}", file=sys.stderr)
         return 2
@@ -119,27 +119,39 @@ def _srun(call: Call) -> int:
     """Run the command as a few of the step's tasks, one after the other."""
     from preflight.facts.batch import Allocation, Asked
     from preflight.facts.request import Environ
-    from preflight.job.schedulers.slurm.allocation import Node
-    from preflight.job.schedulers.slurm.submission import exported, read_step
-    from preflight.job.schedulers.slurm.variables import sample_tasks, task_variables
+    from preflight.job.schedulers import BY_COMMAND
+    from preflight.job.schedulers.records import Node
 
+    scheduler = BY_COMMAND[call.name]
+    package, submission = scheduler.load(), scheduler.load_submission()
     job = None
     if call.order["allocation"]:
         job = Allocation(*call.order["allocation"])
         job = job._replace(options={name: Asked(*asked) for name, asked in job.options.items()})
     environ = Environ(variables=os.environ, cwd=Path.cwd())
-    request, step = read_step(call.arguments, environ, job, Node(*call.order["node"]))
+    request, step = submission.read_step(call.arguments, environ, job, Node(*call.order["node"]))
     if not request.argv or not request.understood or _is_other_python(request.argv):
         call.log("remote")
         return call.guess()
 
-    env = {**os.environ, **exported(request), STEP: json.dumps([time.monotonic_ns(), call.arguments])}
+    env = {**os.environ, **submission.exported(request), STEP: json.dumps([time.monotonic_ns(), call.arguments])}
     argv = request.argv
     if request.in_container and not shutil.which(argv[0]):
         return call.guess()
     folder = str(request.folder(environ))
-    codes = [_run(argv, env | task_variables(step, *task), folder) for task in sample_tasks(step)]
+    script = sys.stdin.buffer.read() if _reads_commands_from_input(argv) else None  # srun sends it to every task
+    codes = [
+        _run(argv, env | package.task_variables(step, *task), folder, script) for task in package.sample_tasks(step)
+    ]
     return max(codes)
+
+
+def _reads_commands_from_input(argv: list[str]) -> bool:
+    """Whether this is a shell without a script, as in `srun bash <<END`."""
+    from preflight.job.launchers import SHELLS
+
+    has_script = any(not word.startswith("-") for word in argv[1:])
+    return os.path.basename(argv[0]) in SHELLS and ("-s" in argv[1:2] or not has_script)
 
 
 def _is_other_python(argv: list[str]) -> bool:
@@ -187,7 +199,7 @@ def _elsewhere(call: Call) -> int:
 
 
 def _address(host: str) -> str:
-    from preflight.job.schedulers.slurm.variables import address_of
+    from preflight.job.schedulers.records import address_of
 
     number = re.search("[0-9]{1,9}", host)
     return address_of(int(number[0]) - 1 if number else 0)

@@ -80,6 +80,14 @@ def test_healthy_ways_to_use_two_nodes(check, body):
     assert job["launcher"] != "unknown" and not problems
 
 
+def test_every_task_reads_a_script_from_the_input_of_srun(check):
+    launch = f"{STATIC} --node_rank $SLURM_NODEID train.py"
+    _, problems = check(f"{TWO_NODES}srun bash <<'END'\n{launch}\nEND", "sbatch", "go.sh")
+    assert problems == []
+    _, problems = check(f"{TWO_NODES}srun bash <<END\n{launch}\nEND", "sbatch", "go.sh")
+    assert problems == ["node 1 of the job gets node rank 0, as the first does"]
+
+
 def test_a_wrapped_command_is_judged_by_the_flags_of_sbatch(check):
     _, problems = check("", "sbatch", "-G2", "--wrap", "torchrun --standalone --nproc_per_node 4 train.py")
     assert problems == ["4 ranks on each node, but the request is for 2 GPUs"]

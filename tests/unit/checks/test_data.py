@@ -171,12 +171,31 @@ def test_a_split_that_is_replaced_in_place(folder):
         ('if os.path.exists("d.jsonl"):\n    ' + LOAD, []),
         ('open("out/args.json", "w").write("{}")\n' + LOAD, ["fail: d.jsonl does not exist"]),
         ('os.system("sh fetch.sh")\n' + LOAD, []),
+        ('import runpy\nrunpy.run_path("prepare.py")\n' + LOAD, []),
+        ('os.popen("sh fetch.sh").read()\n' + LOAD, []),
+        ('from pathlib import Path\nPath("d.jsonl").symlink_to("/data/d.jsonl")\n' + LOAD, []),
         ('open("d.jsonl", "w").write("{}")\n' + LOAD, []),
         ('load_dataset("org/name")\nload_dataset("json", data_files="s3://bucket/d.jsonl")', []),
     ],
 )
 def test_a_missing_file(folder, code, expected):
     assert loud(folder.of_script("data", code)) == expected
+
+
+@pytest.mark.parametrize(
+    ("making", "expected"),
+    [
+        ('open(name, "w").write("{}")', []),
+        ('import shutil\nshutil.copy("/data/d.jsonl", name)', []),
+        ('from pathlib import Path\nif os.environ["RANK"] == "0":\n    Path(name).write_text("{}")', []),
+        ('open("log.txt", "w")', ["fail: d.jsonl does not exist"]),
+    ],
+)
+def test_model_files_does_not_miss_a_file_that_the_script_makes(folder, making, expected):
+    code = 'import argparse\np = argparse.ArgumentParser()\np.add_argument("--train_file")\n'
+    code += f'name = p.parse_args().train_file\n{making}\nload_dataset("json", data_files=name)'
+    code += '\nAutoModelForCausalLM.from_pretrained("org/name")'
+    assert loud(folder.of_script("model_files", code, line="--train_file d.jsonl")) == expected
 
 
 def test_a_missing_file_that_a_flag_names_is_left_to_model_files(folder):
@@ -241,3 +260,20 @@ def test_the_files_of_swift_and_axolotl(folder):
     folder.write("a.yaml", "base_model: m\ndatasets: [{path: d.jsonl, type: alpaca}, {path: org/name}]")
     found = folder.of_framework("data", "axolotl train a.yaml")
     assert loud(found) == ["warn: d.jsonl has no column instruction or output"]
+
+
+@pytest.mark.parametrize(
+    ("code", "lacks"),
+    [
+        ('load_dataset("json", data_files="d.jsonl", split="test[:9]")', True),
+        ('load_dataset("json", data_files={"dev": "d.jsonl"})["test"].map(print)', True),
+        ('load_dataset("json", data_files={"test": "d.jsonl"}, split="test")', False),
+        ('load_dataset("json", data_files="d.jsonl", split="train").train_test_split()["test"].map(print)', False),
+        ('d = load_dataset("json", data_files="d.jsonl")\nif "test" in d:\n    print(d["test"].map(print))', False),
+        ('d = load_dataset("json", data_files="d.jsonl")\nd["test"] = d["train"]\nd["test"].map(print)', False),
+    ],
+)
+def test_a_split_that_no_file_gives(folder, code, lacks):
+    folder.write("d.jsonl", ROW)
+    found = loud(folder.of_script("data", code))
+    assert found == (["fail: the data loaded at train.py:7 has no split test"] if lacks else [])

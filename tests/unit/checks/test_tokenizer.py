@@ -42,6 +42,10 @@ def folder(tmp_path):
         ("Trainer(model, processing_class=tokenizer).train()", [f"fail: {NO_PAD}"]),
         ("data.map(lambda row: tokenizer(row['text'], padding='max_length'))", [f"warn: {NO_PAD}"]),
         ("if tokenizer.pad_token is None:\n    tokenizer.pad_token = tokenizer.eos_token" + TRAIN, []),
+        ("(tokenizer.padding_side, tokenizer.pad_token) = ('left', 't0')" + TRAIN, []),
+        ("tokenizer.pad_token: str = 't0'" + TRAIN, []),
+        ("model.config.pad_token_id = 0\nprint(tokenizer.pad_token, 1)" + TRAIN, [f"fail: {NO_PAD}"]),
+        ("trainer = Trainer(model, processing_class=tokenizer)\ntrainer.data_collator = list\ntrainer.train()", []),
         ("import mine\nmine.prepare(tokenizer)" + TRAIN, []),
         ("Trainer(model, processing_class=tokenizer, data_collator=lambda rows: rows).train()", []),
     ],
@@ -115,3 +119,8 @@ def test_a_row_beyond_the_positions(folder):
 def test_lora_targets(folder, targets, expected):
     code = f"get_peft_model(model, LoraConfig(target_modules={targets!r}))"
     assert loud(folder.of_script("tokenizer", LOAD + code)) == expected
+
+
+def test_a_call_of_what_was_loaded_is_no_load(folder):
+    folder.of_script("tokenizer", LOAD + 'tokenizer("some text")\nmodel("other")')
+    assert [each.name for each in folder.script.pretrained] == ["m", "m"]

@@ -4,6 +4,7 @@ import json
 import math
 import random
 import shlex
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,7 +16,9 @@ from preflight.inspection import prepare
 from preflight.job.declarations.choices import choices_of
 from preflight.job.declarations.classes import declared_by
 from preflight.job.declarations.exports import lacks
+from preflight.job.declarations.mistakes import meant_value
 from preflight.job.declarations.source import Installed
+from preflight.knowledge.renames import nearest
 from tests.support.declared import SOURCES, install
 
 IMPORTS = "import transformers\nfrom transformers import HfArgumentParser, Trainer, TrainingArguments\nimport trl\n"
@@ -259,3 +262,37 @@ def test_damaged_source_never_raises(tmp_path):
                 assert choices is None or choices.values
         assert lacks(installed, installed.module("trl"), "Absent", math.inf)
         path.write_text(whole)
+
+
+def test_a_base_class_that_is_called_by_name(job):
+    subclass = "class Mine(Trainer):\n    def __init__(self, heat, **rest):\n        Trainer.__init__(self, **rest)\n"
+    assert job.script(subclass + "Mine(heat=2, model=m)") == []
+    (finding,) = job.script(subclass + "Mine(heat=2, modle=m)")
+    assert finding.summary == "the installed Trainer has no modle"
+
+
+def test_meaning_goes_before_spelling():
+    assert nearest("lora_rank", ["local_rank", "lora_r"]) == "lora_r"
+    assert nearest("locl_rank", ["local_rank", "lora_r"]) == "local_rank"
+    choices = SimpleNamespace(values=("cosine", "cosine_with_restarts", "constant_with_warmup"))
+    assert meant_value("cosine_with_warmup", choices) == "cosine"
+    assert meant_value("cosine_with_restart", choices) == "cosine_with_restarts"
+
+
+def test_a_decorator_may_give_a_class_other_keywords(job):
+    assert (
+        job.script("import mixins\n@mixins.heated\nclass Mine(Trainer): pass\nMine(heat=2)", **{"mixins.py": ""}) == []
+    )
+
+
+def test_a_keyword_is_named_as_the_call_has_it(job):
+    parsed = "import argparse\np = argparse.ArgumentParser()\np.add_argument('--length')\n"
+    (finding,) = job.script(parsed + "trl.SFTConfig(max_seq_length=p.parse_args().length)", "--length 8")
+    assert finding.summary == "the installed SFTConfig has no max_seq_length"
+
+
+def test_a_key_that_is_spread_into_a_call_is_mended_in_its_config(job):
+    body = "import hydra\n@hydra.main('.', 'app', version_base=None)\n"
+    body += "def main(cfg):\n    trl.SFTConfig(**cfg.train)\nmain()"
+    (finding,) = job.script(body, "+train.max_lenght=8", **{"app.yaml": "train: {}"})
+    assert pasted(finding) == ["# remove ++train.max_lenght", "++train.max_length=8"]

@@ -130,6 +130,8 @@ def test_a_healthy_line(folder, line, expected):
         ("lmf train lf.yaml --cutoff_len 9", {}, "cutoff_len=VALUE"),
         ("lmf train lf.yaml cutoff_len=9", {"llamafactory": "0.9.2"}, "takes nothing after its file"),
         ("NNODES=2 MASTER_ADDR=n0 lmf train lf.yaml", {}, "no MASTER_PORT"),
+        ("FORCE_TORCHRUN=1 lmf train lf.yaml", {"gpus": 0}, "export NPROC_PER_NODE=1"),
+        ("NPROC_PER_NODE=0,1 lmf train lf.yaml", {}, "unset NPROC_PER_NODE"),
         ("MASTER_PORT= lmf train lf.yaml", {}, "MASTER_PORT can't be"),
         ("CUDA_VISIBLE_DEVICES=0 lmf train lf.yaml deepspeed=z3.json", {}, "FORCE_TORCHRUN=1"),
         ("axolotl train ax.yml --deepspeed gone.json", {}, "gone.json does not exist"),

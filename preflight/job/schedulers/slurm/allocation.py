@@ -3,9 +3,9 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from preflight.facts.batch import Allocation, Asked
+from preflight.job.schedulers.records import Node
 from preflight.job.schedulers.slurm.options import (
     GPU_OPTIONS,
     MEMORY_OPTIONS,
@@ -16,19 +16,6 @@ from preflight.job.schedulers.slurm.options import (
 )
 
 Options = Mapping[str, Asked]
-
-
-class Node(NamedTuple):
-    """The most that a node of the job's partition holds, and what a request gets there by default."""
-
-    name: str = ""  # as in "partition gpu"; empty where no node is known
-    gpus: int | None = None
-    cpus: int | None = None
-    memory: int | None = None
-    threads_per_core: int = 1
-    whole: bool = False  # every job gets its nodes to itself
-    schedules_gpus: bool = False  # Slurm knows of its GPUs
-    defaults: Mapping[str, int] = {}  # for the options mem, mem-per-cpu, mem-per-gpu and cpus-per-gpu
 
 
 def allocate(options: Options, command: str, node: Node) -> Allocation:

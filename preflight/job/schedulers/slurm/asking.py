@@ -11,7 +11,7 @@ from preflight.core.plugins import Unavailable
 from preflight.core.text import MiB
 from preflight.facts.batch import Asked
 from preflight.facts.request import Environ
-from preflight.job.schedulers.slurm.allocation import Node
+from preflight.job.schedulers.records import Node
 from preflight.job.schedulers.slurm.options import gpus_in_gres
 from preflight.system.child import run_child
 

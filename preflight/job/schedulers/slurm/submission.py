@@ -13,8 +13,9 @@ from preflight.facts.batch import Allocation, Submission
 from preflight.facts.command import Problem
 from preflight.facts.request import Environ
 from preflight.job import shell
+from preflight.job.schedulers.records import Node
 from preflight.job.schedulers.slurm import asking
-from preflight.job.schedulers.slurm.allocation import Node, allocate, allocate_step
+from preflight.job.schedulers.slurm.allocation import allocate, allocate_step
 from preflight.job.schedulers.slurm.directives import read_directives, unexpanded
 from preflight.job.schedulers.slurm.options import (
     CONTAINER_OPTIONS,
@@ -54,6 +55,10 @@ class Request:
     def name(self) -> str:
         """The script, as a report calls it."""
         return self.argv[0] if self.path else "the --wrap text"
+
+    @property
+    def submits(self) -> bool:
+        return self.command == "sbatch"
 
     @property
     def allocation(self) -> Allocation:
@@ -208,9 +213,11 @@ def _check_log_folders(request: Request, environ: Environ) -> None:
             request.missing_folders.append(Problem(summary=summary, cause=cause, fix=fix))
 
 
-def judge_request(request: Request) -> Submission:
+def judge_request(request: Request, *, may_make_folders: bool = False) -> Submission:
     """Collect what is wrong with a request. Slurm's refusal is added only where nothing that we saw explains it."""
-    problems = [("launch", problem) for problem in [*request.problems, *request.missing_folders]]
+    problems = [("launch", problem) for problem in request.problems]
+    if not may_make_folders:  # as a script may, before it submits
+        problems += [("launch", problem) for problem in request.missing_folders]
     if request.understood:
         problems += _beyond_the_node(request)
     answer = request.answer

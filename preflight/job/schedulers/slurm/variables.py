@@ -1,13 +1,14 @@
 """The variables that Slurm gives a job and each task of a step: read inside a real job, written for a stood-in one."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from preflight.core.text import MiB
 from preflight.facts.batch import Allocation
-from preflight.job.schedulers.slurm.options import SRUN_VARIABLES, number, size_in_bytes
+from preflight.job.schedulers.records import Task, address_of
+from preflight.job.schedulers.slurm.options import SRUN_VARIABLES, size_in_bytes
 from preflight.system.files import read_if_possible, read_kernel
 
 JOB_ID = "1000"
@@ -26,22 +27,6 @@ ECHOED = (
 NODE_NAME = "node{}"
 # Another script, or anything in the background, may start the other nodes too.
 MAY_REACH_NODES = re.compile(r"(?m)srun|ssh|pdsh|clush|mpi|sh\b|source|^\s*\.|(?<![&>])&(?![&>])")
-
-
-class Task(NamedTuple):
-    """Where one process stands in its job."""
-
-    job_nodes: int
-    in_step: bool  # srun started it. Else it is part of the batch script, or of a shell
-    nodes: int  # of its step, as are the tasks
-    tasks: int
-    tasks_here: int
-    node: int
-    local: int  # its number among the tasks of its node
-    node_name: str
-    gpus: int | None  # of this node
-    binds_gpus: bool  # each task may see only its own
-    script_starts_nothing: bool  # this is the batch script's own command, and it has no way to the other nodes
 
 
 def read_task(env: Mapping[str, str]) -> Task | None:
@@ -114,6 +99,9 @@ def job_variables(allocation: Allocation, folder: Path, name: str = "job") -> di
         "SLURM_JOB_ID": JOB_ID,
         "SLURM_JOBID": JOB_ID,
         "SLURM_JOB_NAME": name,
+        "SLURM_JOB_USER": os.environ.get("USER", "user"),
+        "SLURM_JOB_UID": str(os.getuid()),
+        "SLURM_JOB_GID": str(os.getgid()),
         "SLURM_JOB_PARTITION": "default",
         "SLURM_CLUSTER_NAME": "cluster",
         "SLURM_SUBMIT_DIR": str(folder),
@@ -133,11 +121,26 @@ def job_variables(allocation: Allocation, folder: Path, name: str = "job") -> di
     if options.keys() & {"ntasks", "ntasks-per-node", "ntasks-per-gpu"}:
         variables |= dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS"), str(allocation.tasks))
     if "array" in options:
-        first = str(number(options, "array") or 0)
-        variables |= {"SLURM_ARRAY_JOB_ID": JOB_ID, "SLURM_ARRAY_TASK_ID": first, "SLURM_ARRAY_TASK_MIN": first}
+        variables |= _array_variables(options["array"].value)
     if allocation.gpus:
         variables["SLURM_JOB_GPUS"] = _devices(allocation.gpus)
     return variables | _resources(allocation)
+
+
+def _array_variables(indices: str) -> dict[str, str]:
+    """Give the variables of the first task of an array such as "0-15:4,20%2"."""
+    parts = re.findall(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([0-9]{1,9}))?)?", indices.partition("%")[0])
+    ranges = [range(int(first), int(last or first) + 1, int(step or 1) or 1) for first, last, step in parts]
+    ranges = [each for each in ranges if each] or [range(1)]
+    lowest = min(each[0] for each in ranges)
+    return {
+        "SLURM_ARRAY_JOB_ID": JOB_ID,
+        "SLURM_ARRAY_TASK_ID": str(lowest),
+        "SLURM_ARRAY_TASK_MIN": str(lowest),
+        "SLURM_ARRAY_TASK_MAX": str(max(each[-1] for each in ranges)),
+        "SLURM_ARRAY_TASK_STEP": str(ranges[0].step),
+        "SLURM_ARRAY_TASK_COUNT": str(sum(map(len, ranges))),
+    }
 
 
 def task_variables(step: Allocation, node: int, local: int) -> dict[str, str]:
@@ -164,11 +167,6 @@ def sample_tasks(step: Allocation) -> list[tuple[int, int]]:
     if step.nodes and step.tasks_per_node > 1:
         tasks.append((last, 1))
     return list(dict.fromkeys(tasks))
-
-
-def address_of(node: int) -> str:
-    """Give a stood-in node an address from the range that is kept for examples."""
-    return f"192.0.2.{node % 254 + 1}"
 
 
 def _position(node: int, local: int, rank: int) -> dict[str, str]:

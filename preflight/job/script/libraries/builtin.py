@@ -30,12 +30,13 @@ PURE: dict[str, Any] = {
 TEXT_METHODS = ("lower", "upper", "strip", "rstrip", "startswith", "endswith", "split")
 TYPES = {f"builtins.{kind.__name__}": kind for kind in (bool, int, float, str, list, tuple, dict)}
 CALLS_ITS_ARGUMENT = ("builtins.map", "builtins.filter")
+MAKE_THEIR_PATH = ("write_text", "write_bytes", "open", "touch", "symlink_to", "hardlink_to")  # methods of a Path
 WITH_EFFECTS = ("exit", "quit", "exec", "open")
 
 
 def evaluate(reader: Interpreter, target: LibraryObject, args: list[Any], keywords: dict[Any, Any]) -> Any:
     """The result of a built-in call. ABSENT for any call that is to be recorded as a library's."""
-    if target.name in CALLS_ITS_ARGUMENT or target.short_name in ("write_text", "write_bytes"):
+    if target.name in CALLS_ITS_ARGUMENT or target.short_name in MAKE_THEIR_PATH:
         return ABSENT
     if target.name in PURE:
         return _call_pure(target, args, keywords)

@@ -6,10 +6,12 @@ import shlex
 import pytest
 
 from preflight.core.text import GiB, MiB
+from preflight.job.schedulers.records import Node
 from preflight.job.schedulers.slurm import read_task, write_edit
-from preflight.job.schedulers.slurm.allocation import Node, allocate, allocate_step
+from preflight.job.schedulers.slurm.allocation import allocate, allocate_step
 from preflight.job.schedulers.slurm.directives import read_directives, unexpanded
 from preflight.job.schedulers.slurm.options import from_variables, parse
+from preflight.job.schedulers.slurm.variables import job_variables
 
 NODE = Node(name="partition gpu", gpus=8, cpus=64, memory=512 * GiB, defaults={"mem-per-cpu": 1000 * MiB})
 UNSEEN = Node()
@@ -116,3 +118,9 @@ def test_any_words_give_a_share_whose_changes_can_be_written():
         assert allocation.tasks_per_node >= 1
         for name in ("gpus_per_node", "tasks_per_node", "memory_per_node", "cpus_per_node", "allocated_nodes"):
             assert write_edit(name, 1, allocation)
+
+
+def test_an_arrays_variables(tmp_path):
+    allocation = allocate(parse(["--array=4-15:4,20%2"], "sbatch").options, "sbatch", Node())
+    variables = job_variables(allocation, tmp_path)
+    assert [variables[f"SLURM_ARRAY_TASK_{name}"] for name in ("ID", "MAX", "COUNT")] == ["4", "20", "4"]
