@@ -75,6 +75,8 @@ def _whole_error(crash: Crash, already_said: str) -> str:
             sentences.append(f"It was caused by {cause}")
     if crash.wanted and crash.wanted.files:
         sentences.append(f"The data was {crash.wanted.files}")
+    elif crash.wanted and crash.wanted.name not in crash.error:
+        sentences.append(f"It was looking for {crash.wanted.name}")
     texts = [shorten(" ".join(sentence.split()), ERROR_WIDTH) for sentence in sentences]
     return "".join(f"{text} " if text.endswith((".", "?", '."')) else f"{text}. " for text in texts)
 

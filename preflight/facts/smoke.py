@@ -24,6 +24,7 @@ class Repository(NamedTuple):
     revision: str | None = None
     subset: str | None = None
     files: str = ""  # of a data set
+    in_a_folder: bool = False  # its name begins with a folder that the job could see, perhaps of its own making
 
 
 class Batch(NamedTuple):

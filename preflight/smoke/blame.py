@@ -76,6 +76,8 @@ def obstacle(attempt: Attempt, crash: Crash, diagnosis: Diagnosis, runs_here: bo
         return "a signal ended it, and no error says why"
     if not crash.kinds:
         text = attempt.output[-LAST_WORDS:]
+    if crash.wanted and crash.wanted.kind == "model" and re.search("offline.?mode|couldn.t connect", text, re.I):
+        text = ""  # a path that isn't there, which transformers went on to look for on the Hub
     if REFUSED_KINDS.intersection(crash.kinds) or REFUSED.search(text) or diagnosis.cause in OUTSIDE_CAUSES:
         return f"the sandbox refused {attempt.refused[-1]}" if attempt.refused else "the sandbox may have refused it"
     names_a_displaced_file = not attempt.displaced.isdisjoint(re.split(r"[/\s'\"`,:]+", text))
@@ -143,7 +145,7 @@ def _miniature_may_cause(crash: Crash, diagnosis: Diagnosis) -> bool:
         return False  # a miniature keeps its vocabulary and its positions
     if _is_missing_name(crash) or diagnosis.cause in OWN_CAUSES - {"resume"}:
         return False
-    if crash.stage in ("arguments", "tokenizer", "data"):
+    if crash.stage in ("arguments", "tokenizer", "data") or (crash.wanted and "OSError" in crash.kinds):
         return False
     frame = innermost(crash)
     is_in_the_model = frame is not None and "/modeling_" in frame.path and not frame.code.startswith("raise")

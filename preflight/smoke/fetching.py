@@ -39,11 +39,10 @@ def fetch(model: Repository, subject: Subject, cache: Path, timeout: float) -> b
 
 def is_on_the_hub(wanted: Repository, folder: Path) -> bool:
     """Whether a name that was not found may be a repository's, and is no mistyped path."""
-    if not is_hub_id(wanted.name) or wanted.name in BUILDERS or (folder / wanted.name).exists():
+    if not is_hub_id(wanted.name) or wanted.name in BUILDERS or wanted.in_a_folder:
         return False
-    owner, slash, _ = wanted.name.partition("/")
-    if slash:
-        return not (folder / owner).is_dir()
+    if "/" in wanted.name:
+        return True
     folders = [entry.name for entry in os.scandir(folder) if entry.is_dir()]
     return closest(wanted.name, folders, cutoff=0.75) is None
 

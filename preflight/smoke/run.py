@@ -123,6 +123,8 @@ class Runner:
         return blame.suspects_of_hang(made, made.waits) if made.waits else []
 
     def _obstacle(self, made: Attempt, crash: Crash, diagnosis: Diagnosis) -> str:
+        if not made.transcript.processes:
+            return "our hook did not load in its Python"
         if wanted := self._missing_from_cache(made):
             return f"{wanted.name} is not in the cache"
         return blame.obstacle(made, crash, diagnosis, self.subject.runs_here)

@@ -120,6 +120,7 @@ def _wanted_from_hub(chain: list[BaseException]) -> dict[str, object] | None:
                     "name": known[argument],
                     "revision": known.get("revision"),
                     "subset": known.get("name") if kind == "data" else None,
+                    "in_a_folder": os.path.isdir(known[argument].partition("/")[0]),
                     "files": str(known.get("data_files") or "")[:500],
                 }
     return None
