@@ -112,6 +112,8 @@ def _advice(smoke: Smoke, crash: Crash) -> tuple[str, Fix]:
         clue = f"A row has {batch.length:,} tokens, but the model has {batch.positions:,} positions."
         return clue, f"Cut the rows where they are tokenised:\n  truncation=True, max_length={batch.positions}"
     diagnosis = smoke.diagnosis
+    if crash.wanted and diagnosis.cause == "hub":  # blame has found that the name is a path
+        return f"There is no folder {crash.wanted.name}.", f"Correct the path, which counts from {smoke.folder}."
     if diagnosis.cause in ("unknown", "script-error"):
         return "", "Mend that line. --verbose shows the traceback."
     return f"{diagnosis.summary[:1].upper()}{diagnosis.summary[1:]}.", diagnosis.fix

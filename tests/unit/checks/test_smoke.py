@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from preflight.facts.smoke import Batch, Crash, Learning, Schedule, Smoke, Update
+from preflight.facts.smoke import Batch, Crash, Diagnosis, Learning, Repository, Schedule, Smoke, Update
 from preflight_checks.smoke import smoke
 
 MOVED = Update(rate=1e-4, peak_rate=1e-4, changed=True, has_gradients=True, has_signal=True)
@@ -62,3 +62,10 @@ def test_when_the_real_job_would_die(fields, when):
     (finding,) = smoke(Smoke(outcome="crashed", schedule=schedule, crash=Crash(kinds=("KeyError",), **fields)))
     assert finding.status == "fail"
     assert f"would die {when}." in finding.cause
+
+
+def test_a_mistyped_folder_is_not_put_down_to_the_network():
+    crash = Crash(kinds=("OSError",), message="We couldn't connect", wanted=Repository("model", "models/lama"))
+    (finding,) = smoke(Smoke(outcome="crashed", crash=crash, diagnosis=Diagnosis("hub"), folder="/job"))
+    assert "There is no folder models/lama." in finding.cause
+    assert finding.fix == "Correct the path, which counts from /job."

@@ -9,7 +9,14 @@ from preflight.smoke import blame
 from preflight.smoke.hook.plan import Plan
 
 EVERY_CHANGE = dict.fromkeys(blame.MAY_CAUSE, ("changed",))
-ATTEMPT = SimpleNamespace(changes=EVERY_CHANGE, refused=(), output="", launch=SimpleNamespace(plan=Plan()))
+ATTEMPT = SimpleNamespace(
+    changes=EVERY_CHANGE,
+    refused=(),
+    overflowed=False,
+    displaced=frozenset(),
+    output="",
+    launch=SimpleNamespace(plan=Plan()),
+)
 
 
 def crash(error, code="run()", owner="user", path="/job/train.py", stage="training", **fields):
