@@ -56,14 +56,24 @@ def _lacking_columns(source: DataSource, samples: list[Sample], name: str) -> It
         nearest = max(need.choices, key=lambda choice: len(set(choice) & set(present)))
         lacking = [column for column in nearest if column not in present]
         wanted = ", or ".join(listing(choice) for choice in need.choices[:3] if not choice[0].endswith("_ids"))
+        cause = f"{need.reader} reads {wanted}. The file has {listing(map(repr, present))}."
+        has_the_others = len(lacking) < len(nearest)
+        may_come_later = has_the_others and not need.in_every_row and any(map(_is_start_of_json, samples))
+        if may_come_later:  # the loader gives None to the rows that lack what a later one has
+            cause += " Only its start was read; a later row that has the column would do."
         yield flagged(
             f"{name} has no column {' or '.join(lacking)}",
-            certain=source.certain and need.certain,
-            cause=f"{need.reader} reads {wanted}. The file has {listing(map(repr, present))}.",
+            certain=source.certain and need.certain and not may_come_later,
+            cause=cause,
             fix=_column_fix(need, lacking[0], samples[0], present),
             data={"path": str(samples[0].path), "columns": present, "lacking": lacking},
         )
         return
+
+
+def _is_start_of_json(sample: Sample) -> bool:
+    """Whether unread rows may have more columns. Other formats list theirs once."""
+    return not sample.whole and not {".json", ".jsonl"}.isdisjoint(sample.path.suffixes)
 
 
 def _column_fix(need: Columns, lacking: str, sample: Sample, present: list[str]) -> list[str | AnyEdit]:

@@ -54,6 +54,8 @@ def _damaged(damage: Sequence[Damage], files: ModelFiles, use: ModelUse) -> Find
     concerns_folder = first.kind in ("absent", "no-weights")
     subject = files.name if concerns_folder else first.path.name
     summary = f"{subject} {first.detail}"
+    if first.kind == "absent" and use.moves:
+        return _maybe_elsewhere(subject)
     may_be_unused = not use.weights and (use.described or first.kind == "no-weights")
     if concerns_folder and may_be_unused:
         return unknown(summary, cause="The job is not seen to load weights from there.")
@@ -64,6 +66,11 @@ def _damaged(damage: Sequence[Damage], files: ModelFiles, use: ModelUse) -> Find
     cause += _also_at_fault([each.path.name for each in damage[1:]])
     data = {"files": [{"path": str(each.path), "kind": each.kind} for each in damage]}
     return flagged(summary, certain=certain, cause=cause, fix=_fix_for(damage, files, use), data=data)
+
+
+def _maybe_elsewhere(name: str) -> Finding:
+    cause = "The job changes its folder, so the path may be right from there. An absolute one would settle it."
+    return unknown(f"{name} is not found from here", cause=cause)
 
 
 def _also_at_fault(names: Sequence[str]) -> str:
@@ -137,6 +144,8 @@ def data_files(data: DataFiles) -> Iterator[Finding]:
         yield _damaged_data(data.damage, certain=True)
     if data.doubtful:
         yield _damaged_data(data.doubtful, certain=False)
+    if data.elsewhere:
+        yield _maybe_elsewhere(data.elsewhere[0])
     if data.found:
         yield passed(f"{count(len(data.found), 'data file')} found")
 

@@ -49,6 +49,8 @@ def resume(
         yield flagged(f"{resume.path} holds no checkpoint to resume from", certain=resume.certain, cause=cause, fix=fix)
         return
 
+    if not resume.sets_rank:
+        chosen = chosen._replace(lora_rank=None)
     name = environ.shown(chosen.path)
     obstacle = next(_obstacles(chosen, job, training, model, python), None)
     if obstacle is None:

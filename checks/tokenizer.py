@@ -1,21 +1,20 @@
 """The tokenizer, the model and its adapters fit each other."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from preflight.core.edits import Edit
 from preflight.core.findings import Finding, flagged, passed, warned
 from preflight.core.plugins import check
 from preflight.core.text import closest, listing
-from preflight.facts.inputs import Data, Inputs, ModuleNames, Tokenizer, TokenizerUse
+from preflight.facts.inputs import Data, DataSource, Inputs, ModuleNames, Tokenizer, TokenizerUse
 from preflight.facts.model import Model
 from preflight.facts.python import PythonEnv
 from preflight.facts.shape import Shape
 from preflight.facts.training import Training
 from preflight.knowledge import versions
 
-CHAT_COLUMNS = ("messages", "conversations", "prompt", "chosen")
 # The models that look positions up in a table, with the rows of it that no token gets.
 POSITION_TABLES = {
     **dict.fromkeys(("gpt2", "gpt_neo", "gpt_bigcode", "gptj", "codegen", "opt", "biogpt", "bart", "mbart"), 0),
@@ -55,7 +54,7 @@ def _lacking_template(use: TokenizerUse, data: Data | None, version_is_seen: boo
         yield warned(summary, cause=f"apply_chat_template would stop in {use.applies_template}.", fix=instruct)
         return
     for source, sample in data.samples if data else ():
-        if source.templated and sample.rows and _is_chat(sample.rows[0][1]):
+        if source.templated and sample.rows and _is_chat(source, sample.rows[0][1]):
             cause = (
                 f"The rows of {sample.path.name} are conversations, which the trainer can't turn into text without one."
             )
@@ -65,13 +64,16 @@ def _lacking_template(use: TokenizerUse, data: Data | None, version_is_seen: boo
             return
 
 
-def _is_chat(row: Any) -> bool:
-    if "input_ids" in row or "text" in row:  # which some releases take instead
-        return False
-    for column in CHAT_COLUMNS:
-        match row.get(column):
-            case [{"role": _}, *_] | [{"from": _, "value": _}, *_]:
-                return True
+def _is_chat(source: DataSource, row: Mapping[str, Any]) -> bool:
+    """Whether each set of columns that the trainer could take from this row holds a conversation."""
+    usable = [choice for need in source.columns for choice in need.choices if set(choice) <= row.keys()]
+    return bool(usable) and all(any(_is_conversation(row[column]) for column in choice) for choice in usable)
+
+
+def _is_conversation(value: object) -> bool:
+    match value:
+        case [{"role": _}, *_] | [{"from": _, "value": _}, *_]:
+            return True
     return False
 
 

@@ -48,3 +48,4 @@ class DataFiles(NamedTuple):
     found: tuple[str, ...] = ()
     damage: tuple[Damage, ...] = ()
     doubtful: tuple[Damage, ...] = ()  # what the job may not open, or may look for elsewhere
+    elsewhere: tuple[str, ...] = ()  # not found from here, but the job may change its folder first

@@ -70,6 +70,7 @@ class Resume(NamedTuple):
     certain: bool = True
     newest: bool = False  # `path` holds checkpoints, and the job takes the newest
     optional: bool = False  # where there is none, it starts afresh
+    sets_rank: bool = True  # the job's LoRA rank counts; that of an adapter which it loads would overrule it
 
 
 class Inputs(NamedTuple):

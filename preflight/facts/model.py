@@ -76,6 +76,7 @@ class ModelUse(NamedTuple):
     tokenizer: bool = False  # and the tokenizer
     hub: bool = False  # with no cache, endpoint or token but those that were read
     tool: str = "hf"  # the command of its huggingface_hub
+    moves: bool = False  # the name is relative, and the job may change its folder first
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -54,7 +54,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         plain += [name for name in optimizers if "." in name]
     small = [name for name in sorted(names) if re.fullmatch(r"scheduler\.pt|rng_state(_0)?\.pth", name)]
     hidden_size = Folder(path).json("config.json").get("hidden_size")
-    lora_rank = Folder(path).json(ADAPTER_CONFIG).get("r")
+    adapter = Folder(path).json(ADAPTER_CONFIG)
+    lora_rank = adapter.get("r") if adapter.get("peft_type", "LORA") == "LORA" else None  # OFT's r means another thing
     checkpoint = Checkpoint(
         path,
         damage=(*_state_damage(path / STATE), *_damage_of(path, small)),

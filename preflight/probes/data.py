@@ -27,7 +27,7 @@ def data_files(training: Training, job: Job, environ: Environ, script: Script | 
     opened = training.certain("data_files") and not changes_folder
     optional = [value for name, value in training.arguments.items() if name.startswith(OPTIONAL)]
     may_fetch = bool(script and script.imports & FETCHERS)
-    found, damage, doubtful = [], [], []
+    found, damage, doubtful, elsewhere = [], [], [], []
     made = script.inputs.data.made if script else ()
     for name in training.data_files:
         if name in made:
@@ -43,13 +43,15 @@ def data_files(training: Training, job: Job, environ: Environ, script: Script | 
             continue  # a dataset's name
         if not fault:
             found.append(name)
+        elif changes_folder and fault.kind == "absent" and not os.path.isabs(name):
+            elsewhere.append(name)
         elif may_fetch and fault.kind == "absent":
             doubtful.append(fault)
         elif opened and name.endswith(DATA_SUFFIXES) and name not in optional:
             damage.append(fault)
         else:
             doubtful.append(fault)
-    return DataFiles(tuple(found), tuple(damage), tuple(doubtful))
+    return DataFiles(tuple(found), tuple(damage), tuple(doubtful), tuple(elsewhere))
 
 
 def _matches(name: str, environ: Environ) -> bool:

@@ -80,7 +80,7 @@ def model_use(training: Training, script: Script | None, recipe: Recipe | None, 
     may_mean_another_folder = bool(script and script.changes_folder) and not name.startswith("/")
     tool = "hf" if versions.HUB_COMMAND_IS_HF.holds_for(python) else "huggingface-cli"
     if not surely_loaded or has_own_layout or may_mean_another_folder:
-        return ModelUse(described=described, tool=tool)
+        return ModelUse(described=described, tool=tool, moves=may_mean_another_folder)
 
     calls = [call for call in script.pretrained if call.name == name] if script else []
     keywords: set[str] = set()

@@ -39,6 +39,10 @@ class Folder(Project):
     def __init__(self, folder, **stack):
         super().__init__(folder, **{"trl": "1.20.0", "datasets": "5.2.0"} | stack)
 
+    def install(self, name, source):
+        """Give the job's Python a file of a library."""
+        self.write(self.site / name, source)
+
     def of_script(self, check, code, options=None, **job):
         self.read(HEAD, code, **job)
         return self._run(check, self.script, NotApplicable("no framework"), options)
@@ -48,9 +52,9 @@ class Folder(Project):
         self.read("")
         job = Job(launcher=TORCHRUN, program=Program(script=name, kind="executable", arguments=tuple(arguments)))
         job = replace(job, framework=name)
-        recipe = read_recipe(job, Context(environ=self.environ, python=self.python, gpus=None))
-        self.read("", recipe=recipe)
-        return self._run(check, NotApplicable("a framework"), recipe, None)
+        self.recipe = read_recipe(job, Context(environ=self.environ, python=self.python, gpus=None))
+        self.read("", recipe=self.recipe)
+        return self._run(check, NotApplicable("a framework"), self.recipe, None)
 
     def _run(self, check, script, recipe, options):
         catalog = Catalog()

@@ -24,8 +24,8 @@ FACTORY_COLUMNS = {
 }
 
 
-def of_trl(made: Translation, task: str) -> Inputs:
-    """Read TRL's inputs [0.13 to 1.20: scripts/sft.py and scripts/utils.py]."""
+def of_trl(made: Translation, task: str, script: str) -> Inputs:
+    """Read TRL's inputs [0.12 to 1.20]. `script` is the installed source of the task; empty if it was not seen."""
     settings = made.settings
     prepares = not settings.on("dataset_kwargs")
     columns = trl_columns(task, str(settings.raw("dataset_text_field", default="text"))) if prepares else ()
@@ -44,7 +44,8 @@ def of_trl(made: Translation, task: str) -> Inputs:
 
     tokenizer = None
     if model := made.value("model"):
-        as_it_is = not settings.on("chat_template_path")  # which may also add tokens, and rows for them
+        brings_template = "chat_template =" in script or "setup_chat_format(" in script
+        as_it_is = not settings.on("chat_template_path") and not brings_template  # either may add tokens and rows too
         tokenizer = TokenizerUse(
             model,
             keeps_template=as_it_is,
@@ -52,7 +53,21 @@ def of_trl(made: Translation, task: str) -> Inputs:
             limit=made.value("seq_len"),
             fills_limit=settings.on("packing") and settings.word("packing_strategy") == "wrapped",
         )
-    return _inputs(settings, DataPlan(tuple(sources)), _resume(settings), tokenizer)
+    resume = _resume(settings)
+    if resume and "trainer.train()" in script:
+        made.problems.append(_unheeded_resume(task))
+        resume = None
+    return _inputs(settings, DataPlan(tuple(sources)), resume, tokenizer)
+
+
+def _unheeded_resume(task: str) -> Problem:
+    return Problem(
+        summary=f"the installed trl {task} ignores resume_from_checkpoint",
+        cause="Its script doesn't hand that to the Trainer, so the job would start at step 0, in silence.",
+        fix="Upgrade TRL. Or run a copy of its script that calls:\n"
+        "  trainer.train(training_args.resume_from_checkpoint)",
+        certain=False,
+    )
 
 
 def of_llamafactory(made: Translation) -> Inputs:
@@ -115,6 +130,8 @@ def _inputs(settings: Settings, data: DataPlan, resume: Resume | None, tokenizer
         return Inputs()
     other_targets = settings.on("lora_target_parameters", "target_parameters", "target_regex")
     has_adapter = settings.on("adapter_name_or_path", "adapters", "lora_model_dir")
+    if resume and has_adapter:
+        resume = resume._replace(sets_rank=False)
     return Inputs(data, tokenizer, resume, uses_peft=not other_targets and not has_adapter)
 
 

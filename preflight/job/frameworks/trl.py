@@ -103,7 +103,9 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
         _offer_presets(made, job)
     if job.framework or job.program.kind == "module":  # a copy of its script may have other arguments
         _declare(made, task, by_command=bool(job.framework))
-        made.inputs = inputs.of_trl(made, task)
+        script = context.installed_source(f"trl/scripts/{task}.py")
+        script = script or context.installed_source(f"trl/commands/scripts/{task}.py")  # before 0.13
+        made.inputs = inputs.of_trl(made, task, script)
     return made.recipe()
 
 

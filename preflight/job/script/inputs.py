@@ -18,7 +18,7 @@ MAKE_ANY_FILE = (
 FETCHING_WORDS = ("download", "extract", "retrieve", "unpack")
 WRITE_THEIR_ARGUMENT = ("to_json", "to_csv", "to_parquet", "save_to_disk", "save_pretrained")
 # A script with one of these may declare the argument anew, or convert its text.
-CONVERTS_THE_FLAG = (b"resume_from_checkpoint:", b"-resume", b'rue"', b"rue'")
+CONVERTS_THE_FLAG = (b"resume_from_checkpoint:", b"-resume", b'rue"', b"rue'", b"bool(", b"checkpoint is not None)")
 READ_MODES = ("r", "rb", "rt")
 RESUME = "resume_from_checkpoint"
 

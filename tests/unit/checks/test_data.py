@@ -277,3 +277,17 @@ def test_a_split_that_no_file_gives(folder, code, lacks):
     folder.write("d.jsonl", ROW)
     found = loud(folder.of_script("data", code))
     assert found == (["fail: the data loaded at train.py:7 has no split test"] if lacks else [])
+
+
+@pytest.mark.parametrize(
+    ("rows", "read", "status"),
+    [
+        (9000, "row['text'] + row['hint']", "warn"),
+        (9, "row['text'] + row['hint']", "fail"),
+        (9000, "row['hint']", "fail"),
+    ],
+)
+def test_a_column_may_first_appear_in_an_unread_row(folder, rows, read, status):
+    folder.write("d.jsonl", ROW * rows)
+    found = folder.of_script("data", LOAD + f"data.map(lambda row: dict(x={read}))")
+    assert loud(found) == [f"{status}: d.jsonl has no column hint"]

@@ -10,7 +10,17 @@ import pytest
 from preflight.core.findings import Status
 from preflight.facts.recipe import Recipe
 from preflight.facts.training import Setting, Source
-from tests.support.storage import POINTER, cache_model, problems, repository, script_of, server, verdict, write_model
+from tests.support.storage import (
+    POINTER,
+    cache_model,
+    findings,
+    problems,
+    repository,
+    script_of,
+    server,
+    verdict,
+    write_model,
+)
 
 CACHE = ".cache/huggingface/hub"
 LAST = "model-00002-of-00002.safetensors"
@@ -115,7 +125,12 @@ def test_a_model_that_the_script_hides_is_judged_but_never_fails(tmp_path):
 
 def test_a_script_that_changes_folder_may_find_its_files(tmp_path):
     job = {"model": "./m", "data_files": ("d.json",), "script": {"changes_folder": True}}
-    assert problems(tmp_path, **job) == [("model-files", "warn")] * 2
+    assert [(each.status, each.summary) for each in findings("model-files", tmp_path, **job)] == [
+        (Status.UNKNOWN, "./m is not found from here"),
+        (Status.UNKNOWN, "d.json is not found from here"),
+    ]
+    absolute = job | {"model": "/no/such/m", "data_files": ("/no/such/d.json",)}
+    assert [check for check, _ in problems(tmp_path, **absolute)] == ["model-files"] * 2
 
 
 @pytest.mark.parametrize(

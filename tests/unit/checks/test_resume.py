@@ -111,3 +111,31 @@ def test_llama_factory_resumes_by_itself(folder):
     command = "llamafactory-cli train --do_train --finetuning_type full --output_dir out"
     assert loud(folder.of_framework("resume", command)) == ["fail: out/checkpoint-10 is no whole checkpoint"]
     assert loud(folder.of_framework("resume", command + " --overwrite_output_dir")) == []
+
+
+@pytest.mark.parametrize("given", ["bool(args.resume_from_checkpoint)", "args.resume_from_checkpoint is not None"])
+def test_a_flag_that_only_says_whether_to_resume(folder, given):
+    script = "from transformers import HfArgumentParser\n"
+    script += "(args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()\n"
+    script += f"Trainer(None, args).train({given})"
+    assert loud(folder.of_script("resume", script, line="--output_dir out --resume_from_checkpoint yes")) == []
+
+
+def test_a_trl_that_does_not_resume(folder):
+    command = "trl sft --model_name_or_path m --resume_from_checkpoint gone"
+    assert loud(folder.of_framework("resume", command)) == ["fail: gone does not exist"]
+    folder.install("trl/scripts/sft.py", "trainer.train()")
+    assert loud(folder.of_framework("resume", command)) == []
+    (problem,) = folder.recipe.problems
+    assert (problem.summary, problem.certain) == ("the installed trl sft ignores resume_from_checkpoint", False)
+
+
+def test_the_rank_counts_only_for_a_new_lora_adapter(folder):
+    checkpoint = folder.folder / "out/checkpoint-10"
+    (checkpoint / "model.safetensors").rename(checkpoint / "adapter_model.safetensors")
+    folder.write(checkpoint / "adapter_config.json", '{"peft_type": "LORA", "r": 4}')
+    command = "llamafactory-cli train --do_train --model_name_or_path m --output_dir out --lora_rank 8"
+    assert loud(folder.of_framework("resume", command)) == ["warn: out/checkpoint-10 has LoRA's rank 4, and the job 8"]
+    assert loud(folder.of_framework("resume", f"{command} --adapter_name_or_path out/checkpoint-10")) == []
+    folder.write(checkpoint / "adapter_config.json", '{"peft_type": "OFT", "r": 0}')
+    assert loud(folder.of_framework("resume", f"{command} --finetuning_type oft")) == []

@@ -124,3 +124,24 @@ def test_lora_targets(folder, targets, expected):
 def test_a_call_of_what_was_loaded_is_no_load(folder):
     folder.of_script("tokenizer", LOAD + 'tokenizer("some text")\nmodel("other")')
     assert [each.name for each in folder.script.pretrained] == ["m", "m"]
+
+
+@pytest.mark.parametrize(
+    ("task", "row"),
+    [
+        ("dpo", {"prompt": "a", "chosen": "b", "rejected": "c", "conversations": [{"from": "a", "value": "b"}]}),
+        ("grpo", {"prompt": "a", "conversations": [{"from": "a", "value": "b"}]}),
+        ("sft --dataset_text_field body", {"body": "a", **CHAT}),
+    ],
+)
+def test_a_conversation_that_the_trainer_need_not_read(folder, task, row):
+    folder.write("rows/train.jsonl", lines(row))
+    assert loud(folder.of_framework("tokenizer", f"trl {task} --model_name_or_path m --dataset_name rows")) == []
+
+
+def test_an_old_trl_brings_its_own_template(folder):
+    folder.write("rows/train.jsonl", lines({"chosen": CHAT["messages"], "rejected": CHAT["messages"]}))
+    command = "trl dpo --model_name_or_path m --dataset_name rows"
+    assert loud(folder.of_framework("tokenizer", command)) == ["fail: the tokenizer of m has no chat template"]
+    folder.install("trl/commands/scripts/dpo.py", "tokenizer.chat_template = SIMPLE_CHAT_TEMPLATE")
+    assert loud(folder.of_framework("tokenizer", command)) == []

@@ -13,6 +13,7 @@ from preflight.system.files import read_if_possible, read_kernel
 
 JOB_ID = "1000"
 FIRST_SPECIAL_STEP = 2**32 - 16  # the batch, extern and interactive steps have numbers above it
+NO_PROCESS = 2**22  # every id that Linux gives is below this, so a stand-in names nobody's process
 BINDS_GPUS = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_NTASKS_PER_GPU", "SLURM_GPU_BIND")
 # Options that reach the job as they were given.
 ECHOED = (
@@ -99,6 +100,7 @@ def job_variables(allocation: Allocation, folder: Path, name: str = "job") -> di
         "SLURM_JOB_ID": JOB_ID,
         "SLURM_JOBID": JOB_ID,
         "SLURM_JOB_NAME": name,
+        "SLURM_TASK_PID": str(NO_PROCESS),
         "SLURM_JOB_USER": os.environ.get("USER", "user"),
         "SLURM_JOB_UID": str(os.getuid()),
         "SLURM_JOB_GID": str(os.getgid()),
@@ -174,6 +176,7 @@ def _position(node: int, local: int, rank: int) -> dict[str, str]:
         "SLURM_NODEID": str(node),
         "SLURM_LOCALID": str(local),
         "SLURM_PROCID": str(rank),
+        "SLURM_TASK_PID": str(NO_PROCESS + 1 + rank),
         "SLURMD_NODENAME": NODE_NAME.format(node + 1),
         "HOSTNAME": NODE_NAME.format(node + 1),
     }

@@ -124,3 +124,8 @@ def test_an_arrays_variables(tmp_path):
     allocation = allocate(parse(["--array=4-15:4,20%2"], "sbatch").options, "sbatch", Node())
     variables = job_variables(allocation, tmp_path)
     assert [variables[f"SLURM_ARRAY_TASK_{name}"] for name in ("ID", "MAX", "COUNT")] == ["4", "20", "4"]
+
+
+def test_the_tasks_process_id_is_nobodys(tmp_path):
+    variables = job_variables(share(""), tmp_path)
+    assert int(variables["SLURM_TASK_PID"]) >= 2**22  # Linux's PID_MAX_LIMIT
