@@ -28,16 +28,6 @@ PATIENCE = {"cpu": 3.0, "cuda": 15.0}
 MEETING_PATIENCE = 20.0
 # A loop that we can't shorten is left after so many steps and so many seconds.
 ENDLESS = ((30, 8.0), (4, 60.0))
-WRITTEN_CACHES = (
-    "HF_DATASETS_CACHE",
-    "HF_MODULES_CACHE",
-    "HF_METRICS_CACHE",
-    "MODELSCOPE_CACHE",
-    "MPLCONFIGDIR",
-    "TORCH_EXTENSIONS_DIR",
-    "TRITON_CACHE_DIR",
-    "WANDB_DIR",
-)
 DIED_OF_A_SIGNAL = re.compile(
     r"exitcode *: *-(?!15)\d|return code = -(?!15)\d|Fatal Python error|Root Cause[^=]*SIGTERM"
 )
@@ -132,16 +122,6 @@ def _environment(launch: Launch, sandbox: Sandbox) -> dict[str, str]:
         env["HF_HUB_CACHE"] = env["HUGGINGFACE_HUB_CACHE"] = str(_joint_cache(launch, launch.fetched, scratch / "hub"))
         env.pop("TRANSFORMERS_CACHE", None)
     return env
-
-
-def _caches_in(scratch: Path, launch: Launch) -> dict[str, str]:
-    """Move the caches that a job must write to. That of its data sets starts with links to what the real one holds."""
-    variables = {name: str(scratch / name.lower()) for name in WRITTEN_CACHES}
-    if launch.data_cache:
-        with contextlib.suppress(OSError):
-            locks = shutil.ignore_patterns("*.lock", "cache-*", "downloads")
-            shutil.copytree(launch.data_cache, variables["HF_DATASETS_CACHE"], ignore=locks, copy_function=os.symlink)
-    return variables
 
 
 def _joint_cache(launch: Launch, fetched: Path, joint: Path) -> Path:
