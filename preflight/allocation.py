@@ -15,7 +15,7 @@ from preflight.facts.processes import GpuHolders, Processes
 from preflight.facts.request import TIMEOUT, Environ, Options
 from preflight.job.command import is_launcher, read_command
 from preflight.job.schedulers import BY_COMMAND
-from preflight.job.schedulers.records import Node, Request
+from preflight.job.schedulers.records import PartitionNode, Request
 
 Facts = Mapping[type, object]
 SHARE_FOR_ASKING = 0.25  # of the timeout
@@ -62,7 +62,7 @@ def _starts_the_launcher(request: Request) -> bool:
     return not command.elsewhere and bool(command.inner) and is_launcher(command.inner[0])
 
 
-def facts_of_allocation(allocation: Allocation, node: Node, machine: Facts | None) -> dict[type, object]:
+def facts_of_allocation(allocation: Allocation, node: PartitionNode, machine: Facts | None) -> dict[type, object]:
     """Cut the node down to the job's share. A queued job starts only once that share is free."""
     facts: dict[type, object] = {Allocation: allocation}
     facts |= dict.fromkeys((Processes, GpuHolders), NotApplicable("the job will wait until its share is free"))
@@ -93,11 +93,11 @@ def _idle(gpu: Gpu) -> Gpu:
     return replace(gpu, users=(), free=gpu.total)
 
 
-def _node_of(machine: Facts | None) -> Node | None:
+def _node_of(machine: Facts | None) -> PartitionNode | None:
     """Describe the node of a snapshot."""
     if machine is None:
         return None
-    node = Node(name="the snapshot's node")
+    node = PartitionNode(name="the snapshot's node")
     driver, memory, cpus, host = (machine.get(fact) for fact in (Driver, HostMemory, Cpus, Host))
     saw_only_a_share = isinstance(host, Host) and host.gpu_share is not None
     if isinstance(driver, Driver) and not saw_only_a_share:

@@ -18,8 +18,8 @@ from preflight.facts.script import Script
 from preflight.facts.smoke import Smoke
 from preflight.facts.training import Training
 from preflight.model.settings import HubSettings
-from preflight.smoke.launch import Subject
-from preflight.smoke.run import Runner
+from preflight.smoke.launch import SmokeSubject
+from preflight.smoke.run import SmokeRunner
 from preflight.verdict import SHARES_OUR_FILES
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def _try_job(inspection: "Inspection", end: float) -> tuple[Smoke, Observed]:
     if inspection.login_node:
         inspection.engine.give(Gpus, NO_GPU_HERE)
 
-    subject = Subject(
+    subject = SmokeSubject(
         command=command,
         environ=inspection.environ,
         job=job,
@@ -83,7 +83,7 @@ def _try_job(inspection: "Inspection", end: float) -> tuple[Smoke, Observed]:
     may_fetch = hub is not None and not (hub.forbids("", options) or hub.other_hub)
     inspection.engine.allow(end - time.monotonic() + TIMEOUT)
     with Progress() as progress:
-        runner = Runner(subject, end, lambda stage: progress.show(f"smoke run: {stage}"), may_fetch=may_fetch)
+        runner = SmokeRunner(subject, end, lambda stage: progress.show(f"smoke run: {stage}"), may_fetch=may_fetch)
         return runner.run(here.known(ModelFiles))
 
 

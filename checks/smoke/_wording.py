@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from preflight.core.text import count
-from preflight.facts.smoke import Frame, Smoke
+from preflight.facts.smoke import Smoke, StackFrame
 
 STAGE_NAMES = {
     "start": "the start",
@@ -35,7 +35,7 @@ def done_so_far(smoke: Smoke, from_training: bool = False) -> list[str]:
     return done
 
 
-def place_in(frames: Sequence[Frame], folder: str) -> str:
+def place_in(frames: Sequence[StackFrame], folder: str) -> str:
     """Name the last line of the user's own code, or else of a library, as in "train.py:41"."""
     own = [frame for frame in frames if frame.owner == "user"]
     if own:

@@ -19,7 +19,7 @@ _USUAL_NAME = re.compile(r"trace|dump|rank|flight|(^|_)fr(_|\d)")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Call:
+class RecordedCollective:
     """One collective, send or receive that a rank started."""
 
     group: str  # the name, which all ranks share
@@ -37,7 +37,7 @@ class Call:
 class Dump:
     file: str
     rank: int
-    calls: list[Call]
+    calls: list[RecordedCollective]
     members: Mapping[str, list[int]]  # by a group's name
     last_started: Mapping[str, int]  # by group_id: the number of the last collective, which `calls` may have dropped
 
@@ -91,10 +91,10 @@ def _as_dump(content: Any, file: str, rank: int) -> Dump:
     return Dump(file=file, rank=rank, calls=calls, members=members, last_started=last_started)
 
 
-def _as_call(entry: Any) -> Call:
+def _as_call(entry: Any) -> RecordedCollective:
     group, description = entry["process_group"]
     shapes = ["x".join(map(_text, sizes)) for sizes in entry["input_sizes"]]
-    return Call(
+    return RecordedCollective(
         group=_text(group),
         group_id=_text(entry["pg_id"]),
         description=_text(description),

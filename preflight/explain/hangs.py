@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from preflight.core.text import listing, printable, shorten
 from preflight.explain.catalog import advice_for
-from preflight.explain.dumps import Call, Dump
+from preflight.explain.dumps import Dump, RecordedCollective
 from preflight.explain.explanation import Explanation
 from preflight.explain.quoting import WIDEST, QuotedLine
 
@@ -24,11 +24,11 @@ NOT_THE_RANKS = (
 )
 
 
-class Wait(NamedTuple):
+class LoggedWait(NamedTuple):
     """A rank is in a collective that another has not entered."""
 
     waiter: Dump
-    call: Call
+    call: RecordedCollective
     absent: int
 
 
@@ -58,7 +58,7 @@ def explain_hang(dumps: Sequence[Dump]) -> Explanation:
         return _ranks_differ("the ranks wait for each other in different groups", list(by_group.values()))
 
     direct = [wait for wait in waits if wait.absent in absent]
-    first_waits: dict[int, tuple[Dump, Call]] = {}
+    first_waits: dict[int, tuple[Dump, RecordedCollective]] = {}
     for wait in sorted(direct, key=lambda wait: wait.call.started):
         first_waits.setdefault(wait.absent, (wait.waiter, wait.call))
     summary = f"{_ranks(absent)} never entered the others' collective"
@@ -78,13 +78,13 @@ def explain_hang(dumps: Sequence[Dump]) -> Explanation:
     )
 
 
-def _open_collectives(dump: Dump) -> Iterator[Call]:
+def _open_collectives(dump: Dump) -> Iterator[RecordedCollective]:
     return (call for call in dump.calls if not call.completed and not call.is_p2p)
 
 
-def _differing_calls(dumps: Sequence[Dump]) -> list[tuple[Dump, Call]]:
+def _differing_calls(dumps: Sequence[Dump]) -> list[tuple[Dump, RecordedCollective]]:
     """Find the first collective that the ranks called differently, and give one rank for each way."""
-    ways: dict[tuple[int, str], dict[str, tuple[Dump, Call]]] = defaultdict(dict)
+    ways: dict[tuple[int, str], dict[str, tuple[Dump, RecordedCollective]]] = defaultdict(dict)
     for dump in dumps:
         # Calls that were coalesced share a number, and the last stands for them all.
         by_number = {(call.number, call.group): call for call in _open_collectives(dump)}
@@ -97,9 +97,9 @@ def _differing_calls(dumps: Sequence[Dump]) -> list[tuple[Dump, Call]]:
     return []
 
 
-def _waits(by_rank: dict[int, Dump]) -> Iterator[Wait]:
+def _waits(by_rank: dict[int, Dump]) -> Iterator[LoggedWait]:
     """Yield, for each rank and group, the first collective that each other member has not entered."""
-    open_calls: dict[str, dict[int, list[Call]]] = defaultdict(lambda: defaultdict(list))
+    open_calls: dict[str, dict[int, list[RecordedCollective]]] = defaultdict(lambda: defaultdict(list))
     for rank, dump in sorted(by_rank.items()):
         for call in _open_collectives(dump):
             open_calls[call.group][rank].append(call)
@@ -113,10 +113,10 @@ def _waits(by_rank: dict[int, Dump]) -> Iterator[Wait]:
         for rank, calls in by_waiter.items():
             for member, number in behind.items():
                 if missed := next((call for call in calls if call.number > number), None):
-                    yield Wait(by_rank[rank], missed, member)
+                    yield LoggedWait(by_rank[rank], missed, member)
 
 
-def _members(call: Call, dump: Dump, by_rank: dict[int, Dump]) -> list[int]:
+def _members(call: RecordedCollective, dump: Dump, by_rank: dict[int, Dump]) -> list[int]:
     """List the ranks of a call's group. Where the dump does not, those that are seen to use it."""
     if listed := dump.members.get(call.group):
         return listed
@@ -125,7 +125,7 @@ def _members(call: Call, dump: Dump, by_rank: dict[int, Dump]) -> list[int]:
     return [rank for rank, other in by_rank.items() if any(each.group == call.group for each in other.calls)]
 
 
-def _last_entered(dump: Dump | None, like: Call) -> int:
+def _last_entered(dump: Dump | None, like: RecordedCollective) -> int:
     """Give the number of the last collective that a rank entered in this call's group."""
     if dump is None:
         return -1
@@ -133,7 +133,7 @@ def _last_entered(dump: Dump | None, like: Call) -> int:
     return max(numbers, default=dump.last_started.get(like.group_id, -1))
 
 
-def _waited_for(waits: Sequence[Wait], by_rank: dict[int, Dump]) -> list[int]:
+def _waited_for(waits: Sequence[LoggedWait], by_rank: dict[int, Dump]) -> list[int]:
     """Pick the ranks that are waited for, and do not wait themselves."""
     late = {wait.absent for wait in waits}
     waiting = {wait.waiter.rank for wait in waits}
@@ -143,12 +143,12 @@ def _waited_for(waits: Sequence[Wait], by_rank: dict[int, Dump]) -> list[int]:
     return free or dumped or sorted(late - by_rank.keys())
 
 
-def _ranks_differ(summary: str, calls: Sequence[tuple[Dump, Call]]) -> Explanation:
+def _ranks_differ(summary: str, calls: Sequence[tuple[Dump, RecordedCollective]]) -> Explanation:
     advice = advice_for("ranks-differ", None)
     return Explanation(cause="ranks-differ", summary=summary, confidence="high", evidence=_quote(calls), fix=advice.fix)
 
 
-def _quote(calls: Sequence[tuple[Dump, Call]]) -> tuple[QuotedLine, ...]:
+def _quote(calls: Sequence[tuple[Dump, RecordedCollective]]) -> tuple[QuotedLine, ...]:
     """Describe some calls. In place of a line's number stands the call's place in its dump."""
     quoted = []
     for dump, call in calls[:MOST_QUOTED]:

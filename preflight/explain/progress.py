@@ -22,7 +22,7 @@ class Moment:
         return bool(re.fullmatch(r"(\d+)/\1", self.step or ""))
 
 
-class Progress:
+class LoggedProgress:
     """An evaluation draws a bar like the training's. The training's is the one that a loss was logged under."""
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ from preflight.explain import lines
 from preflight.explain.catalog import Signature, signature_named, signatures
 from preflight.explain.lines import LogLine
 from preflight.explain.phrases import find_phrases, signatures_by_phrase
-from preflight.explain.progress import Moment, Progress
+from preflight.explain.progress import LoggedProgress, Moment
 
 BLOCK = MiB
 TAIL = 512 * KiB  # the end of a log, where most crashes are, is read more closely
@@ -53,7 +53,7 @@ class Log:
         self._buffer = bytearray()
         self._start = 0  # the buffer's bytes before this were scanned, and stay as context
         self._dropped = 0
-        self._progress = Progress()
+        self._progress = LoggedProgress()
         self._kept: dict[Signature, dict[str, list[Sighting]]] = defaultdict(dict)
 
     @property

@@ -8,7 +8,7 @@ Stage = str
 """One of "start", "arguments", "tokenizer", "model", "data", "resume", "training", "evaluation", "save" and "end"."""
 
 
-class Frame(NamedTuple):
+class StackFrame(NamedTuple):
     path: str
     line: int
     function: str
@@ -57,7 +57,7 @@ class Crash:
     kinds: tuple[str, ...] = ()  # its class, and that one's bases. Empty where no Python raised it
     message: str = ""
     causes: tuple[str, ...] = ()  # the errors that led to it
-    frames: tuple[Frame, ...] = ()  # the outermost first
+    frames: tuple[StackFrame, ...] = ()  # the outermost first
     traceback: str = ""
     stage: Stage = "start"
     after_training: bool = False
@@ -78,7 +78,7 @@ class Wait(NamedTuple):
     """Where a rank stands in a hang."""
 
     rank: int
-    frames: tuple[Frame, ...] = ()  # empty if it has ended
+    frames: tuple[StackFrame, ...] = ()  # empty if it has ended
 
 
 class Update(NamedTuple):

@@ -15,7 +15,7 @@ import psutil
 from preflight.core.text import KiB, size
 from preflight.facts.smoke import Crash, Wait
 from preflight.smoke.hook import events, outputs
-from preflight.smoke.launch import Launch
+from preflight.smoke.launch import SmokeLaunch
 from preflight.smoke.transcript import Transcript
 from preflight.system.sandbox import Protection, Sandbox
 
@@ -36,8 +36,8 @@ Ending = Literal["passed", "endless", "crashed", "hung", "timed out", "too large
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attempt:
-    launch: Launch
+class SmokeAttempt:
+    launch: SmokeLaunch
     ending: Ending
     transcript: Transcript
     protection: Protection
@@ -63,7 +63,7 @@ class Attempt:
         return changes
 
 
-def attempt(launch: Launch, end: float, show: Callable[[str], None]) -> Attempt:
+def attempt(launch: SmokeLaunch, end: float, show: Callable[[str], None]) -> SmokeAttempt:
     """Run the job until `end` at the latest. `show` hears of its stage. Raises `Unavailable` without a sandbox."""
     began = time.monotonic()
     paths = [*launch.argv, *(str(cache) for cache in (launch.hub_cache, launch.data_cache) if cache)]
@@ -89,7 +89,7 @@ def attempt(launch: Launch, end: float, show: Callable[[str], None]) -> Attempt:
                 crash = Crash(
                     message=_exit_text(sandbox.returncode), stage=transcript.stage, steps=transcript.lead().steps
                 )
-        return Attempt(
+        return SmokeAttempt(
             launch=launch,
             ending=ending,
             transcript=transcript,
@@ -114,7 +114,7 @@ def _displaced(sandbox: Sandbox) -> frozenset[str]:
     return frozenset(names)
 
 
-def _environment(launch: Launch, sandbox: Sandbox) -> dict[str, str]:
+def _environment(launch: SmokeLaunch, sandbox: Sandbox) -> dict[str, str]:
     scratch = sandbox.scratch
     plan = launch.plan._replace(scratch=str(scratch), read_only=sandbox.protection.read_only)
     env = {**launch.env, **plan.to_environment(), "MLFLOW_TRACKING_URI": f"sqlite:///{scratch}/mlflow.db"}
@@ -124,7 +124,7 @@ def _environment(launch: Launch, sandbox: Sandbox) -> dict[str, str]:
     return env
 
 
-def _joint_cache(launch: Launch, fetched: Path, joint: Path) -> Path:
+def _joint_cache(launch: SmokeLaunch, fetched: Path, joint: Path) -> Path:
     """Make a cache of what we fetched, with links to all else that the job's own cache holds."""
     shutil.copytree(fetched, joint, symlinks=True)
     if launch.hub_cache:
@@ -135,7 +135,7 @@ def _joint_cache(launch: Launch, fetched: Path, joint: Path) -> Path:
 
 
 def _watch(
-    sandbox: Sandbox, transcript: Transcript, launch: Launch, end: float, show: Callable[[str], None]
+    sandbox: Sandbox, transcript: Transcript, launch: SmokeLaunch, end: float, show: Callable[[str], None]
 ) -> tuple[Ending, tuple[Wait, ...]]:
     memory_limit = MEMORY_SHARE * psutil.virtual_memory().available
     next_weighing = time.monotonic() + WEIGH_EVERY
@@ -167,7 +167,7 @@ def is_meeting(waits: tuple[Wait, ...]) -> bool:
     return all(any(frame.function == "init_process_group" for frame in wait.frames) for wait in waits)
 
 
-def _hang(transcript: Transcript, launch: Launch) -> tuple[Wait, ...]:
+def _hang(transcript: Transcript, launch: SmokeLaunch) -> tuple[Wait, ...]:
     plan = launch.plan
     waits = transcript.hang(plan.ranks, PATIENCE[plan.device])
     if waits and is_meeting(waits):

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from preflight.facts.smoke import Crash, Diagnosis, Frame, Wait
-from preflight.smoke.attempt import DIED_OF_A_SIGNAL, Attempt, is_meeting
+from preflight.facts.smoke import Crash, Diagnosis, StackFrame, Wait
+from preflight.smoke.attempt import DIED_OF_A_SIGNAL, SmokeAttempt, is_meeting
 
 # Errors that name something which isn't there, at any size and on any machine.
 MISSING_NAMES = {"AttributeError", "ImportError", "KeyError", "NameError", "SyntaxError", "TypeError"}
@@ -53,7 +53,7 @@ PASSES_ON = re.compile(r"\b(original|function)\(")  # a line of the hook that on
 SCHEDULERS_VARIABLE = re.compile(r"'(SLURM|OMPI|PMIX?|PBS|LSB|SM|AZ|CUDA)_\w+'")
 
 
-def innermost(crash: Crash) -> Frame | None:
+def innermost(crash: Crash) -> StackFrame | None:
     """Return the frame that raised the error, passing over the hook's wrappers around a call."""
     frames = [frame for frame in crash.frames if frame.owner != "hook" or not PASSES_ON.search(frame.code)]
     return frames[-1] if frames else None
@@ -63,7 +63,7 @@ def whole_text(crash: Crash) -> str:
     return "\n".join([crash.error, *crash.causes])
 
 
-def obstacle(attempt: Attempt, crash: Crash, diagnosis: Diagnosis, runs_here: bool) -> str:
+def obstacle(attempt: SmokeAttempt, crash: Crash, diagnosis: Diagnosis, runs_here: bool) -> str:
     """Name what may have stopped the job that no further attempt could take away. Empty if there is nothing."""
     frame = innermost(crash)
     text = whole_text(crash)
@@ -91,7 +91,7 @@ def obstacle(attempt: Attempt, crash: Crash, diagnosis: Diagnosis, runs_here: bo
     return ""
 
 
-def _needs_a_gpu(attempt: Attempt, crash: Crash, diagnosis: Diagnosis) -> bool:
+def _needs_a_gpu(attempt: SmokeAttempt, crash: Crash, diagnosis: Diagnosis) -> bool:
     if _is_refused_setting(crash) or "ModuleNotFoundError" in crash.kinds:
         return False
     if diagnosis.cause in GPU_CAUSES or NEEDS_A_GPU.search(whole_text(crash)):
@@ -213,7 +213,7 @@ MAY_CAUSE: dict[str, Callable[[Crash, Diagnosis], bool]] = {
 }
 
 
-def suspects(attempt: Attempt, crash: Crash, diagnosis: Diagnosis) -> list[str]:
+def suspects(attempt: SmokeAttempt, crash: Crash, diagnosis: Diagnosis) -> list[str]:
     """List the kinds of our changes that the error may depend on."""
     made = [kind for kind in attempt.changes if kind in MAY_CAUSE]
     if diagnosis.issue:
@@ -230,7 +230,7 @@ def is_surely_the_jobs(crash: Crash, diagnosis: Diagnosis) -> bool:
     return _is_missing_name(crash) or _is_refused_setting(crash) or has_own_cause
 
 
-def suspects_of_hang(attempt: Attempt, waits: tuple[Wait, ...]) -> list[str]:
+def suspects_of_hang(attempt: SmokeAttempt, waits: tuple[Wait, ...]) -> list[str]:
     """List the kinds of our changes that may have kept the ranks apart."""
     functions = {frame.function for wait in waits for frame in wait.frames}
     possible = set()

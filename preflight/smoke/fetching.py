@@ -8,7 +8,7 @@ from preflight.core.text import closest, quote
 from preflight.facts.smoke import Repository
 from preflight.knowledge import versions
 from preflight.model.settings import is_hub_id
-from preflight.smoke.launch import Subject
+from preflight.smoke.launch import SmokeSubject
 from preflight.system.child import run_child
 
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.spm", "*.py")
@@ -22,7 +22,7 @@ snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns={SMAL
 """
 
 
-def fetch(model: Repository, subject: Subject, cache: Path, timeout: float) -> bool:
+def fetch(model: Repository, subject: SmokeSubject, cache: Path, timeout: float) -> bool:
     """Have the job's own huggingface_hub fetch them, with the user's token and proxy. Returns whether it did."""
     if subject.python is None:
         return False
@@ -47,7 +47,7 @@ def is_on_the_hub(wanted: Repository, folder: Path) -> bool:
     return closest(wanted.name, folders, cutoff=0.75) is None
 
 
-def command_that_fetches(wanted: Repository, subject: Subject) -> str:
+def command_that_fetches(wanted: Repository, subject: SmokeSubject) -> str:
     """Write the line with which a user puts it in the cache."""
     python = subject.python
     if wanted.kind == "data":

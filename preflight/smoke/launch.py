@@ -46,7 +46,7 @@ HIDDEN_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "ROCR_VISI
 
 
 @dataclass(frozen=True, kw_only=True)
-class Subject:
+class SmokeSubject:
     """The job to try, as this machine reads it."""
 
     command: Command
@@ -61,7 +61,7 @@ class Subject:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Launch:
+class SmokeLaunch:
     """What to start in the sandbox."""
 
     argv: tuple[str, ...]
@@ -74,11 +74,11 @@ class Launch:
     data_cache: Path | None = None
     wants_gpus: bool = True
 
-    def with_plan(self, **changes: object) -> "Launch":
+    def with_plan(self, **changes: object) -> "SmokeLaunch":
         return replace(self, plan=self.plan._replace(**changes))  # type: ignore[arg-type]
 
 
-def prepare(subject: Subject) -> Launch:
+def prepare(subject: SmokeSubject) -> SmokeLaunch:
     """Make the launch of a first attempt."""
     job = subject.job
     gpus = free_gpus(subject)
@@ -104,7 +104,7 @@ def prepare(subject: Subject) -> Launch:
         env["PATH"] = f"{subject.python.prefix}/bin:{env.get('PATH', os.defpath)}"
     environ = subject.environ
     data_cache = env.get("HF_DATASETS_CACHE") or f"{environ.hugging_face_home}/datasets"
-    return Launch(
+    return SmokeLaunch(
         argv=tuple(argv),
         env=env,
         cwd=environ.cwd,
@@ -115,7 +115,7 @@ def prepare(subject: Subject) -> Launch:
     )
 
 
-def free_gpus(subject: Subject) -> tuple[Gpu, ...]:
+def free_gpus(subject: SmokeSubject) -> tuple[Gpu, ...]:
     """Return the GPUs of the job's ranks, if it can have them all to itself; else none."""
     job, gpus, script = subject.job, subject.gpus, subject.script
     can_use_them = subject.torch is not None and bool(subject.torch.cuda)
@@ -139,7 +139,7 @@ def _is_free(gpu: Gpu) -> bool:
     return gpu.unified or gpu.total - gpu.free <= HELD_BY_THE_DRIVER
 
 
-def _on_this_node(subject: Subject, plan: Plan) -> tuple[str, ...]:
+def _on_this_node(subject: SmokeSubject, plan: Plan) -> tuple[str, ...]:
     """Rewrite the command, without its wrappers, for one node, the plan's ranks and a port of ours."""
     job = subject.job
     command = Command(words=subject.command.inner)
@@ -159,7 +159,7 @@ def _on_this_node(subject: Subject, plan: Plan) -> tuple[str, ...]:
     return edits.apply(command, job, edits.spell(job, settings)) or command.words
 
 
-def _placement(subject: Subject, plan: Plan, gpus: tuple[Gpu, ...]) -> dict[str, str]:
+def _placement(subject: SmokeSubject, plan: Plan, gpus: tuple[Gpu, ...]) -> dict[str, str]:
     """Return the variables that keep the job on its GPUs or cores, and on this node."""
     given = subject.environ.variables
     variables = {}

@@ -6,7 +6,7 @@ from typing import Any
 from preflight.facts.model import CONFIG_DTYPES
 from preflight.facts.observed import Observed
 from preflight.facts.training import Fsdp
-from preflight.smoke.attempt import Attempt
+from preflight.smoke.attempt import SmokeAttempt
 from preflight.smoke.transcript import Event, Transcript
 
 ATTENTION = {"eager": "eager", "sdpa": "sdpa", "flash_attention_2": "flash", "flash_attention_3": "flash"}
@@ -22,7 +22,7 @@ SHARDING: dict[str, Any] = {
 PREDICTS_TOKENS = ("ForCausalLM", "LMHeadModel")
 
 
-class Setup:
+class ObservedSetup:
     """What the first rank did before its first step."""
 
     def __init__(self, transcript: Transcript) -> None:
@@ -39,9 +39,9 @@ class Setup:
         return matching[-1] if matching else {}
 
 
-def observed(attempt: Attempt) -> Observed:
+def observed(attempt: SmokeAttempt) -> Observed:
     transcript = attempt.transcript
-    setup = Setup(transcript)
+    setup = ObservedSetup(transcript)
     trained = setup.last("trained")
     name = _trained_model(setup)
     built, counted = setup.last("model", name=name), setup.last("parameters", name=name)
@@ -76,7 +76,7 @@ def observed(attempt: Attempt) -> Observed:
     )
 
 
-def _trained_model(setup: Setup) -> str | None:
+def _trained_model(setup: ObservedSetup) -> str | None:
     """Name the model that got the batches, or the only one."""
     if trained := setup.last("trained"):
         return str(trained["name"] or "")
@@ -84,7 +84,7 @@ def _trained_model(setup: Setup) -> str | None:
     return names.pop() if len(names) == 1 else None
 
 
-def _outlives_the_run(attempt: Attempt, load: Event) -> bool:
+def _outlives_the_run(attempt: SmokeAttempt, load: Event) -> bool:
     """Say whether a model's name means the same outside: it is no folder that the job made, or moved to."""
     if not load.get("folder"):
         return True
@@ -92,7 +92,7 @@ def _outlives_the_run(attempt: Attempt, load: Event) -> bool:
     return outside.is_dir() and os.path.realpath(outside) == str(load["folder"])
 
 
-def _of_load(setup: Setup, load: Event) -> dict[str, Any]:
+def _of_load(setup: ObservedSetup, load: Event) -> dict[str, Any]:
     if not load:
         return {}
     values: dict[str, Any] = {}
@@ -133,7 +133,7 @@ def _of_tuning(trained: Event, load: Event, counted: Event) -> dict[str, Any]:
     return {}
 
 
-def _of_strategy(setup: Setup, arguments: Event) -> dict[str, Any]:
+def _of_strategy(setup: ObservedSetup, arguments: Event) -> dict[str, Any]:
     """Say how the states are divided. A Trainer that is asked for FSDP may make do with DDP on a CPU."""
     if zero := setup.last("deepspeed"):
         if zero["stage"] not in (1, 2, 3):
@@ -150,14 +150,14 @@ def _of_strategy(setup: Setup, arguments: Event) -> dict[str, Any]:
     return {}
 
 
-def _of_optimizer(setup: Setup, arguments: Event) -> dict[str, Any]:
+def _of_optimizer(setup: ObservedSetup, arguments: Event) -> dict[str, Any]:
     classes = {event["name"] for event in setup.all("optimizer-class")}
     asked = str(arguments.get("optim") or "adamw_torch").lower().removeprefix("optimizernames.")
     is_plain = bool(classes) and classes <= OPTIMIZERS.keys() and asked.startswith("adamw_torch")
     return {"optimizer": asked} if is_plain else {}
 
 
-def _of_checkpointing(setup: Setup, strategy: str | None) -> dict[str, Any]:
+def _of_checkpointing(setup: ObservedSetup, strategy: str | None) -> dict[str, Any]:
     if setup.all("checkpointed") or setup.last("trained").get("checkpointing"):
         return {"gradient_checkpointing": True}
     if strategy == "ddp":  # FSDP and DeepSpeed have kinds of their own
@@ -165,7 +165,7 @@ def _of_checkpointing(setup: Setup, strategy: str | None) -> dict[str, Any]:
     return {}
 
 
-def _rows_of_a_batch(setup: Setup) -> int | None:
+def _rows_of_a_batch(setup: ObservedSetup) -> int | None:
     """Count the rows of a hand-written loop's batch, before we thinned it. It may have cut its batches up itself."""
     batch, order = setup.last("batch", learns=True), setup.last("order", training=True)
     if not batch or batch.get("flat"):

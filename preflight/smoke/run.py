@@ -14,8 +14,8 @@ from preflight.facts.model import ModelFiles
 from preflight.facts.observed import Observed
 from preflight.facts.smoke import Crash, Diagnosis, Repository, Schedule, Smoke
 from preflight.smoke import blame, fetching, launch, learning, observed
-from preflight.smoke.attempt import Attempt, attempt, is_meeting
-from preflight.smoke.launch import Launch, Subject
+from preflight.smoke.attempt import SmokeAttempt, attempt, is_meeting
+from preflight.smoke.launch import SmokeLaunch, SmokeSubject
 from preflight.system.sandbox.scratch import RunFolder
 
 MOST_FETCHES = 3
@@ -29,10 +29,10 @@ OUTPUT_LINES = 80
 HOOK_FRAME = re.compile(r'(?m)^.*File "[^"]*/preflight/smoke/hook/.*\n(?:(?:\[rank\d+\]: )?    .*\n)*')
 
 
-class Runner:
+class SmokeRunner:
     """One smoke run, of one or more attempts."""
 
-    def __init__(self, subject: Subject, end: float, show: Callable[[str], None], *, may_fetch: bool) -> None:
+    def __init__(self, subject: SmokeSubject, end: float, show: Callable[[str], None], *, may_fetch: bool) -> None:
         self.subject = subject
         self.end = end  # on the clock of time.monotonic()
         self.show = show
@@ -50,7 +50,7 @@ class Runner:
             last = self._undoing_changes(self._with_what_it_needs(first))
         return self._smoke(last), observed.observed(last)
 
-    def _with_what_it_needs(self, start: Launch) -> Attempt:
+    def _with_what_it_needs(self, start: SmokeLaunch) -> SmokeAttempt:
         """Make an attempt, and again each time that it dies for want of a model whose config we can fetch."""
         while True:
             made = attempt(start, self.end, self.show)
@@ -60,13 +60,13 @@ class Runner:
                 return made
             start = fetched
 
-    def _missing_from_cache(self, made: Attempt) -> Repository | None:
+    def _missing_from_cache(self, made: SmokeAttempt) -> Repository | None:
         wanted = made.crash.wanted if made.crash else None
         if wanted and fetching.is_on_the_hub(wanted, self.subject.environ.cwd):
             return wanted
         return None
 
-    def _with_fetched(self, start: Launch, model: Repository) -> Launch | None:
+    def _with_fetched(self, start: SmokeLaunch, model: Repository) -> SmokeLaunch | None:
         if not self.may_fetch or model.name in self._asked_for or len(self._asked_for) >= MOST_FETCHES:
             return None
         self._asked_for.add(model.name)
@@ -81,7 +81,7 @@ class Runner:
         self.notes.append(f"The config and tokenizer of {model.name} were fetched for this run.")
         return replace(start, fetched=cache)
 
-    def _undoing_changes(self, first: Attempt) -> Attempt:
+    def _undoing_changes(self, first: SmokeAttempt) -> SmokeAttempt:
         """Return a second attempt with fewer changes, if the first calls for one and it comes to an end."""
         undone = self._undoable(first)
         if not undone:
@@ -94,7 +94,7 @@ class Runner:
         self.notes.append(f"It ran again with fewer of our changes, after {trouble}")
         return second
 
-    def _undoable(self, first: Attempt) -> dict[str, object]:
+    def _undoable(self, first: SmokeAttempt) -> dict[str, object]:
         """Return the changes to the plan that take away what the trouble may depend on, where that is cheap."""
         suspects = self._suspects(first)
         if first.crash:
@@ -117,19 +117,19 @@ class Runner:
             undone["cut_steps"] = False
         return undone
 
-    def _suspects(self, made: Attempt) -> list[str]:
+    def _suspects(self, made: SmokeAttempt) -> list[str]:
         if made.crash:
             return blame.suspects(made, made.crash, self._diagnosis(made, made.crash))
         return blame.suspects_of_hang(made, made.waits) if made.waits else []
 
-    def _obstacle(self, made: Attempt, crash: Crash, diagnosis: Diagnosis) -> str:
+    def _obstacle(self, made: SmokeAttempt, crash: Crash, diagnosis: Diagnosis) -> str:
         if not made.transcript.processes:
             return "our hook did not load in its Python"
         if wanted := self._missing_from_cache(made):
             return f"{wanted.name} is not in the cache"
         return blame.obstacle(made, crash, diagnosis, self.subject.runs_here)
 
-    def _diagnosis(self, made: Attempt, crash: Crash) -> Diagnosis:
+    def _diagnosis(self, made: SmokeAttempt, crash: Crash) -> Diagnosis:
         """Ask `explain`. It gets one rank's traceback, since those of several may be mixed up in the output."""
         text = made.output
         if crash.traceback:
@@ -139,7 +139,7 @@ class Runner:
         told = explain_text(HOOK_FRAME.sub("", text), versions=versions)
         return Diagnosis(told.cause or "unknown", told.summary, told.fix or "", told.issue)
 
-    def _smoke(self, last: Attempt) -> Smoke:
+    def _smoke(self, last: SmokeAttempt) -> Smoke:
         transcript = last.transcript
         lead = transcript.lead()
         schedule = lead.last("schedule")
@@ -172,7 +172,7 @@ class Runner:
             return replace(smoke, outcome="unfinished", doubt=f"it wanted {last.refused[-1]}")
         return smoke
 
-    def _crashed(self, smoke: Smoke, last: Attempt, crash: Crash) -> Smoke:
+    def _crashed(self, smoke: Smoke, last: SmokeAttempt, crash: Crash) -> Smoke:
         diagnosis = self._diagnosis(last, crash)
         doubt = self._obstacle(last, crash, diagnosis) or self._doubt(last)
         remedy = ""
@@ -183,11 +183,11 @@ class Runner:
             crash = replace(crash, message=f"{crash.message}: {last_line}".rstrip(": "))
         return replace(smoke, outcome="crashed", crash=crash, diagnosis=diagnosis, doubt=doubt, remedy=remedy)
 
-    def _doubt(self, last: Attempt) -> str:
+    def _doubt(self, last: SmokeAttempt) -> str:
         changes = [last.changes[kind][0] for kind in self._suspects(last)]
         return f"we changed the job ({'; '.join(changes)})" if changes else ""
 
-    def _not_tried(self, last: Attempt) -> tuple[str, ...]:
+    def _not_tried(self, last: SmokeAttempt) -> tuple[str, ...]:
         plan, job = last.launch.plan, self.subject.job
         untried = []
         if plan.device == "cpu" and self.subject.wants_gpus:
@@ -208,7 +208,7 @@ class Runner:
         return tuple(dict.fromkeys(untried))
 
 
-def _largest_real_model(start: Launch) -> int:
+def _largest_real_model(start: SmokeLaunch) -> int:
     """Return the most parameters with which the real model would fit, on every rank."""
     if start.gpus:
         return min(gpu.free or 0 for gpu in start.gpus) // BYTES_PER_PARAMETER

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from preflight.facts.smoke import Batch, Crash, Frame, Repository, Wait
+from preflight.facts.smoke import Batch, Crash, Repository, StackFrame, Wait
 
 Event = dict[str, Any]
 # A rank says this when another has gone, and a launcher when a rank has.
@@ -15,7 +15,7 @@ PEER_GONE = re.compile(r"gloo.*(closed|reset) by peer|gloo.*Broken pipe|remote p
 LAUNCHER_ERRORS = {"ChildFailedError", "ProcessException", "SignalException", "KeyboardInterrupt"}
 
 
-class Process:
+class ProcessEvents:
     """What one process of the job has said."""
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ class Transcript:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._read: dict[str, int] = {}  # bytes of each file
-        self.processes: dict[int, Process] = defaultdict(Process)
+        self.processes: dict[int, ProcessEvents] = defaultdict(ProcessEvents)
 
     def catch_up(self) -> None:
         """Read the lines that have been finished since the last call."""
@@ -76,36 +76,36 @@ class Transcript:
         events = [event for process in self.processes.values() for event in process.events[kind]]
         return sorted(events, key=lambda event: event["time"])
 
-    def ranks(self) -> list[Process]:
+    def ranks(self) -> list[ProcessEvents]:
         """List the processes that run the script: no launcher, and no worker or command that a rank has started."""
         candidates = [each for each in self.processes.values() if each.works or each.rank is not None]
         ranks = [each for each in candidates if each.events["joined"] or not self._is_helper(each)]
         ranks = [each for each in ranks if each.works or not self._has_ranks_below(each)]
         return sorted(ranks, key=lambda each: (each.rank is None, each.rank or 0))
 
-    def _ancestors(self, process: Process) -> list[Process]:
-        ancestors: list[Process] = []
+    def _ancestors(self, process: ProcessEvents) -> list[ProcessEvents]:
+        ancestors: list[ProcessEvents] = []
         while process.parent in self.processes and self.processes[process.parent] not in ancestors:
             process = self.processes[process.parent]
             ancestors.append(process)
         return ancestors
 
-    def _is_helper(self, process: Process) -> bool:
+    def _is_helper(self, process: ProcessEvents) -> bool:
         """Whether a rank has started it. One that was started through a shell has no known parent."""
         if any(each.rank == process.rank and each.works for each in self._ancestors(process)):
             return True
         twins = [each for each in self.processes.values() if each.rank == process.rank and each is not process]
         return not process.works and any(each.works for each in twins)
 
-    def _has_ranks_below(self, process: Process) -> bool:
+    def _has_ranks_below(self, process: ProcessEvents) -> bool:
         return any(each.works and process in self._ancestors(each) for each in self.processes.values())
 
-    def lead(self) -> Process:
+    def lead(self) -> ProcessEvents:
         """Return the process whose progress stands for the job's."""
         ranks = self.ranks()
         if ranks:
             return max(ranks, key=lambda each: each.steps)
-        return max(self.processes.values(), key=lambda each: len(each.events["stage"]), default=Process())
+        return max(self.processes.values(), key=lambda each: len(each.events["stage"]), default=ProcessEvents())
 
     @property
     def stage(self) -> str:
@@ -174,8 +174,8 @@ def _follows_another(crash: Event) -> bool:
     return "CalledProcessError" in crash["kinds"] and crash["rank"] is None and crash["stage"] == "start"
 
 
-def _frames(described: Iterable[Event]) -> tuple[Frame, ...]:
-    return tuple(Frame(**fields) for fields in described)
+def _frames(described: Iterable[Event]) -> tuple[StackFrame, ...]:
+    return tuple(StackFrame(**fields) for fields in described)
 
 
 def batch_of(event: Event) -> Batch:
@@ -184,7 +184,7 @@ def batch_of(event: Event) -> Batch:
     return Batch(**fields)
 
 
-def _crash_of(process: Process) -> Crash:
+def _crash_of(process: ProcessEvents) -> Crash:
     event = process.last("crash")
     frames = _frames(event["frames"])
     is_in_model = any(frame.function == "forward" for frame in frames)

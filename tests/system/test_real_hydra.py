@@ -7,7 +7,7 @@ import yaml
 
 from preflight.job import hydra as ours
 from preflight.job.hydra import tree
-from preflight.job.hydra.repository import Repository
+from preflight.job.hydra.repository import ConfigRepository
 
 hydra = pytest.importorskip("hydra")
 omegaconf = pytest.importorskip("omegaconf")
@@ -68,7 +68,7 @@ def test_a_random_application(tmp_path, seed):
         prefix = chance.choice(["", "", "+", "++", "++", "~"])
         words.append(f"~{key}" if prefix == "~" else f"{prefix}{key}={chance.choice(TYPED)}")
     real = real_config(tmp_path, words)
-    read = ours.compose(ours.Application(tmp_path, ".", "main"), words, Repository(tmp_path, ()), {})
+    read = ours.compose(ours.Application(tmp_path, ".", "main"), words, ConfigRepository(tmp_path, ()), {})
     if real is None:
         assert read.problems, words
     else:

@@ -16,7 +16,7 @@ from preflight.job.frameworks import launching
 from preflight.job.frameworks.settings import Settings
 from preflight.job.frameworks.translation import FieldTable, Translation
 from preflight.job.hydra import tree
-from preflight.job.hydra.repository import Repository
+from preflight.job.hydra.repository import ConfigRepository
 from preflight.system.files import BadFile, read_text
 
 NAME = "verl"
@@ -159,7 +159,7 @@ def _compose(
     search: tuple[Path, ...],
     variables: tuple[tuple[str, str], ...],
 ) -> hydra.Composed:
-    return hydra.compose(application, argv, Repository(search[0], search), dict(variables))
+    return hydra.compose(application, argv, ConfigRepository(search[0], search), dict(variables))
 
 
 def _application(program: Program, search: tuple[Path, ...]) -> hydra.Application | None:

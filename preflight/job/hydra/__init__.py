@@ -16,7 +16,7 @@ from preflight.facts.command import Problem
 from preflight.job.context import Refused
 from preflight.job.hydra import interpolation, overrides, tree
 from preflight.job.hydra.defaults import Composer
-from preflight.job.hydra.repository import Repository
+from preflight.job.hydra.repository import ConfigRepository
 from preflight.job.hydra.tree import Section
 
 VALUED_FLAGS = {
@@ -53,7 +53,7 @@ class CommandLine(NamedTuple):
 
 
 def compose(
-    application: Application, argv: Sequence[str], repository: Repository, variables: Mapping[Any, Any]
+    application: Application, argv: Sequence[str], repository: ConfigRepository, variables: Mapping[Any, Any]
 ) -> Composed:
     """Give the config that the application gets, and what Hydra would refuse on the way."""
     try:
@@ -111,7 +111,9 @@ def _unknown_flag(flag: str, following: list[str]) -> Refused:
     )
 
 
-def _compose(application: Application, line: CommandLine, repository: Repository) -> tuple[Section, list[Problem]]:
+def _compose(
+    application: Application, line: CommandLine, repository: ConfigRepository
+) -> tuple[Section, list[Problem]]:
     path = line.flags.get("path", application.config_path)
     if path is not None:
         repository.add_place(path, application.folder)

@@ -14,7 +14,7 @@ from preflight.core.text import closest, listing, quote, shorten
 from preflight.job.context import Refused
 from preflight.job.hydra import tree
 from preflight.job.hydra.overrides import COMPUTED, STOPS, Override
-from preflight.job.hydra.repository import Config, Repository
+from preflight.job.hydra.repository import Config, ConfigRepository
 from preflight.job.hydra.tree import Section
 
 SELF = "_self_"
@@ -39,7 +39,7 @@ class Entry(NamedTuple):
 
 
 class Composer:
-    def __init__(self, repository: Repository, overrides: Sequence[Override]) -> None:
+    def __init__(self, repository: ConfigRepository, overrides: Sequence[Override]) -> None:
         """`overrides` are those that name a group."""
         self.repository = repository
         self.typed = {_key_of(each): each for each in overrides if not each.prefix}

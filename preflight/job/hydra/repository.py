@@ -38,7 +38,7 @@ def make_config(content: Section, package: str | None) -> Config:
     return Config(content, defaults.value, package)
 
 
-class Repository:
+class ConfigRepository:
     def __init__(self, cwd: Path, python_path: Sequence[Path]) -> None:
         self.cwd = cwd
         self.python_path = python_path

@@ -24,7 +24,7 @@ class Task(NamedTuple):
     script_starts_nothing: bool  # this is the batch script's own command, and it has no way to the other nodes
 
 
-class Node(NamedTuple):
+class PartitionNode(NamedTuple):
     """The most that a node of the job's partition holds, and what a request gets there by default."""
 
     name: str = ""  # as in "partition gpu"; empty where no node is known
@@ -45,7 +45,7 @@ class Request(Protocol):
     script: str | None  # the text that would be queued
     path: Path | None  # its file, unless the line holds the text
     understood: bool  # it is one job, and we know where its options end
-    node: Node
+    node: PartitionNode
 
     @property
     def name(self) -> str:

@@ -25,7 +25,7 @@ from preflight.job import shell
 from preflight.job.command import ELSEWHERE, is_launcher
 from preflight.job.launchers import SHELLS
 from preflight.job.schedulers import BY_COMMAND
-from preflight.job.schedulers.records import Node, Request
+from preflight.job.schedulers.records import PartitionNode, Request
 from preflight.report import Report
 from preflight.run.capture.launches import LaunchJudge, distinct
 from preflight.run.capture.running import CapturedLaunch, Failure, Outcome, describe_gpus, line_of, run_script
@@ -149,7 +149,7 @@ class ScriptInspection(Inspection):
         except Unavailable:
             gpus = ()
         allocation = self.batch.allocation if self.batch else None
-        node = self.request.node if self.request else Node()
+        node = self.request.node if self.request else PartitionNode()
         return {"gpus": describe_gpus(gpus[: allocation and allocation.gpus]), "allocation": allocation, "node": node}
 
     def _judge_outcome(self, outcome: Outcome, findings: list[Finding], folder: Path) -> Report:

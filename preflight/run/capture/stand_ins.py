@@ -28,7 +28,7 @@ REACH_OTHER_NODES = ("ssh", "pdsh", "clush", "mpirun", "mpiexec")
 ASK_THE_NODE = ("ip", "ifconfig", "ibstat", "ibv_devinfo", "ibdev2netdev", "squeue", "sinfo", "sacct", "scancel")
 
 
-class Call:
+class StandInCall:
     """One use of a stand-in."""
 
     def __init__(self, scratch: Path, argv: list[str]) -> None:
@@ -60,11 +60,11 @@ class Call:
 
 def main(scratch: str) -> int:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    call = Call(Path(scratch), sys.argv)
+    call = StandInCall(Path(scratch), sys.argv)
     return {**IN_A_JOB, **WHERE_WRITES_FAIL, **EVERYWHERE}.get(call.name, _launcher)(call)
 
 
-def _record(call: Call, argv: list[str]) -> int:
+def _record(call: StandInCall, argv: list[str]) -> int:
     """Log a launch, with all that it would have started with."""
     since = (call.scratch / ORDER).stat().st_mtime_ns + 1
     states = files.survey([*argv, os.environ.get("VIRTUAL_ENV", "")], since)
@@ -73,7 +73,7 @@ def _record(call: Call, argv: list[str]) -> int:
     return 0
 
 
-def _launcher(call: Call) -> int:
+def _launcher(call: StandInCall) -> int:
     from preflight.run.intercept.hook.sitecustomize import starts_a_job
 
     if call.name == "preflight":
@@ -83,7 +83,7 @@ def _launcher(call: Call) -> int:
     return call.run_the_real_one()
 
 
-def _hooked(call: Call, argv: list[str]) -> int:
+def _hooked(call: StandInCall, argv: list[str]) -> int:
     """Log a call that the hook saw. Of our own commands, only `run` launches."""
     names = [os.path.basename(word) for word in argv[:3]]
     if "preflight" not in names:
@@ -98,7 +98,7 @@ def _hooked(call: Call, argv: list[str]) -> int:
     return _run(["env", *arguments], dict(os.environ))
 
 
-def _missing_python(call: Call) -> int:
+def _missing_python(call: StandInCall) -> int:
     """Stand last on PATH, so that a launch is seen even though its environment lacks Python."""
     from preflight.run.intercept.training import runs_training
 
@@ -115,12 +115,12 @@ def _run(argv: list[str], env: dict[str, str], cwd: str | None = None, stdin: by
         return 2
 
 
-def _srun(call: Call) -> int:
+def _srun(call: StandInCall) -> int:
     """Run the command as a few of the step's tasks, one after the other."""
     from preflight.facts.batch import Allocation, Asked
     from preflight.facts.request import Environ
     from preflight.job.schedulers import BY_COMMAND
-    from preflight.job.schedulers.records import Node
+    from preflight.job.schedulers.records import PartitionNode
 
     scheduler = BY_COMMAND[call.name]
     package, submission = scheduler.load(), scheduler.load_submission()
@@ -129,7 +129,7 @@ def _srun(call: Call) -> int:
         job = Allocation(*call.order["allocation"])
         job = job._replace(options={name: Asked(*asked) for name, asked in job.options.items()})
     environ = Environ(variables=os.environ, cwd=Path.cwd())
-    request, step = submission.read_step(call.arguments, environ, job, Node(*call.order["node"]))
+    request, step = submission.read_step(call.arguments, environ, job, PartitionNode(*call.order["node"]))
     if not request.argv or not request.understood or _is_other_python(request.argv):
         call.log("remote")
         return call.guess()
@@ -168,13 +168,13 @@ def _is_other_python(argv: list[str]) -> bool:
     return script.endswith(".py") and not runs_training(argv[1:], if_missing=True)
 
 
-def _sbatch(call: Call) -> int:
+def _sbatch(call: StandInCall) -> int:
     """Log a submission, which is then read but not run."""
     print("1001" if "--parsable" in call.arguments else "Submitted batch job 1001")
     return _record(call, [call.name, *call.arguments])
 
 
-def _scontrol(call: Call) -> int:
+def _scontrol(call: StandInCall) -> int:
     from preflight.cluster.nodes import expand
 
     if call.arguments[:2] not in (["show", "hostnames"], ["show", "hostname"]):
@@ -184,7 +184,7 @@ def _scontrol(call: Call) -> int:
     return 0
 
 
-def _elsewhere(call: Call) -> int:
+def _elsewhere(call: StandInCall) -> int:
     """Log a launch behind a container or another node, and never reach either."""
     from preflight.job.command import is_launcher
 
@@ -205,14 +205,14 @@ def _address(host: str) -> str:
     return address_of(int(number[0]) - 1 if number else 0)
 
 
-def _hostname(call: Call) -> int:
+def _hostname(call: StandInCall) -> int:
     name = os.environ.get("SLURMD_NODENAME", "")
     asks_for_address = {"-i", "-I", "--ip-address", "--all-ip-addresses"} & set(call.arguments)
     print(_address(name) if asks_for_address else name)
     return 0
 
 
-def _look_up(call: Call) -> int:
+def _look_up(call: StandInCall) -> int:
     """Answer for a node's name, in the form of the tool that was asked."""
     hosts = [word for word in call.arguments if word.startswith("node")]
     if not hosts:
@@ -228,12 +228,12 @@ def _look_up(call: Call) -> int:
     return 0
 
 
-def _nproc(call: Call) -> int:
+def _nproc(call: StandInCall) -> int:
     print(os.environ.get("SLURM_CPUS_ON_NODE", 1))
     return 0
 
 
-def _gpus(call: Call) -> list[dict[str, str]]:
+def _gpus(call: StandInCall) -> list[dict[str, str]]:
     """List the GPUs of this task's node by the fields of nvidia-smi's queries."""
     gpus: list[dict[str, str]] = call.order["gpus"]
     given = os.environ.get("SLURM_GPUS_ON_NODE", "")
@@ -244,7 +244,7 @@ def _gpus(call: Call) -> list[dict[str, str]]:
     return gpus
 
 
-def _nvidia_smi(call: Call) -> int:
+def _nvidia_smi(call: StandInCall) -> int:
     line = " ".join(call.arguments)
     query = re.search(r"--query-gpu[= ](\S+)", line)
     if "-L" in call.arguments or "--list-gpus" in call.arguments:
@@ -272,7 +272,7 @@ def _is_read_by_the_script() -> bool:
     return Path("/proc/self/fd/1").is_fifo()
 
 
-def _gpu_count(call: Call) -> int:
+def _gpu_count(call: StandInCall) -> int:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     count = len(_gpus(call))
     if visible is not None:
@@ -281,28 +281,28 @@ def _gpu_count(call: Call) -> int:
     return 0
 
 
-def _pip(call: Call) -> int:
+def _pip(call: StandInCall) -> int:
     return call.guess() if "install" in call.arguments else call.run_the_real_one()
 
 
-def _write(call: Call) -> int:
+def _write(call: StandInCall) -> int:
     """Let the script go on where the sandbox refuses a write."""
     if _run([call.real_program() or "false", *call.arguments], dict(os.environ)):
         call.guess()
     return 0
 
 
-def _sleep(call: Call) -> int:
+def _sleep(call: StandInCall) -> int:
     time.sleep(LONGEST_SLEEP)
     return 0
 
 
-def _not_run(call: Call) -> int:
+def _not_run(call: StandInCall) -> int:
     is_a_download = call.name in NEED_THE_NETWORK and "login" not in call.arguments and call.name != "wandb"
     return call.guess() if is_a_download or _is_read_by_the_script() else 0
 
 
-EVERYWHERE: dict[str, Callable[[Call], int]] = {
+EVERYWHERE: dict[str, Callable[[StandInCall], int]] = {
     "srun": _srun,
     "sbatch": _sbatch,
     "scontrol": _scontrol,
@@ -317,7 +317,7 @@ EVERYWHERE: dict[str, Callable[[Call], int]] = {
     **dict.fromkeys((*CONTAINERS, *REACH_OTHER_NODES), _elsewhere),
     **dict.fromkeys((*NEED_THE_NETWORK, *ASK_THE_NODE), _not_run),
 }
-IN_A_JOB: dict[str, Callable[[Call], int]] = {
+IN_A_JOB: dict[str, Callable[[StandInCall], int]] = {
     "hostname": _hostname,
     "nproc": _nproc,
     **dict.fromkeys(("getent", "host", "dig", "nslookup"), _look_up),

@@ -30,7 +30,7 @@ def _new_optimizer(original: Callable[..., None], /, *args: Any, **kwargs: Any) 
     original(*args, **kwargs)
     if not done.driven:
         for frame in frames.user_frames():
-            frame.f_globals.setdefault("range", Range)
+            frame.f_globals.setdefault("range", ShortRange)
 
 
 def _iterate_bar(original: Callable[..., Any], bar: Any) -> Any:
@@ -54,7 +54,7 @@ class _LikeRange(type):
         return numbers
 
 
-class Range(metaclass=_LikeRange):
+class ShortRange(metaclass=_LikeRange):
     """Stands for `range` in the script."""
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from preflight.facts.smoke import Batch, Crash, Diagnosis, Frame
+from preflight.facts.smoke import Batch, Crash, Diagnosis, StackFrame
 from preflight.smoke import blame
 from preflight.smoke.hook.plan import Plan
 
@@ -21,7 +21,7 @@ ATTEMPT = SimpleNamespace(
 
 def crash(error, code="run()", owner="user", path="/job/train.py", stage="training", **fields):
     kinds, _, message = error.partition(": ")
-    frames = (Frame(path, 7, "main", code, owner),)
+    frames = (StackFrame(path, 7, "main", code, owner),)
     return Crash(kinds=tuple(kinds.split()), message=message, frames=frames, stage=stage, **fields)
 
 

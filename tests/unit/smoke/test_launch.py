@@ -12,7 +12,7 @@ from preflight.job.command import read_command
 from preflight.job.context import Context
 from preflight.job.frameworks import read_framework_launch
 from preflight.job.launchers import read_launch
-from preflight.smoke.launch import Subject, prepare
+from preflight.smoke.launch import SmokeSubject, prepare
 
 IDLE = tuple(Gpu(index=index, name="A100", total=80 * GiB, free=79 * GiB) for index in range(4))
 
@@ -23,7 +23,7 @@ def launch(folder, line, devices=()):
     context = Context(environ=environ, python=None, gpus=gpus, hostname="here", addresses=())
     job = (read_framework_launch(command.inner, context) or read_launch(command.inner, context)).job
     torch = Torch(version="2.5.1", folder=Path("torch"), cuda=(12, 4))
-    return prepare(Subject(command=command, environ=environ, job=job, torch=torch, gpus=gpus))
+    return prepare(SmokeSubject(command=command, environ=environ, job=job, torch=torch, gpus=gpus))
 
 
 def test_free_gpus_get_the_jobs_own_ranks(tmp_path):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from preflight.facts.batch import Allocation, Asked
-from preflight.job.schedulers.records import Node
+from preflight.job.schedulers.records import PartitionNode
 from preflight.job.schedulers.slurm.options import (
     GPU_OPTIONS,
     MEMORY_OPTIONS,
@@ -18,7 +18,7 @@ from preflight.job.schedulers.slurm.options import (
 Options = Mapping[str, Asked]
 
 
-def allocate(options: Options, command: str, node: Node) -> Allocation:
+def allocate(options: Options, command: str, node: PartitionNode) -> Allocation:
     """Give the share of its fullest node that this request gets."""
     nodes = _nodes(options, node)
     tasks = _tasks(options, nodes or 1)
@@ -50,7 +50,7 @@ def allocate(options: Options, command: str, node: Node) -> Allocation:
     )
 
 
-def allocate_step(job: Allocation, own: Options, node: Node) -> Allocation:
+def allocate_step(job: Allocation, own: Options, node: PartitionNode) -> Allocation:
     """Give the share that an srun with these options of its own gets inside a job."""
     options = for_step(job.options, own)
     step = allocate(options, job.command, node)
@@ -61,7 +61,7 @@ def allocate_step(job: Allocation, own: Options, node: Node) -> Allocation:
     if job.gpus and step.gpus:
         step = step._replace(gpus=min(job.gpus, step.gpus))
     # In 22.05 a step gets only the GPUs that were asked for, though its job has the whole node.
-    asked = allocate(options, job.command, Node()).gpus
+    asked = allocate(options, job.command, PartitionNode()).gpus
     if asked and step.gpus and asked < step.gpus:
         step = step._replace(gpus=asked, may_get_more_gpus=True)
     return step._replace(cpus=job.cpus, gets_no_gpu=job.gets_no_gpu)
@@ -101,7 +101,7 @@ def _gpus_per_node(options: Options) -> int | None:
     return None
 
 
-def _nodes(options: Options, node: Node) -> int | None:
+def _nodes(options: Options, node: PartitionNode) -> int | None:
     """Count the nodes. None where Slurm is free to spread the tasks or the GPUs."""
     nodes, tasks = number(options, "nodes"), number(options, "ntasks")
     if nodes:
@@ -150,7 +150,7 @@ def _gpus(options: Options, nodes: int | None, tasks_per_node: int) -> int | Non
     return None
 
 
-def _cpus(options: Options, tasks_per_node: int, gpus: int | None, node: Node) -> int | None:
+def _cpus(options: Options, tasks_per_node: int, gpus: int | None, node: PartitionNode) -> int | None:
     per_task = number(options, "cpus-per-task")
     per_gpu = number(options, "cpus-per-gpu") or node.defaults.get("cpus-per-gpu")
     if per_task:
@@ -165,7 +165,7 @@ def _cpus(options: Options, tasks_per_node: int, gpus: int | None, node: Node) -
     return math.ceil(cpus / node.threads_per_core) * node.threads_per_core  # Slurm gives whole cores
 
 
-def _memory(options: Options, cpus: int | None, gpus: int | None, node: Node) -> tuple[int | None, str]:
+def _memory(options: Options, cpus: int | None, gpus: int | None, node: PartitionNode) -> tuple[int | None, str]:
     """Give the job's memory on a node, and where that figure comes from."""
     units = {"mem-per-gpu": gpus, "mem": 1, "mem-per-cpu": cpus}
     for name, count in units.items():

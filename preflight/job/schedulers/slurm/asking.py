@@ -11,7 +11,7 @@ from preflight.core.plugins import Unavailable
 from preflight.core.text import MiB
 from preflight.facts.batch import Asked
 from preflight.facts.request import Environ
-from preflight.job.schedulers.records import Node
+from preflight.job.schedulers.records import PartitionNode
 from preflight.job.schedulers.slurm.options import gpus_in_gres
 from preflight.system.child import run_child
 
@@ -33,7 +33,7 @@ class Answer(NamedTuple):
     version: tuple[int, int] | None = None
     accepts: bool = False
     refusal: str = ""  # in its own words
-    node: Node = Node()
+    node: PartitionNode = PartitionNode()
     all_in_service: bool = True  # else it may refuse now what it will run once those nodes are back
 
 
@@ -79,19 +79,19 @@ def _find(name: str, environ: Environ) -> str | None:
     return shutil.which(name, path=environ.variables.get("PATH", os.defpath))
 
 
-class Reply(NamedTuple):
+class SlurmReply(NamedTuple):
     succeeded: bool
     output: str = ""
     errors: str = ""
 
 
-def _run(argv: list[str], environ: Environ, seconds: float) -> Reply:
+def _run(argv: list[str], environ: Environ, seconds: float) -> SlurmReply:
     env = {name: value for name, value in environ.variables.items() if not name.startswith("SINFO_")}
     try:
         done = run_child(argv, timeout=seconds, env={**env, "LC_ALL": "C"}, cwd=environ.cwd)
     except Unavailable:
-        return Reply(succeeded=False)
-    return Reply(done.returncode == 0, done.stdout, done.stderr)
+        return SlurmReply(succeeded=False)
+    return SlurmReply(done.returncode == 0, done.stdout, done.stderr)
 
 
 def _version(text: str) -> tuple[int, int] | None:
@@ -99,7 +99,7 @@ def _version(text: str) -> tuple[int, int] | None:
     return (int(found[1]), int(found[2])) if found else None
 
 
-def _refusal(test: Reply) -> str:
+def _refusal(test: SlurmReply) -> str:
     reasons = REFUSAL.findall(test.errors)
     if test.succeeded or NO_ANSWER.search(test.errors):
         return ""
@@ -116,13 +116,13 @@ def _rows_of_partition(table: str, options: Mapping[str, Asked]) -> list[list[st
     return [row for row in rows if row[0].rstrip("*") in names]
 
 
-def _node(rows: list[list[str]], partitions: str, config: str) -> Node:
+def _node(rows: list[list[str]], partitions: str, config: str) -> PartitionNode:
     """Describe the partition by the most that any of its nodes holds."""
     names = list(dict.fromkeys(row[0].rstrip("*") for row in rows))
     own = "\n".join(line for line in partitions.splitlines() if line.split(" ")[0].partition("=")[2] in names)
     memory = max(int(row[2]) for row in rows) * MiB
     gpus = max(gpus_in_gres(row[5]) or 0 for row in rows)
-    return Node(
+    return PartitionNode(
         name=f"partition {','.join(names)}",
         gpus=gpus or None,  # a site need not tell Slurm of its GPUs
         schedules_gpus=gpus > 0,

@@ -13,7 +13,7 @@ from preflight.facts.batch import Allocation, Submission
 from preflight.facts.command import Problem
 from preflight.facts.request import Environ
 from preflight.job import shell
-from preflight.job.schedulers.records import Node
+from preflight.job.schedulers.records import PartitionNode
 from preflight.job.schedulers.slurm import asking
 from preflight.job.schedulers.slurm.allocation import allocate, allocate_step
 from preflight.job.schedulers.slurm.directives import read_directives, unexpanded
@@ -36,7 +36,7 @@ SHARED_OPTIONS = (
 
 
 @dataclass
-class Request:
+class SlurmRequest:
     """A line of sbatch or srun, read."""
 
     command: str  # "sbatch" or "srun"
@@ -49,7 +49,7 @@ class Request:
     unseen: list[Problem] = field(default_factory=list)
     understood: bool = True  # it is one job, and we know where its options end
     answer: asking.Answer = field(default_factory=asking.Answer)
-    node: Node = field(default_factory=Node)
+    node: PartitionNode = field(default_factory=PartitionNode)
 
     @property
     def name(self) -> str:
@@ -76,8 +76,8 @@ class Request:
 
 
 def read_request(
-    argv: Sequence[str], environ: Environ, *, snapshot: Node | None, offline: bool, seconds: float
-) -> Request:
+    argv: Sequence[str], environ: Environ, *, snapshot: PartitionNode | None, offline: bool, seconds: float
+) -> SlurmRequest:
     """Read a line that begins with sbatch or srun. The `snapshot`'s node goes before what Slurm says of one."""
     if os.path.basename(argv[0]) == "sbatch":
         request = _read_sbatch(argv[1:], environ)
@@ -108,7 +108,7 @@ def read_request(
     return request
 
 
-def read_srun(arguments: Sequence[str], environ: Environ) -> Request:
+def read_srun(arguments: Sequence[str], environ: Environ) -> SlurmRequest:
     """Read srun's options, over those that it takes from the job around it."""
     line = parse(arguments, "srun")
     inherited = from_variables(environ.variables, "srun")
@@ -116,12 +116,12 @@ def read_srun(arguments: Sequence[str], environ: Environ) -> Request:
     if "SLURM_JOB_ID" in environ.variables:
         options = for_step(inherited, line.options)
     is_one_program = ":" not in line.rest and not options.keys() & {"multi-prog", "het-group"}
-    return Request("srun", options, line.rest, understood=line.sure and is_one_program)
+    return SlurmRequest("srun", options, line.rest, understood=line.sure and is_one_program)
 
 
 def read_step(
-    arguments: Sequence[str], environ: Environ, job: Allocation | None, node: Node
-) -> tuple[Request, Allocation]:
+    arguments: Sequence[str], environ: Environ, job: Allocation | None, node: PartitionNode
+) -> tuple[SlurmRequest, Allocation]:
     """Read an srun that a script calls, and give its share of the script's job, if there is one."""
     request = read_srun(arguments, environ)
     if job is None:
@@ -129,17 +129,17 @@ def read_step(
     return request, allocate_step(job, parse(arguments, "srun").options, node)
 
 
-def exported(request: Request) -> dict[str, str]:
+def exported(request: SlurmRequest) -> dict[str, str]:
     """Give the variables that --export sets."""
     entries = request.options["export"].value.split(",") if "export" in request.options else []
     pairs = [entry.partition("=") for entry in entries]
     return {name: value for name, equals, value in pairs if name and equals}
 
 
-def _read_sbatch(arguments: Sequence[str], environ: Environ) -> Request:
+def _read_sbatch(arguments: Sequence[str], environ: Environ) -> SlurmRequest:
     line = parse(arguments, "sbatch")
     overrides = from_variables(environ.variables, "sbatch") | line.options
-    request = Request("sbatch", overrides, line.rest, understood=line.sure and ":" not in line.rest)
+    request = SlurmRequest("sbatch", overrides, line.rest, understood=line.sure and ":" not in line.rest)
     if "wrap" in overrides:
         request.script = f"#!/bin/sh\n{overrides['wrap'].value}\n"
         errors = shell.syntax_errors(request.name, overrides["wrap"].value)
@@ -151,7 +151,7 @@ def _read_sbatch(arguments: Sequence[str], environ: Environ) -> Request:
     return request
 
 
-def _read_script(request: Request, environ: Environ) -> None:
+def _read_script(request: SlurmRequest, environ: Environ) -> None:
     name = request.argv[0]
     request.path = environ.path(name)
     if not os.path.exists(request.path):  # sbatch also looks along PATH
@@ -190,7 +190,7 @@ def _no_shebang(name: str, text: str) -> Problem:
     )
 
 
-def _check_log_folders(request: Request, environ: Environ) -> None:
+def _check_log_folders(request: SlurmRequest, environ: Environ) -> None:
     """Slurm opens the logs before the script runs, so a mkdir in the script comes too late."""
     version = request.answer.version
     if version and version >= CREATES_LOG_FOLDERS:
@@ -213,7 +213,7 @@ def _check_log_folders(request: Request, environ: Environ) -> None:
             request.missing_folders.append(Problem(summary=summary, cause=cause, fix=fix))
 
 
-def judge_request(request: Request, *, may_make_folders: bool = False) -> Submission:
+def judge_request(request: SlurmRequest, *, may_make_folders: bool = False) -> Submission:
     """Collect what is wrong with a request. Slurm's refusal is added only where nothing that we saw explains it."""
     problems = [("launch", problem) for problem in request.problems]
     if not may_make_folders:  # as a script may, before it submits
@@ -231,7 +231,7 @@ def judge_request(request: Request, *, may_make_folders: bool = False) -> Submis
     return Submission(tuple(problems), accepted, tuple(request.unseen))
 
 
-def _refused(request: Request) -> Problem:
+def _refused(request: SlurmRequest) -> Problem:
     answer = request.answer
     cause = f'sbatch --test-only says "{shorten(answer.refusal, 300)}".'
     may_be_passing = not answer.all_in_service and "not available" in answer.refusal
@@ -245,10 +245,10 @@ def _refused(request: Request) -> Problem:
     )
 
 
-def _beyond_the_node(request: Request) -> Iterator[tuple[str, Problem]]:
+def _beyond_the_node(request: SlurmRequest) -> Iterator[tuple[str, Problem]]:
     """Yield each thing of which the request wants more than a node holds, with the id of its check."""
     node = request.node
-    asked = allocate(request.options, request.command, Node())
+    asked = allocate(request.options, request.command, PartitionNode())
     if request.answer.accepts or asked.nodes is None:
         return
 

@@ -8,7 +8,7 @@ from preflight.facts.command import Problem
 from preflight.facts.training import Source
 from preflight.job import hydra
 from preflight.job.hydra import tree
-from preflight.job.hydra.repository import Repository, make_config
+from preflight.job.hydra.repository import ConfigRepository, make_config
 from preflight.job.script.flow import LibraryCall
 from preflight.job.script.interpreter import Interpreter
 from preflight.job.script.libraries.config_values import to_entry, to_node
@@ -52,9 +52,9 @@ def _refuses_local_rank(flag: str) -> Problem:
     )
 
 
-def _repository(reader: Interpreter) -> Repository:
+def _repository(reader: Interpreter) -> ConfigRepository:
     """The places of configs, with all that the script has stored so far."""
-    repository = Repository(reader.cwd, reader.modules.search)
+    repository = ConfigRepository(reader.cwd, reader.modules.search)
     stores = [call for call in reader.calls if call.library == "hydra" and call.name == "store"]
     for call in stores:
         name, group, package = call.get("name", 0), call.get("group", 2), call.get("package", 3)

@@ -40,7 +40,7 @@ IS_WIDTH = re.compile(
 IS_SIZE_OF_INPUT = re.compile(r"^max_|(^|_)pos(ition)?_|patch_dim|image_width|^(feature_projection_)?input_dim$")
 
 
-class Shape(NamedTuple):
+class MiniatureShape(NamedTuple):
     """The real sizes that the others of one config are in proportion to."""
 
     width: int = 0
@@ -75,7 +75,7 @@ def estimate_parameters(config: Any) -> int:
 
 def narrow(config: Any) -> None:
     """Change a config's widths in place, and note the real ones in it."""
-    shapes = [(part, _shape(_settings(part), Shape())) for part in parts(config)]
+    shapes = [(part, _shape(_settings(part), MiniatureShape())) for part in parts(config)]
     widest = max(shape for _, shape in shapes)
     main_widths = {shape.width for _, shape in shapes}
     if widest.width <= WIDTH:
@@ -137,21 +137,21 @@ def _first(settings: dict[str, Any], names: tuple[str, ...]) -> int:
     return 0
 
 
-def _shape(settings: dict[str, Any], outer: Shape) -> Shape:
+def _shape(settings: dict[str, Any], outer: MiniatureShape) -> MiniatureShape:
     width = _first(settings, MAIN_WIDTH) or outer.width
     heads = _first(settings, MAIN_HEADS) or outer.heads or HEADS
     head_size = _first(settings, MAIN_HEAD_SIZE) or outer.head_size or width // heads
-    return Shape(width, heads, max(1, head_size))
+    return MiniatureShape(width, heads, max(1, head_size))
 
 
-def _narrow_settings(real: dict[str, Any], shape: Shape, main_widths: set[int]) -> dict[str, Any]:
+def _narrow_settings(real: dict[str, Any], shape: MiniatureShape, main_widths: set[int]) -> dict[str, Any]:
     narrowed = {name: _narrow_value(str(name), value, shape, main_widths) for name, value in real.items()}
     _keep_sum_of_head_parts(narrowed)
     _keep_state_space_heads(real, narrowed)
     return narrowed
 
 
-def _narrow_value(name: str, value: Any, shape: Shape, main_widths: set[int]) -> Any:
+def _narrow_value(name: str, value: Any, shape: MiniatureShape, main_widths: set[int]) -> Any:
     if isinstance(value, dict):
         if name in ("quantization_config", "id2label", "label2id", "task_specific_params"):
             return value
@@ -187,7 +187,7 @@ def _power_of_two(value: float, least: int, most: int) -> int:
     return int(min(max(2 ** round(math.log2(value)), least), most))
 
 
-def _narrow_sections(sections: Any, shape: Shape) -> list[int]:
+def _narrow_sections(sections: Any, shape: MiniatureShape) -> list[int]:
     """Share a narrow head's rotary frequencies among time, height and width."""
     total = sum(sections) * HEAD_SIZE // shape.head_size
     rest = [size * HEAD_SIZE // shape.head_size for size in sections[1:]]

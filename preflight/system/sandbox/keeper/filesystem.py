@@ -11,7 +11,7 @@ import threading
 import time
 
 from . import mounts, places
-from .messages import Plan
+from .messages import SandboxPlan
 from .mounts import MS_NODEV, MS_NOEXEC, MS_NOSUID, is_within
 from .way import device_paths
 
@@ -24,7 +24,7 @@ MOST_COPIES = 100
 
 
 class Mirror:
-    def __init__(self, plan: Plan, is_privileged: bool) -> None:
+    def __init__(self, plan: SandboxPlan, is_privileged: bool) -> None:
         self.plan = plan
         self.is_privileged = is_privileged
         self.cwd = os.path.realpath(plan.cwd)

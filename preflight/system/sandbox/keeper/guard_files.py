@@ -10,8 +10,8 @@ import os
 
 from . import processes
 from .mounts import is_within
-from .seccomp import ASK, IF_ANY_BIT, IF_EQUAL, REFUSE, Call, Rule
-from .way import Refused
+from .seccomp import ASK, IF_ANY_BIT, IF_EQUAL, REFUSE, Rule, SystemCall
+from .way import WayRefused
 
 SHM = "/dev/shm"
 AT_FDCWD, AT_SYMLINK_NOFOLLOW = -100, 0x100
@@ -73,7 +73,7 @@ class FileGuard:
         rules += [Rule(name, ASK, (position, IF_ANY_BIT, WRITING)) for name, position in OPEN_FLAGS.items()]
         return rules + [Rule("ioctl", REFUSE | errno.EACCES, (1, IF_EQUAL, request)) for request in SET_FLAGS_IOCTLS]
 
-    def judge(self, call: Call) -> None:
+    def judge(self, call: SystemCall) -> None:
         """Raise OSError unless the call may go ahead."""
         changes = []
         for act, folder, name in PATHS[call.name]:
@@ -116,7 +116,7 @@ class FileGuard:
         return act == OPEN and any(is_within(path, device) for device in self.devices)
 
 
-def _open_flags(call: Call) -> int:
+def _open_flags(call: SystemCall) -> int:
     if call.name == "creat":
         return os.O_CREAT
     return call.arguments[OPEN_FLAGS[call.name]]
@@ -129,10 +129,10 @@ def _error_for(path: str, act: int, may_make: bool) -> OSError:
             return OSError(errno.EEXIST, path)
     elif not may_make or not os.path.isdir(os.path.dirname(path)):
         return OSError(errno.ENOENT, path)
-    return Refused(errno.EACCES, f"a write to {path}")
+    return WayRefused(errno.EACCES, f"a write to {path}")
 
 
-def _resolve(call: Call, folder: int | None, name: int | None, follow: bool) -> str:
+def _resolve(call: SystemCall, folder: int | None, name: int | None, follow: bool) -> str:
     """The real path that the caller means."""
     process = f"/proc/{call.pid}"
     start = f"{process}/cwd"

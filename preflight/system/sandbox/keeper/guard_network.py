@@ -8,8 +8,8 @@ import struct
 
 from . import network, processes
 from .mounts import is_within
-from .seccomp import ALLOW, ASK, IF_ABOVE, IF_EQUAL, REFUSE, Call, Rule
-from .way import Refused
+from .seccomp import ALLOW, ASK, IF_ABOVE, IF_EQUAL, REFUSE, Rule, SystemCall
+from .way import WayRefused
 
 FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
 IPV4_IN_IPV6 = bytes(10) + b"\xff\xff"
@@ -30,7 +30,7 @@ class NetworkGuard:
         rules += [Rule("socket", REFUSE | errno.EAFNOSUPPORT), Rule("sendto", ASK, (5, IF_ABOVE, 0))]
         return rules + [Rule(name, ASK) for name in ("connect", "sendmsg", "sendmmsg")]
 
-    def judge(self, call: Call) -> None:
+    def judge(self, call: SystemCall) -> None:
         """Raise OSError unless the call may go ahead."""
         for pointer, length in _destinations(call):
             if not pointer or length <= 2:
@@ -57,7 +57,7 @@ class NetworkGuard:
         path = os.path.join(os.fsencode(f"/proc/{pid}/cwd"), name.partition(b"\0")[0])
         real = os.fsdecode(os.path.realpath(path, strict=True))
         if not is_within(real, self.scratch):
-            raise Refused(errno.ECONNREFUSED, f"a connection to {real}")
+            raise WayRefused(errno.ECONNREFUSED, f"a connection to {real}")
 
     def _judge_internet(self, host: bytes, port: int) -> None:
         if len(host) == 4:
@@ -68,12 +68,12 @@ class NetworkGuard:
             is_loopback = host == IPV6_LOOPBACK
         is_local = is_loopback or host in self.addresses or not any(host)
         if not is_local or not self.loopback:
-            raise Refused(errno.ENETUNREACH, f"a connection to {shown}")
+            raise WayRefused(errno.ENETUNREACH, f"a connection to {shown}")
         if port:  # getaddrinfo connects to port 0 to sort its answers
             _require_ours(_listeners(port), shown)
 
 
-def _destinations(call: Call) -> list[tuple[int, int]]:
+def _destinations(call: SystemCall) -> list[tuple[int, int]]:
     """Where in the caller's memory each address is, and its length."""
     if call.name == "connect":
         return [(call.arguments[1], call.integer(2))]
@@ -106,4 +106,4 @@ def _require_ours(inodes: set[str], shown: str) -> None:
                 with contextlib.suppress(OSError):
                     others.discard(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
     if others:
-        raise Refused(errno.ECONNREFUSED, f"a connection to {shown}")
+        raise WayRefused(errno.ECONNREFUSED, f"a connection to {shown}")

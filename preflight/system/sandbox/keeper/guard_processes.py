@@ -6,8 +6,8 @@ import os
 import signal
 
 from . import processes
-from .seccomp import ASK, IF_ABOVE, Call, Rule
-from .way import Refused
+from .seccomp import ASK, IF_ABOVE, Rule, SystemCall
+from .way import WayRefused
 
 SIGNALLING = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo", "pidfd_send_signal")
 STEERING = ("prlimit64", "sched_setaffinity", "sched_setparam", "sched_setscheduler", "sched_setattr")  # 0 is itself
@@ -24,7 +24,7 @@ class ProcessGuard:
         rules = [Rule(name, ASK) for name in (*SIGNALLING, *PRIORITIES, *GROUPING)]
         return rules + [Rule(name, ASK, (0, IF_ABOVE, 0)) for name in STEERING]
 
-    def judge(self, call: Call) -> None:
+    def judge(self, call: SystemCall) -> None:
         """Raise OSError unless the call may go ahead."""
         if call.name == "setsid":
             self._tie(call.pid)
@@ -33,7 +33,7 @@ class ProcessGuard:
         else:
             for pid in _targets(call):
                 if processes.is_stranger(pid):
-                    raise Refused(errno.EPERM, f"a signal or a change to process {pid}")
+                    raise WayRefused(errno.EPERM, f"a signal or a change to process {pid}")
 
     def _tie(self, group: int) -> None:
         """Have the kernel kill a group when we go, should we and the keeper both be killed at once.
@@ -57,7 +57,7 @@ class ProcessGuard:
                 os.close(end)
 
 
-def _targets(call: Call) -> list[int]:
+def _targets(call: SystemCall) -> list[int]:
     """The processes that a call would affect, beside its caller's own group."""
     first, second = call.integer(0), call.integer(1)
     if call.name in PRIORITIES:

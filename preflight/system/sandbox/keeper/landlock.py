@@ -17,8 +17,8 @@ from . import linux, processes, seccomp
 from .guard_files import SHM, FileGuard
 from .guard_network import NetworkGuard
 from .guard_processes import ProcessGuard
-from .messages import Launch, Plan, report
-from .way import TICK, Refused, Way, device_paths
+from .messages import SandboxPlan, StartOrder, report
+from .way import TICK, Way, WayRefused, device_paths
 
 CREATE_RULESET, ADD_RULE, RESTRICT_SELF = 444, 445, 446
 ASK_VERSION, PATH_BENEATH = 1, 1
@@ -37,7 +37,7 @@ MOST_REPORTS = 50
 
 
 class Landlock(Way):
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: SandboxPlan) -> None:
         super().__init__(plan)
         self.version = linux.call("syscall", CREATE_RULESET, None, 0, ASK_VERSION)
         self.names = seccomp.call_names()
@@ -45,7 +45,7 @@ class Landlock(Way):
         self.files = FileGuard(plan.scratch, self.devices)
         self.guards = (self.files, ProcessGuard(), NetworkGuard(plan.scratch, plan.loopback))
         self.judges = {rule.name: guard.judge for guard in self.guards for rule in guard.rules()}
-        self.launches: queue.SimpleQueue[Launch] = queue.SimpleQueue()
+        self.launches: queue.SimpleQueue[StartOrder] = queue.SimpleQueue()
         self.results: queue.SimpleQueue[int | OSError] = queue.SimpleQueue()
         self.reported: set[str] = set()
 
@@ -59,7 +59,7 @@ class Landlock(Way):
             left_open.append("the ports that it listens on are this machine's own")
         return {"writes_vanish": False, "read_only": ("/",), "left_open": tuple(left_open)}
 
-    def spawn(self, launch: Launch) -> int:
+    def spawn(self, launch: StartOrder) -> int:
         self.launches.put(launch)
         return self._result()
 
@@ -69,7 +69,7 @@ class Landlock(Way):
             readable, _, _ = select.select([self.listener, wakeup], [], [], TICK)
             if self.listener in readable:
                 with contextlib.suppress(OSError):  # its caller was killed or interrupted
-                    call = seccomp.Call(self.listener, self.names)
+                    call = seccomp.SystemCall(self.listener, self.names)
                     call.answer(self._error_for(call))
             if wakeup in readable:
                 return
@@ -116,11 +116,11 @@ class Landlock(Way):
                 os.close(descriptor)
         linux.call("syscall", RESTRICT_SELF, ruleset, 0)
 
-    def _error_for(self, call: seccomp.Call) -> int:
+    def _error_for(self, call: seccomp.SystemCall) -> int:
         """The errno with which a call must fail, or 0. What we can't judge is refused."""
         try:
             self.judges[call.name](call)
-        except Refused as refusal:
+        except WayRefused as refusal:
             what = str(refusal.strerror)[:300]
             if what not in self.reported and len(self.reported) < MOST_REPORTS:
                 self.reported.add(what)

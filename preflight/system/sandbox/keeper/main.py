@@ -9,7 +9,7 @@ import time
 
 from . import linux, processes
 from .folders import remove_run_folder, size_of
-from .messages import Launch, Plan, report
+from .messages import SandboxPlan, StartOrder, report
 from .way import TICK, Way
 
 STOP = signal.SIGPWR  # for the init. Not SIGTERM, which a script's `pkill python` would send it
@@ -21,7 +21,7 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    plan = Plan()
+    plan = SandboxPlan()
     try:
         way = _load_way(plan)
         linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
@@ -53,7 +53,7 @@ def main() -> None:
     os._exit(0)
 
 
-def _load_way(plan: Plan) -> Way:
+def _load_way(plan: SandboxPlan) -> Way:
     if plan.way == "landlock":
         from .landlock import Landlock
 
@@ -63,7 +63,7 @@ def _load_way(plan: Plan) -> Way:
     return Namespaces(plan)
 
 
-def _why_not(plan: Plan, error: Exception) -> str:
+def _why_not(plan: SandboxPlan, error: Exception) -> str:
     return f"{plan.way} can't be used ({getattr(error, 'strerror', None) or error})"
 
 
@@ -73,7 +73,7 @@ def _can_read(descriptor: int, timeout: float) -> bool:
     return bool(waiting.poll(1000 * timeout))
 
 
-def _watch(plan: Plan, lifeline: int, results: int, caller: int) -> None:
+def _watch(plan: SandboxPlan, lifeline: int, results: int, caller: int) -> None:
     """Return when the init is done, preflight wants an end or is gone, or the scratch folder holds too much."""
     waiting = select.poll()
     waiting.register(lifeline, select.POLLIN)
@@ -116,7 +116,7 @@ def _run_init(way: Way) -> int:
     linux.prctl(linux.PR_SET_PDEATHSIG, STOP)
     report("ready", protection)
     try:
-        command = way.spawn(Launch())
+        command = way.spawn(StartOrder())
         while True:
             way.serve(wakeup)
             with contextlib.suppress(BlockingIOError):

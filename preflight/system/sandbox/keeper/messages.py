@@ -6,7 +6,7 @@ import os
 import sys
 
 
-class Plan:
+class SandboxPlan:
     """The first order: what sandbox to build. `Sandbox` explains the fields."""
 
     way: str
@@ -24,7 +24,7 @@ class Plan:
         vars(self).update(marshal.load(sys.stdin.buffer))
 
 
-class Launch:
+class StartOrder:
     """The second order: what to run."""
 
     argv: list[str]

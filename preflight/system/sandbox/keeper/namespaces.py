@@ -5,7 +5,7 @@ import os
 
 from . import linux, network, processes, seccomp
 from .filesystem import Mirror
-from .messages import Launch, Plan
+from .messages import SandboxPlan, StartOrder
 from .way import Way
 
 CLONE_NEWNS = 0x00020000
@@ -16,7 +16,7 @@ CLONE_NEWNET = 0x40000000
 
 
 class Namespaces(Way):
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: SandboxPlan) -> None:
         super().__init__(plan)
         is_privileged = bool(linux.capabilities() >> linux.CAP_SYS_ADMIN & 1)
         self.mirror = Mirror(plan, is_privileged)
@@ -40,7 +40,7 @@ class Namespaces(Way):
         is_refused = any(f"{self.mirror.cwd}/".startswith(f"{folder}/") for folder in read_only)
         return {"writes_vanish": not is_refused, "read_only": tuple(read_only), "left_open": ()}
 
-    def spawn(self, launch: Launch) -> int:
+    def spawn(self, launch: StartOrder) -> int:
         return processes.spawn(launch, self.plan)
 
     def is_full(self) -> bool:

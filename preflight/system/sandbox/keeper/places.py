@@ -10,14 +10,14 @@ import os
 import time
 from collections.abc import Iterator
 
-from .messages import Plan
+from .messages import SandboxPlan
 
 MOST_FOLDERS = 200  # below each place
 MOST_ENTRIES = 500  # of each folder
 SEARCH_SECONDS = 2.0  # which only a slow server takes
 
 
-def likely_folders(plan: Plan) -> list[str]:
+def likely_folders(plan: SandboxPlan) -> list[str]:
     """The folders that the plan or the environment names, or the nearest that exist. Looking mounts automounts."""
     words = [plan.cwd, *plan.paths, "~", "~/.cache", "/tmp", "/var/tmp", plan.folder]
     words += [value for name, value in os.environ.items() if name.endswith(("HOME", "DIR", "CACHE"))]

@@ -6,10 +6,10 @@ import resource
 import signal
 import time
 
-from .messages import Launch, Plan
+from .messages import SandboxPlan, StartOrder
 
 
-def spawn(launch: Launch, plan: Plan) -> int:
+def spawn(launch: StartOrder, plan: SandboxPlan) -> int:
     """Start the command in a session of its own, and return its process id."""
     pid = os.fork()
     if pid:
@@ -34,7 +34,7 @@ def spawn(launch: Launch, plan: Plan) -> int:
         os._exit(code)
 
 
-def _set_limits(plan: Plan) -> None:
+def _set_limits(plan: SandboxPlan) -> None:
     largest_file = max(plan.disk_limit, plan.memory_limit)
     soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
     if soft == resource.RLIM_INFINITY or soft > largest_file:

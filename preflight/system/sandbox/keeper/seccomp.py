@@ -54,7 +54,7 @@ class Rule:
         self.condition = condition  # the argument's position, IF_EQUAL or the like, and the value
 
 
-class Call:
+class SystemCall:
     """A system call that waits for our answer."""
 
     def __init__(self, listener: int, names: dict[int, str]) -> None:

@@ -3,14 +3,14 @@
 import os
 import select
 
-from .messages import Launch, Plan
+from .messages import SandboxPlan, StartOrder
 
 TICK = 0.1  # seconds between looks at the scratch folder and at our parent
 DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 GPU_DEVICES = ("nvidia", "dxg", "kfd", "dri")  # how their names begin
 
 
-class Refused(OSError):
+class WayRefused(OSError):
     """The sandbox refuses what would have worked outside it. `strerror` says what that is."""
 
 
@@ -23,7 +23,7 @@ def device_paths(gpus: bool) -> list[str]:
 class Way:
     """A way to confine the command. Its methods are called in this order."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: SandboxPlan) -> None:
         """Prepare, in the keeper."""
         self.plan = plan
 
@@ -31,7 +31,7 @@ class Way:
         """Build the sandbox, in the init, and return the fields of its `Protection`."""
         raise NotImplementedError
 
-    def spawn(self, launch: Launch) -> int:
+    def spawn(self, launch: StartOrder) -> int:
         """Start the command, and return its process id."""
         raise NotImplementedError
 

@@ -6,15 +6,15 @@ import shlex
 import pytest
 
 from preflight.core.text import GiB, MiB
-from preflight.job.schedulers.records import Node
+from preflight.job.schedulers.records import PartitionNode
 from preflight.job.schedulers.slurm import read_task, write_edit
 from preflight.job.schedulers.slurm.allocation import allocate, allocate_step
 from preflight.job.schedulers.slurm.directives import read_directives, unexpanded
 from preflight.job.schedulers.slurm.options import from_variables, parse
 from preflight.job.schedulers.slurm.variables import job_variables
 
-NODE = Node(name="partition gpu", gpus=8, cpus=64, memory=512 * GiB, defaults={"mem-per-cpu": 1000 * MiB})
-UNSEEN = Node()
+NODE = PartitionNode(name="partition gpu", gpus=8, cpus=64, memory=512 * GiB, defaults={"mem-per-cpu": 1000 * MiB})
+UNSEEN = PartitionNode()
 
 
 def share(line, node=UNSEEN, origin="directive"):
@@ -121,7 +121,7 @@ def test_any_words_give_a_share_whose_changes_can_be_written():
 
 
 def test_an_arrays_variables(tmp_path):
-    allocation = allocate(parse(["--array=4-15:4,20%2"], "sbatch").options, "sbatch", Node())
+    allocation = allocate(parse(["--array=4-15:4,20%2"], "sbatch").options, "sbatch", PartitionNode())
     variables = job_variables(allocation, tmp_path)
     assert [variables[f"SLURM_ARRAY_TASK_{name}"] for name in ("ID", "MAX", "COUNT")] == ["4", "20", "4"]
 
