@@ -39,3 +39,5 @@ arguments = TrainingArguments(
 trainer = Trainer(model=model, args=arguments, train_dataset=rows)
 trainer.train()
 trainer.save_model()
+trainer.accelerator.wait_for_everyone()
+trainer.accelerator.end_training()  # gloo may abort a rank that exits with its process group still open

@@ -31,7 +31,7 @@ def command_of(scenario):
 
 def paste_back(scenario):
     """What came of each of the scenario's offers, all on one machine."""
-    load = f"import sys; sys.path.append({str(ROOT)!r}); from tests.support.pasting import main; main(sys.argv[1:])"
+    load = f"import sys; sys.path.insert(0, {str(ROOT)!r}); from tests.support.pasting import main; main(sys.argv[1:])"
     line = f"{shlex.join([sys.executable, '-I', '-c', load])} {command_of(scenario)}"
     done = rig.enter(scenario, line, capture_output=True, timeout=4 * rig.PATIENCE, stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stderr

@@ -55,7 +55,7 @@ def test_version_help_and_list():
     assert "Examples:" in preflight("--help").stdout
     assert "preflight run --watch" in preflight("run", "-h").stdout
     listed = json.loads(preflight("list", "--format", "json").stdout)["checks"]
-    assert len(listed) == 23
+    assert len(listed) == 27
     assert all(each["loaded"] and each["description"] for each in listed)
 
 

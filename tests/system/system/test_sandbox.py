@@ -276,8 +276,9 @@ def test_sigkill_leaves_nothing(machine, victims):
         killed += [keeper, *keeper.children()]
     for process in killed[1:]:
         process.suspend()  # so that none outlives another for long enough to act
-    for process in reversed(killed):
-        process.kill()
+    for process in killed:  # the driver first, or it would see its keeper die and clean up
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
     wait_until(lambda: not machine.host.processes())
     if victims == "all of ours":
         assert len(machine.scratch_folders()) == 1
