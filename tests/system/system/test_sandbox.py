@@ -1,5 +1,6 @@
 """The sandbox, as root and as a user, with namespaces and without. All happens on a host of the test's own."""
 
+import contextlib
 import ctypes
 import json
 import signal
