@@ -113,7 +113,8 @@ def _is_refused_setting(crash: Crash) -> bool:
     """Whether a parser of flags or of a config refused what it was given."""
     frame = innermost(crash)
     is_a_parser = frame is not None and frame.path.endswith(("argparse.py", "hf_argparser.py"))
-    return is_a_parser or "ValidationError" in crash.kinds
+    fills_an_auto = frame is not None and frame.function == "fill_match"  # of a DeepSpeed config, in accelerate
+    return is_a_parser or fills_an_auto or "ValidationError" in crash.kinds
 
 
 def _is_missing_keyword(crash: Crash) -> bool:

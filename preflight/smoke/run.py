@@ -169,7 +169,8 @@ class SmokeRunner:
         if last.ending == "timed out":
             return replace(smoke, outcome="unfinished", doubt="its time ran out", remedy="raise --timeout")
         if last.ending == "too large":
-            return replace(smoke, outcome="unfinished", doubt=f"it wanted {last.refused[-1]}")
+            remedy = "try it with a smaller batch, or on a node whose GPUs are free"
+            return replace(smoke, outcome="unfinished", doubt=f"it wanted {last.refused[-1]}", remedy=remedy)
         return smoke
 
     def _crashed(self, smoke: Smoke, last: SmokeAttempt, crash: Crash) -> Smoke:

@@ -125,6 +125,12 @@ def test_spawned_ranks_whose_gradients_are_cleared_learn_nothing(tmp_path):
     assert "no gradients" in warning["summary"]
 
 
+def test_deepspeed_may_name_a_gpu_that_is_not_here(tmp_path):
+    pytest.importorskip("deepspeed")
+    (finding,) = smoke(tmp_path, loop("step(torch.ones(4))"), "deepspeed", "--include=localhost:5", "train.py")
+    assert (finding["status"], finding["data"]["ranks"]) == ("pass", 1)
+
+
 def test_running_out_of_time_is_unknown(tmp_path):
     (finding,) = smoke(tmp_path, "import time; time.sleep(600)", "python", "train.py", timeout=8)
     assert (finding["status"], finding["fix"]) == ("unknown", "raise --timeout")

@@ -19,9 +19,9 @@ ATTEMPT = SimpleNamespace(
 )
 
 
-def crash(error, code="run()", owner="user", path="/job/train.py", stage="training", **fields):
+def crash(error, code="run()", owner="user", path="/job/train.py", stage="training", function="main", **fields):
     kinds, _, message = error.partition(": ")
-    frames = (StackFrame(path, 7, "main", code, owner),)
+    frames = (StackFrame(path, 7, function, code, owner),)
     return Crash(kinds=tuple(kinds.split()), message=message, frames=frames, stage=stage, **fields)
 
 
@@ -38,6 +38,7 @@ def in_library(error, **fields):
         crash("ModuleNotFoundError ImportError: No module named 'peft'"),
         in_library("ValueError: Target modules {'qkv'} not found in the base model"),
         in_library("ValueError: ds train_micro_batch_size_per_gpu=8 vs hf per_device_train_batch_size=2"),
+        in_library("ValueError: `fp16.auto_cast` not found in kwargs", function="fill_match"),
         in_library("IndexError: index out of range in self", batch=Batch(2, 9, highest_id=50, embedding_rows=50)),
     ],
     ids=lambda error: error.error,

@@ -24,6 +24,7 @@ def install() -> None:
     after_import("deepspeed.comm.torch", lambda module: answer(module, "build_shm_op", None))
     after_import("deepspeed.ops.op_builder.builder", lambda module: wrap(module.OpBuilder, "jit_load", _refuse))
     after_import("deepspeed.accelerator.cpu_accelerator", _patch_accelerator)
+    after_import("deepspeed.launcher.runner", lambda module: wrap(module, "parse_inclusion_exclusion", _choose_slots))
     after_import("deepspeed.runtime.config", _patch_config)
     after_import("transformers.integrations.deepspeed", _patch_trainer_config)
 
@@ -31,6 +32,11 @@ def install() -> None:
 def _refuse(original: Callable[..., Any], builder: Any, *args: Any, **kwargs: Any) -> None:
     stand_in_for(f"DeepSpeed's {builder.name}")
     raise RuntimeError(f"DeepSpeed's {builder.name} must be compiled, and the smoke run has no stand-in for it")
+
+
+def _choose_slots(original: Callable[..., Any], pool: dict[str, int], *args: Any, **kwargs: Any) -> Any:
+    """Give the launcher a slot for each rank of this run. `--include` and `--exclude` name GPUs that aren't here."""
+    return {next(iter(pool)): list(range(PLAN.ranks))}
 
 
 def _patch_accelerator(module: Any) -> None:
