@@ -55,9 +55,10 @@ def ports_are_up(
     # A rehearsal passes over TCP as well, so it can't overrule the warnings below.
     elif problem := _problem(rdma, settings):
         yield problem
+        if used and job_lacks_verbs:
+            yield _no_verbs(len(used))
     elif used and job_lacks_verbs:
-        summary = f"{count(len(used), 'active port')}, but libibverbs is missing"
-        yield warned(summary, cause=SOCKETS, fix=INSTALL_VERBS, fault="environment")
+        yield _no_verbs(len(used))
     elif used:
         notes: tuple[str, ...] = ()
         if not has_verbs:
@@ -89,6 +90,11 @@ def expected_ports(options: Options, rdma: Rdma | None, host: Host | None) -> It
         summary += f"; not {listing((port.name for port in down), 4)}"
         fix = f"An admin checks the cable, the switch and the subnet manager:\n  ibstat {quote(down[0].device)}"
     yield failed(summary, cause=OTHER_PORTS if active else SOCKETS, fix=fix, fault="node", data=data)
+
+
+def _no_verbs(ports: int) -> Finding:
+    summary = f"{count(ports, 'active port')}, but libibverbs is missing"
+    return warned(summary, cause=SOCKETS, fix=INSTALL_VERBS, fault="environment")
 
 
 def _problem(rdma: Rdma, settings: NcclSettings) -> Finding | None:
