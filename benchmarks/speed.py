@@ -71,6 +71,7 @@ def measure(lines: dict[str, str], rounds: int) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peers", type=Path)
+    parser.add_argument("--program", default=str(BIN / "preflight"), help="the preflight to time")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--inside", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -85,7 +86,8 @@ def main() -> int:
     for folder in ("preflight", "checks"):  # as pip does when it installs
         compileall.compile_dir(ROOT / folder, quiet=1)
     line = [sys.executable, __file__, f"--rounds={options.rounds}", "--inside", json.dumps(commands(options.peers))]
-    return rig.enter(rig.resolve({"like": "a100-node", "stack": {"datasets": "3.2.0"}}), shlex.join(line)).returncode
+    machine = rig.resolve({"like": "a100-node", "stack": {"datasets": "3.2.0"}})
+    return rig.enter(machine, shlex.join(line), options.program).returncode
 
 
 if __name__ == "__main__":
