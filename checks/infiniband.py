@@ -1,7 +1,6 @@
 """The InfiniBand and RoCE ports between nodes."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from preflight.core.edits import AnyEdit, Variable
 from preflight.core.findings import Finding, failed, flagged, passed, skipped, unknown, unless_rehearsed, warned
@@ -143,7 +142,7 @@ def _named_ports(rdma: Rdma, names: NameList) -> Iterator[tuple[str, list[RdmaPo
     if names.exclude:
         return
     for name, number in names.entries:
-        yield name, selected(rdma, replace(names, entries=((name, number),)))
+        yield name, selected(rdma, names._replace(entries=((name, number),)))
 
 
 def _use_only(ports: list[RdmaPort]) -> Variable:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from preflight.core.edits import AnyEdit, Edit, Variable
 from preflight.core.findings import Finding, flagged, passed, unknown, unless_rehearsed, warned
@@ -30,8 +31,7 @@ PICTURE_BYTES = 2 * MiB
 MEDIA = ("image", "vision", "video", "audio")
 
 
-@dataclass(frozen=True, kw_only=True)
-class ShmNeed:
+class ShmNeed(NamedTuple):
     """What a job takes of /dev/shm, in bytes."""
 
     layout: Layout
@@ -206,7 +206,7 @@ def _cause(need: ShmNeed) -> str:
 def _without_shm(need: ShmNeed, free: int) -> list[str | AnyEdit]:
     """Offer sockets between the ranks, if what NCCL then takes would fit."""
     layout = need.layout
-    settings = replace(layout.settings, values={**layout.settings.values, "NCCL_SHM_DISABLE": "1"})
+    settings = layout.settings._replace(values={**layout.settings.values, "NCCL_SHM_DISABLE": "1"})
     by_sockets = layout._replace(settings=settings).most()
     if not layout.may_use_shm or by_sockets > free:
         return []

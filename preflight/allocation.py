@@ -71,7 +71,7 @@ def facts_of_allocation(allocation: Allocation, node: PartitionNode, machine: Fa
     gpus = allocation.gpus or node.gpus
     if isinstance(driver, Driver):
         idle = tuple(_idle(gpu) for gpu in driver.gpus.devices[:gpus])
-        facts[Driver] = replace(driver, gpus=replace(driver.gpus, devices=idle))
+        facts[Driver] = driver._replace(gpus=replace(driver.gpus, devices=idle))
     elif gpus and gpus <= MOST_GPUS:
         facts[Gpus] = Gpus(devices=tuple(Gpu(index=index) for index in range(gpus)))
 

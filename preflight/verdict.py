@@ -5,7 +5,7 @@ rehearsal showed later, whether this machine is where the job will run, and what
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from preflight.core.findings import Finding, Status
@@ -29,11 +29,10 @@ class UnseenWork(NamedTuple):
     checks: tuple[str, ...]  # whose findings it may undo
 
 
-@dataclass(frozen=True, kw_only=True)
-class Circumstances:
+class Circumstances(NamedTuple):
     """All that the rules know, beside the finding."""
 
-    options: Options = field(default_factory=Options)
+    options: Options = Options()
     rehearsal: "Rehearsal | None" = None
     elsewhere: str | None = None  # the command behind which the job runs, such as ssh
     allocation: Allocation | None = None  # what a scheduler's request would give the job

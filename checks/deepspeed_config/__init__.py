@@ -6,8 +6,7 @@ Follows DeepSpeed 0.20 (runtime/config.py), accelerate 1.16 (DeepSpeedPlugin) an
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from preflight.core.edits import DeepSpeedKey, Fix, TrainerArgument
 from preflight.core.findings import Finding, flagged, passed, skipped, unknown
@@ -23,8 +22,7 @@ from .._issues import reporter
 from ._trainer import BATCH_KEYS, MICRO, MIRRORED, STEPS, TOTAL, WARMUP, TrainerValue, trainer_values
 
 
-@dataclass(frozen=True, kw_only=True)
-class ConfigInUse:
+class ConfigInUse(NamedTuple):
     """DeepSpeed's config, and how it reaches DeepSpeed."""
 
     used: DeepSpeed

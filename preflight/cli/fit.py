@@ -41,7 +41,7 @@ def app(call: Call) -> int:
     if not call.argv and not names_a_model:
         raise Misuse("fit needs a launch command after --, or --model.")
     gpus, ram = call.values.get("gpus"), call.values.get("ram")
-    call = replace(call, options=replace(call.options, only=CHECKS))
+    call = call._replace(options=replace(call.options, only=CHECKS))
     inspection = call.prepare(_named_hardware(gpus, ram))
     engine = inspection.engine
     engine.gather(Gpus)

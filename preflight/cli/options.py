@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,8 +22,7 @@ from preflight.system.files import BadFile
 FIX_ROUNDS = 4  # --fix inspects before and after each of its two changes
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """One use of a command."""
 
     argv: tuple[str, ...]  # the user's launch command

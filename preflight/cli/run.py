@@ -62,14 +62,14 @@ def _is_launcher(call: Call) -> bool:
 
 
 def _inspect(call: Call) -> tuple[Inspection, Report]:
-    call = replace(call, options=replace(call.options, launching=True))
+    call = call._replace(options=replace(call.options, launching=True))
     if call.values.get("fix"):
         from preflight.run.fixes import fixed
 
         argv, changes = fixed(call.argv, call.options)
         for change in changes:
             complain(f"--fix: {change}")
-        call = replace(call, argv=argv)
+        call = call._replace(argv=argv)
     return inspect_patiently(call.prepare, call.values.get("wait"))
 
 

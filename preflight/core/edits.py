@@ -20,8 +20,8 @@ A test sees the job's text with `preflight.job.edits.write_fix(finding, job, tra
 import json
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 from preflight.core.text import printable, quote
 
@@ -102,8 +102,7 @@ class Code(str):
     """A value that is Python's source, such as torch.bfloat16, and so gets no quotes in a keyword."""
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(NamedTuple):
     """One thing to type, in one place. A value of None removes the setting."""
 
     form: Form
@@ -175,8 +174,7 @@ class Line:
         return printable(f"# remove {self.name}")
 
 
-@dataclass(frozen=True)
-class Spelling:
+class Spelling(NamedTuple):
     """How a job sets one thing: a `Line` that lacks only its value."""
 
     form: Form
@@ -194,12 +192,12 @@ class Spelling:
     def named(self, name: str) -> "Spelling":
         """The spelling of another setting in the same place."""
         if self.form == "switch":
-            return replace(self, form="flag", name=f"--{name}", words=())
+            return self._replace(form="flag", name=f"--{name}", words=())
         if self.form in ("flag", "launcher flag"):
             name = f"--{name}"
         elif self.name.endswith((".", "++")):  # a pattern for the keys of one section
             name = self.name + name
-        return replace(self, name=name, words=())
+        return self._replace(name=name, words=())
 
 
 def option_name(setting: str) -> str:

@@ -1,17 +1,17 @@
 """The command line, as typed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from preflight.core.edits import Fix
 
 
-@dataclass(frozen=True, kw_only=True)
-class Runner:
+class Runner(NamedTuple):
     """A wrapper that names the job's Python, such as `uv run` or `conda run`."""
 
     tool: str
-    options: Mapping[str, str] = field(default_factory=dict)  # its flags as typed, with their values
+    options: Mapping[str, str] = {}  # its flags as typed, with their values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +30,7 @@ class Command:
         return self.words[self.start :]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Problem:
+class Problem(NamedTuple):
     """Something that a reader met in the command or its files. The `launch` check reports it."""
 
     summary: str
@@ -41,8 +40,7 @@ class Problem:
     flag: str = ""  # the problem is none if the script declares this flag
 
 
-@dataclass(frozen=True, kw_only=True)
-class Executable:
+class Executable(NamedTuple):
     """The launcher's program."""
 
     name: str  # as typed

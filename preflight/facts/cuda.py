@@ -1,7 +1,7 @@
 """CUDA: the driver's library, torch's compiled code, and the tools that build more."""
 
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from preflight.knowledge import versions
 
@@ -9,8 +9,7 @@ Capability = tuple[int, int]
 JETSONS = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)}  # they run only their own code [torch.cuda.DEVICE_REQUIREMENT]
 
 
-@dataclass(frozen=True, kw_only=True)
-class CudaDriver:
+class CudaDriver(NamedTuple):
     """The libcuda that the job will load. With forward compatibility it is newer than the kernel's driver."""
 
     version: tuple[int, int] | None = None  # None where there is no libcuda.so.1
@@ -19,8 +18,7 @@ class CudaDriver:
     error: int | None = None  # what cuInit returned; None if it hadn't yet
 
 
-@dataclass(frozen=True)
-class TorchKernels:
+class TorchKernels(NamedTuple):
     """What `torch.cuda.get_arch_list()` gives on a GPU machine."""
 
     architectures: tuple[str, ...]  # as in "sm_90", "sm_90a" and "compute_120"
@@ -52,8 +50,7 @@ class TorchKernels:
         return codes
 
 
-@dataclass(frozen=True, kw_only=True)
-class OpBuild:
+class OpBuild(NamedTuple):
     """What the job will find when DeepSpeed compiles its ops."""
 
     deepspeed: tuple[int, ...]  # its version

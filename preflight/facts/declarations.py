@@ -1,7 +1,6 @@
 """What a job asks of the installed libraries, and how that compares with what their source declares."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from preflight.core.edits import Code, Spelling
@@ -35,8 +34,7 @@ class ImportedName(NamedTuple):
     where: str
 
 
-@dataclass(frozen=True, kw_only=True)
-class KeyReview:
+class KeyReview(NamedTuple):
     """The job's keys, keywords, values and imported names, against the installed packages' declarations."""
 
     problems: tuple[Problem, ...] = ()

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from preflight.facts.job import Job
 
 NOT_LOADED, LIBRARY_NOT_FOUND, MISMATCH, NVML_UNKNOWN = 9, 12, 18, 999  # of `Driver.code` [nvml.h]
 
 
-@dataclass(frozen=True)
-class GpuUser:
+class GpuUser(NamedTuple):
     pid: int  # in a container this may be the host's pid, which is nothing or something else here
     used: int | None
 
@@ -109,8 +109,7 @@ class Gpus:
         return held
 
 
-@dataclass(frozen=True, kw_only=True)
-class Driver:
+class Driver(NamedTuple):
     """How NVML answered. Unlike `Gpus`, this is there when the driver is broken."""
 
     gpus: Gpus = Gpus()
@@ -120,8 +119,7 @@ class Driver:
     cards: int = 0  # where NVML shows none: the NVIDIA GPUs on the PCI bus or in /dev
 
 
-@dataclass(frozen=True)
-class Xids:
+class Xids(NamedTuple):
     """The GPU errors in the kernel's log, since the driver was last loaded."""
 
     events: tuple[tuple[str, int, float | None], ...] = ()  # the GPU's bus, the Xid, and its age in seconds

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Container = Literal["kubernetes", "docker", "podman", "apptainer", "other"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class GpuShare:
+class GpuShare(NamedTuple):
     """A scheduler or a container runtime chose our GPUs, and may hide the node's others."""
 
     owner: str  # as in "Slurm job" or "pod"
@@ -26,8 +25,7 @@ class Host:
     gpu_share: GpuShare | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Cgroups:
+class Cgroups(NamedTuple):
     """This process's control groups: for each controller, its own folder and then every visible ancestor."""
 
     memory: tuple[Path, ...] = ()
@@ -35,8 +33,7 @@ class Cgroups:
     pids: tuple[Path, ...] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
-class MemoryLimit:
+class MemoryLimit(NamedTuple):
     """A cgroup's limit."""
 
     path: str
@@ -78,8 +75,7 @@ class HostMemory:
         return headroom
 
 
-@dataclass(frozen=True, kw_only=True)
-class Login:
+class Login(NamedTuple):
     """How this process is tied to a login that may end."""
 
     terminal: bool  # it has a controlling terminal, or is part of an ssh login

@@ -1,16 +1,15 @@
 """How the ranks start, with defaults resolved as that version of the launcher would."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from preflight.facts.batch import Allocation
 from preflight.facts.command import Problem
 
 
-@dataclass(frozen=True)
-class LauncherOption:
+class LauncherOption(NamedTuple):
     """The flag or variable through which a launcher takes one setting."""
 
     name: str  # "--nproc_per_node", or a variable such as "NPROC_PER_NODE"
@@ -31,14 +30,13 @@ class LauncherOption:
 VISIBLE_DEVICES = LauncherOption("CUDA_VISIBLE_DEVICES")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Launcher:
+class Launcher(NamedTuple):
     """One launcher, as `job/launchers/descriptors.py` lists it. Ask it for a trait: its name is only for show."""
 
     name: str  # "torchrun", "deepspeed", "accelerate", "python", a framework's, or "unknown"
     # Its console scripts and its modules, each with the subcommand that launches, if it needs one.
-    commands: Mapping[str, str] = field(default_factory=dict)
-    modules: Mapping[str, str] = field(default_factory=dict)
+    commands: Mapping[str, str] = {}
+    modules: Mapping[str, str] = {}
     reader: str = ""  # "module:function", imported only for a job that is this launcher's
     package: str = ""  # what pip installs it with
     # Among running processes: its other names, the packages of its other parts, and what only it sets for a rank.
@@ -46,7 +44,7 @@ class Launcher:
     process_modules: tuple[str, ...] = ()
     rank_variables: tuple[str, ...] = ()
     # By setting: nproc_per_node, nnodes, master_port, master_addr, local_addr, is_host, devices, omit_local_rank.
-    options: Mapping[str, LauncherOption] = field(default_factory=dict)
+    options: Mapping[str, LauncherOption] = {}
 
     known: bool = True  # its line was read
     starts_ranks: bool = True  # as plain python doesn't
@@ -60,15 +58,14 @@ class Launcher:
 
     def with_options(self, **options: LauncherOption) -> "Launcher":
         """This launcher, with other ways to give these settings."""
-        return replace(self, options={**self.options, **options})
+        return self._replace(options={**self.options, **options})
 
     def takes_flag(self, setting: str) -> bool:
         """Whether this setting is given by a flag, not by a variable or not at all."""
         return setting in self.options and not self.options[setting].is_variable
 
 
-@dataclass(frozen=True, kw_only=True)
-class Program:
+class Program(NamedTuple):
     """What each rank runs."""
 
     script: str | None = None  # as typed; None where it is not seen
@@ -77,16 +74,15 @@ class Program:
     injected: str | None = None  # the flag that the launcher adds: "--local-rank" or "--local_rank"
 
 
-@dataclass(frozen=True, kw_only=True)
-class AccelerateSettings:
+class AccelerateSettings(NamedTuple):
     """What `accelerate launch` hands to the ranks, from its flags and its file together."""
 
     file: Path | None = None
     distributed_type: str = "NO"  # also "MULTI_GPU", "MULTI_CPU", "FSDP", "DEEPSPEED" and others
     mixed_precision: str | None = None
-    fsdp: Mapping[str, Any] = field(default_factory=dict)  # keys begin with "fsdp_"; only what was set
-    deepspeed: Mapping[str, Any] = field(default_factory=dict)  # the keys of deepspeed_config; only what was set
-    parallelism: Mapping[str, Any] = field(default_factory=dict)  # keys begin with "parallelism_config_"
+    fsdp: Mapping[str, Any] = {}  # keys begin with "fsdp_"; only what was set
+    deepspeed: Mapping[str, Any] = {}  # the keys of deepspeed_config; only what was set
+    parallelism: Mapping[str, Any] = {}  # keys begin with "parallelism_config_"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +90,7 @@ class Job:
     """The launch. What is trained is the fact `Training`."""
 
     launcher: Launcher
-    program: Program = Program()
+    program: Program = field(default_factory=Program)
     after_flags: int | None = None  # how many arguments follow the launcher's own flags; None where not known
     nnodes: int = 1  # the most, for an elastic range
     min_nodes: int = 1
@@ -139,16 +135,14 @@ class Job:
         return (self.world_size or 2) > 1
 
 
-@dataclass(frozen=True, kw_only=True)
-class Launch:
+class Launch(NamedTuple):
     """The outcome of reading the launcher's arguments and files."""
 
     job: Job | None  # None where the launcher would refuse to start
     problems: tuple[Problem, ...] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Spawn:
+class Spawn(NamedTuple):
     """The ranks that a script starts by itself. Not applicable where it is not seen to start any."""
 
     where: str
@@ -157,8 +151,7 @@ class Spawn:
     gpus: int | None = None  # what torch.cuda.device_count() was taken to give
 
 
-@dataclass(frozen=True, kw_only=True)
-class ScriptFile:
+class ScriptFile(NamedTuple):
     """Whether the script that the command names is there."""
 
     name: str  # as typed

@@ -1,10 +1,9 @@
 """What the installed libraries' own files say of this job."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True, kw_only=True)
-class TransformersCode:
+class TransformersCode(NamedTuple):
     """Each field stays empty where the file that would tell is not there."""
 
     unknown_type: str | None = None  # the model's type, if the Auto classes don't know it
@@ -13,8 +12,7 @@ class TransformersCode:
     reentrant: bool = False  # the job checkpoints an adapter's model, and reentrant is the default
 
 
-@dataclass(frozen=True, kw_only=True)
-class FlashAttentionBuild:
+class FlashAttentionBuild(NamedTuple):
     """flash-attn's compiled library, against the torch beside it."""
 
     unresolved: tuple[str, ...] = ()  # the symbols of torch's c10 that it needs and that torch lacks

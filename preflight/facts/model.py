@@ -46,8 +46,7 @@ class Damage(NamedTuple):
     detail: str  # completes "NAME ..."
 
 
-@dataclass(frozen=True, kw_only=True)
-class ModelFiles:
+class ModelFiles(NamedTuple):
     """What this machine holds of the model. No other host was asked."""
 
     name: str  # what is loaded: as typed, or the base model of an adapter
@@ -79,8 +78,7 @@ class ModelUse(NamedTuple):
     moves: bool = False  # the name is relative, and the job may change its folder first
 
 
-@dataclass(frozen=True, kw_only=True)
-class HubAnswer:
+class HubAnswer(NamedTuple):
     """What the Hub says of the model. Nothing else asks the Hub about it.
 
     To ask once for many nodes, read `engine.get(HubAnswer)` in one place and start the others' engines with

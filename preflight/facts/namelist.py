@@ -1,10 +1,9 @@
 """NCCL's grammar for NCCL_SOCKET_IFNAME and NCCL_IB_HCA [misc/utils.cc parseStringList, matchIfList]."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class NameList:
+class NameList(NamedTuple):
     """An optional ^ (exclude), an optional = (exact, not a prefix), then names with an optional :port."""
 
     exclude: bool

@@ -2,23 +2,20 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from preflight.knowledge.versions import release
 
 
-@dataclass(frozen=True, kw_only=True)
-class NcclLibrary:
+class NcclLibrary(NamedTuple):
     version: tuple[int, ...]  # as in (2, 21, 5)
     path: Path | None = None  # None where it is linked into torch
     cuda: tuple[int, int] | None = None  # what it was built with
     preloaded: bool = False  # LD_PRELOAD names it
 
 
-@dataclass(frozen=True, kw_only=True)
-class NcclSearch:
+class NcclSearch(NamedTuple):
     """The outcome of looking for torch's NCCL. Unlike `NcclLibrary`, this is there when the file is missing."""
 
     library: NcclLibrary | None  # None where torch needs libnccl.so.2 and the loader would find none
@@ -42,8 +39,7 @@ class NetLibraries(NamedTuple):
     own_verbs: bool = False  # the job's environment brings a libibverbs
 
 
-@dataclass(frozen=True, kw_only=True)
-class NcclConf:
+class NcclConf(NamedTuple):
     """This machine's nccl.conf files, in the order in which NCCL reads them."""
 
     entries: tuple[tuple[str, str, str], ...] = ()  # name, value and file
@@ -51,12 +47,11 @@ class NcclConf:
     unread: str | None = None  # the one in $HOME, where NCCL looks in another home
 
 
-@dataclass(frozen=True, kw_only=True)
-class NcclSettings:
+class NcclSettings(NamedTuple):
     """The NCCL_* values that the ranks will see: the script's first, then the environment's, then nccl.conf's."""
 
-    values: Mapping[str, str] = field(default_factory=dict)
-    files: Mapping[str, str] = field(default_factory=dict)  # for a value that came from a file, which
+    values: Mapping[str, str] = {}
+    files: Mapping[str, str] = {}  # for a value that came from a file, which
     ignored: tuple[tuple[str, str], ...] = ()  # those of `NcclConf` that nothing else sets
     scripted: tuple[str, ...] = ()  # those that the script sets; one that it computes is not among `values`
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from ipaddress import ip_address
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from preflight.facts.job import Job
 from preflight.facts.namelist import NameList
@@ -25,8 +25,7 @@ def uses_gloo(job: Job, script: Script | None) -> bool:
     return job.on_cpu or asked or bool(script and script.gloo_group)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Interface:
+class Interface(NamedTuple):
     name: str
     addresses: tuple[str, ...] = ()  # with their prefix length, IPv4 first
     up: bool = True  # as `ip link set up` leaves it
@@ -104,8 +103,7 @@ def _has_address_with(interface: Interface, mark: str) -> bool:
     return any(mark in address and address != "::1/128" for address in interface.addresses)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Lookup:
+class Lookup(NamedTuple):
     """What a name resolves to."""
 
     name: str
@@ -117,15 +115,13 @@ class Lookup:
         return bool(self.addresses) and all(ip_address(address).is_loopback for address in self.addresses)
 
 
-@dataclass(frozen=True, kw_only=True)
-class OwnName:
+class OwnName(NamedTuple):
     """This machine's name, which gloo binds to and c10d gives to the ranks."""
 
     lookup: Lookup
 
 
-@dataclass(frozen=True, kw_only=True)
-class Master:
+class Master(NamedTuple):
     """The rendezvous address, as seen from here."""
 
     lookup: Lookup

@@ -1,10 +1,9 @@
 """What the node allows a job besides memory and GPUs."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True, kw_only=True)
-class SharedMemory:
+class SharedMemory(NamedTuple):
     """/dev/shm."""
 
     total: int | None  # None for a tmpfs without a size
@@ -13,8 +12,7 @@ class SharedMemory:
     leftovers: int = 0  # bytes in files that NCCL and torch leave behind when they crash
 
 
-@dataclass(frozen=True, kw_only=True)
-class RdmaPort:
+class RdmaPort(NamedTuple):
     device: str  # as in "mlx5_0"
     number: int = 1
     state: str = "ACTIVE"  # or "DOWN", "INIT", "ARMED"
@@ -31,8 +29,7 @@ class RdmaPort:
         return self.state == "ACTIVE"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Rdma:
+class Rdma(NamedTuple):
     """The InfiniBand and RoCE ports."""
 
     ports: tuple[RdmaPort, ...] = ()
@@ -40,8 +37,7 @@ class Rdma:
     verbs: bool = True  # libibverbs is installed
 
 
-@dataclass(frozen=True, kw_only=True)
-class Limits:
+class Limits(NamedTuple):
     """What the job inherits. None is no limit."""
 
     memlock: int | None = None
@@ -55,8 +51,7 @@ class Limits:
     numa_filtered: bool = False  # under seccomp without CAP_SYS_NICE, where Docker refuses the NUMA calls
 
 
-@dataclass(frozen=True, kw_only=True)
-class Cpus:
+class Cpus(NamedTuple):
     total: int
     allowed: int  # by the affinity mask
     quota: float | None = None  # the tightest cgroup's, in CPUs

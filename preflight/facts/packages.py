@@ -1,7 +1,6 @@
 """How the training packages in the job's Python fit together."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 # Any of these gives flash attention. With `kernels`, transformers takes one from the Hub; torch-npu is Ascend's.
@@ -18,9 +17,8 @@ class Unmet(NamedTuple):
     enforced: bool  # the owner checks it at import, and refuses to load
 
 
-@dataclass(frozen=True, kw_only=True)
-class Requirements:
+class Requirements(NamedTuple):
     unmet: tuple[Unmet, ...] = ()
     present: frozenset[str] = frozenset()  # distributions, and the packages that flags may need which lie on the path
-    cuda_builds: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # of torchvision and torchaudio
+    cuda_builds: Mapping[str, tuple[int, int]] = {}  # of torchvision and torchaudio
     old_unwrap_model: bool = False  # accelerate's was read, and lacks the keyword that transformers passes

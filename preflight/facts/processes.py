@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from preflight.core.text import age, shorten
 
 
-@dataclass(frozen=True, kw_only=True)
-class Process:
+class Process(NamedTuple):
     pid: int
     started: int  # in clock ticks since boot: with the pid, this names one process for good
     age: float
@@ -27,8 +26,7 @@ class Process:
         return f"pid {self.pid} ({owner}, {age(self.age)} old): {shorten(self.command, 100)}"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Leftover:
+class Leftover(NamedTuple):
     """A process of an earlier run that nothing will end."""
 
     process: Process
@@ -37,8 +35,7 @@ class Leftover:
     ports: tuple[int, ...] = ()  # where it listens
 
 
-@dataclass(frozen=True, kw_only=True)
-class Spared:
+class Spared(NamedTuple):
     """An orphaned or suspended process that is not known to be a leftover, so nobody is told to end it."""
 
     process: Process
@@ -64,8 +61,7 @@ class Processes:
         return "sudo preflight clean --all-users"
 
 
-@dataclass(frozen=True)
-class GpuHolders:
+class GpuHolders(NamedTuple):
     """Those that NVML names and that may really have a GPU open. Its other pids are another container's."""
 
     processes: tuple[Process, ...] = ()

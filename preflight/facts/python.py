@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.version import Version
 
@@ -10,8 +11,7 @@ from preflight.core.text import quote
 from preflight.knowledge.versions import release
 
 
-@dataclass(frozen=True)
-class Package:
+class Package(NamedTuple):
     version: str
     metadata: Path | None = None  # its .dist-info or .egg-info
 

@@ -1,7 +1,7 @@
 """A framework's own description of the job, translated."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from preflight.facts.command import Problem
 from preflight.facts.declarations import Handover
@@ -9,16 +9,15 @@ from preflight.facts.inputs import Inputs
 from preflight.facts.training import Dialect, Setting
 
 
-@dataclass(frozen=True, kw_only=True)
-class Recipe:
+class Recipe(NamedTuple):
     """What a framework's YAML, overrides and defaults say. It takes the place of the script's flags."""
 
     framework: str
-    arguments: Mapping[str, Setting] = field(default_factory=dict)  # under the Trainer's names, as "bf16"
-    settings: Mapping[str, Setting] = field(default_factory=dict)  # by field of `Training`; these overrule `arguments`
-    dialect: Dialect = field(default_factory=Dialect)
+    arguments: Mapping[str, Setting] = {}  # under the Trainer's names, as "bf16"
+    settings: Mapping[str, Setting] = {}  # by field of `Training`; these overrule `arguments`
+    dialect: Dialect = Dialect()
     own_layout: bool = False  # it doesn't load the model with from_pretrained
     handover: Handover | None = None  # all its settings, where it refuses unknown ones
     weights_file: str | None = None  # the name of its own file of weights, in a model's folder
-    inputs: Inputs = field(default_factory=Inputs)
+    inputs: Inputs = Inputs()
     problems: tuple[Problem, ...] = ()

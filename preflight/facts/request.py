@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from preflight.core.findings import Finding, Status
 
@@ -60,8 +60,7 @@ class Options:
         return finding.status.severity >= self.fail_on.severity
 
 
-@dataclass(frozen=True)
-class LocalBlockers:
+class LocalBlockers(NamedTuple):
     """What would stop the job on this node. It is given once the ordinary checks have run."""
 
     blockers: tuple[Finding, ...] = ()

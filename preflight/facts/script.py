@@ -1,7 +1,6 @@
 """What the training script is seen to do. It is read with `ast`, with the job's flags filled in, and never run."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -66,8 +65,7 @@ class Parser(NamedTuple):
     generated: bool = False  # from dataclasses, by HfArgumentParser
 
 
-@dataclass(frozen=True, kw_only=True)
-class Script:
+class Script(NamedTuple):
     """Not applicable where a framework runs the job; unavailable where the script can't be found or parsed."""
 
     path: Path
@@ -78,7 +76,7 @@ class Script:
     declared: frozenset[str] = frozenset()  # its own options, by name_like_this
     changed: frozenset[str] = frozenset()  # the options that it may set anew after parsing them
     parser: Parser | None = None  # None where unknown flags are let through, or not all flags were seen
-    config: Mapping[str, Setting] = field(default_factory=dict)  # what Hydra and its like give it, by last name
+    config: Mapping[str, Setting] = {}  # what Hydra and its like give it, by last name
     problems: tuple[Problem, ...] = ()  # what those would refuse
     handovers: tuple[Handover, ...] = ()  # what surely reaches a class of transformers, TRL or PEFT
     imported: tuple[ImportedName, ...] = ()  # from those libraries
@@ -87,10 +85,10 @@ class Script:
     opens_config: bool = False  # it is seen to read the file of `Arguments`
     trainer: str | None = None  # the class that runs the job, as in "transformers.Trainer" or "trl.SFTTrainer"
     uses_accelerate: bool = False  # by itself or through a Trainer
-    arguments: Mapping[str, Setting] = field(default_factory=dict)  # what the Trainer gets, under its names
+    arguments: Mapping[str, Setting] = {}  # what the Trainer gets, under its names
     arguments_complete: bool = False  # what is not in `arguments` keeps the library's default
     argument_spelling: Spelling | None = None  # the pattern for adding one
-    values: Mapping[str, Setting] = field(default_factory=dict)  # by field of `Training`
+    values: Mapping[str, Setting] = {}  # by field of `Training`
     model_changer: str | None = None  # where code that was not followed gets the model before it trains
     deepspeed: Setting | None = None  # the config that it hands to deepspeed.initialize
     edits_deepspeed: bool = False  # it may change DeepSpeed's config after that was loaded
@@ -108,10 +106,10 @@ class Script:
     early_load: bool = False  # the model loads before TrainingArguments or an Accelerator is made
     tunes_ddp: bool = False  # its code speaks of reentrant checkpointing, unused parameters or a static graph
     cpu_only: bool = False  # it is seen to use no GPU
-    environment: Mapping[str, str | None] = field(default_factory=dict)  # what it may set; None for a computed value
+    environment: Mapping[str, str | None] = {}  # what it may set; None for a computed value
     sets_any_variable: bool = False  # it also sets variables whose names were not seen, as load_dotenv() does
     changes_folder: bool = False  # it may call os.chdir, so a relative path may mean another file
-    inputs: Inputs = field(default_factory=Inputs)
+    inputs: Inputs = Inputs()
     pretrained: tuple[Pretrained, ...] = ()
     saves: tuple[Save, ...] = ()
     trackers: tuple[Tracker, ...] = ()

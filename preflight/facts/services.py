@@ -1,13 +1,11 @@
 """What the job fetches or sends over HTTP, besides its model."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from preflight.facts.model import HubAnswer
 
 
-@dataclass(frozen=True)
-class HubTraffic:
+class HubTraffic(NamedTuple):
     """The job's other business with the Hub. It can be handed to other nodes just as `HubAnswer` can."""
 
     datasets: tuple[HubAnswer, ...] = ()  # those that are not cached

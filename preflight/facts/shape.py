@@ -1,6 +1,5 @@
 """The sizes of a model's tensors."""
 
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from preflight.facts.training import Training
@@ -24,24 +23,25 @@ class Linear(NamedTuple):
         return self.inputs * self.outputs * self.copies
 
 
-@dataclass(frozen=True, kw_only=True)
-class Shape:
+class Shape(NamedTuple):
+    """What a transformer's config says of its tensors."""
+
     parameters: int
-    counted: bool = True  # `parameters` is the true count, not one guessed from a strange config
-    modelled: bool = True  # the architecture is known; else the rest is that of a look-alike
     layers: int
     hidden: int
     heads: int
     kv_heads: int
     head_size: int
     vocabulary: int
-    context: int | None = None
     linears: tuple[Linear, ...]
+    normed: int  # how many values of a token pass through a layer's norms
+    counted: bool = True  # `parameters` is the true count, not one guessed from a strange config
+    modelled: bool = True  # the architecture is known; else the rest is that of a look-alike
+    context: int | None = None
     tied: bool = False  # the output layer is the embedding
     gated: bool = True  # the MLP multiplies two projections
     activation: str = "silu"
     norm: Literal["rms", "rms_fp32", "layer"] = "rms"  # "rms_fp32" applies its weight before it casts back
-    normed: int  # how many values of a token pass through a layer's norms
     dropout: bool = False  # after attention and after the MLP
     attention_dropout: bool = False
     capped_attention: bool = False  # scores pass through tanh

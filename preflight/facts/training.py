@@ -49,20 +49,18 @@ class Setting(NamedTuple):
         return self._replace(source=Source("guess", self.source.where, asked))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Arguments:
+class Arguments(NamedTuple):
     """The script's own arguments, whether or not it honours them."""
 
-    words: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # what follows each flag, by name_like_this
-    flags: Mapping[str, Setting] = field(default_factory=dict)  # the same, as numbers and truth values
+    words: Mapping[str, tuple[str, ...]] = {}  # what follows each flag, by name_like_this
+    flags: Mapping[str, Setting] = {}  # the same, as numbers and truth values
     file: str | None = None  # the YAML or JSON of `--config`, or the one that is the first argument
     document: Mapping[str, Any] | None = None  # its content; None where it was not read
     refusal: str | None = None  # why its reader would refuse it
     file_missing: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class Fsdp:
+class Fsdp(NamedTuple):
     version: int = 1
     sharding: Literal["full", "grad_op", "hybrid", "hybrid_grad_op", "none"] = "full"
     wrapped: bool = True  # a unit per layer; else the whole model is one unit
@@ -71,10 +69,9 @@ class Fsdp:
     cpu_ram_efficient_loading: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class DeepSpeed:
+class DeepSpeed(NamedTuple):
     path: Path | None = None  # None for settings that come from flags or accelerate's file
-    config: Mapping[str, Any] = field(default_factory=dict)  # in DeepSpeed's own keys, "auto" left as it is
+    config: Mapping[str, Any] = {}  # in DeepSpeed's own keys, "auto" left as it is
     zero_init: bool = False  # the model is built already partitioned
     reader: DeepSpeedReader | None = None
 
@@ -96,18 +93,17 @@ class DeepSpeed:
         return stages.get(str(stage).removesuffix(".0"), "ddp")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Dialect:
+class Dialect(NamedTuple):
     """How a job would say what it doesn't say yet. What it does say has its spelling in its `Setting`."""
 
     framework: str = ""  # whose code runs the job, if not the user's
     script_read: bool = False
-    fields: Mapping[str, Spelling] = field(default_factory=dict)  # by field of `Training`
+    fields: Mapping[str, Spelling] = {}  # by field of `Training`
     trainer: Spelling | None = None  # the pattern for any of the Trainer's arguments
     accelerate: Spelling | None = None  # the pattern for accelerate's flags, where a framework hands them on
     # A framework's own lines, by setting and value. Beside our fields, the settings are "fsdp_offload",
     # "cpu_ram_efficient_loading", "state_dict_type", and "zero", whose value is a strategy with an offload.
-    presets: Mapping[tuple[str, Any], tuple[Line, ...]] = field(default_factory=dict)
+    presets: Mapping[tuple[str, Any], tuple[Line, ...]] = {}
     dtype_keyword: str = "dtype"  # from_pretrained's, in the installed transformers
     lacks_torch: bool = False  # the script was read, and doesn't import torch itself
 
@@ -129,7 +125,7 @@ class Training:
     model_hub: str | None = None  # where an id is fetched from, if not from Hugging Face's Hub: "ModelScope"
     strategy: Strategy = "ddp"
     offload: Literal["none", "optimizer", "all"] = "none"
-    fsdp: Fsdp = Fsdp()
+    fsdp: Fsdp = field(default_factory=Fsdp)
     deepspeed: DeepSpeed | None = None  # set whenever DeepSpeed is used, at stage 0 too
     tuning: Literal["full", "lora", "qlora"] = "full"
     lora_rank: int = 8

@@ -1,7 +1,6 @@
 """All that decides how much memory a job takes."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from packaging.version import Version
 
@@ -10,8 +9,7 @@ from preflight.facts.shape import Shape
 from preflight.facts.training import Training
 
 
-@dataclass(frozen=True, kw_only=True)
-class Workload:
+class Workload(NamedTuple):
     """A model, how it is trained, and on how many ranks."""
 
     model: Model
@@ -36,4 +34,4 @@ class Workload:
 
     def with_training(self, **changes: Any) -> "Workload":
         """Copy this workload with other values for some fields of its `training`."""
-        return replace(self, training=self.training.with_values(**changes))
+        return self._replace(training=self.training.with_values(**changes))

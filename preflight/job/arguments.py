@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from preflight.core.edits import OPPOSITES, Spelling
@@ -68,7 +67,7 @@ def negated(setting: Setting) -> Setting:
     """Return what --no_x says of x."""
     if setting.spelling is None:
         return Setting(False, setting.source)
-    return Setting(False, setting.source, replace(setting.spelling, words=OPPOSITES))
+    return Setting(False, setting.source, setting.spelling._replace(words=OPPOSITES))
 
 
 def truth(value: object) -> bool | None:

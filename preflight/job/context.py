@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from preflight.facts.command import Problem
 from preflight.facts.gpus import Gpus
@@ -11,8 +12,7 @@ from preflight.facts.request import Environ
 from preflight.system.files import BadFile, read_text
 
 
-@dataclass(frozen=True, kw_only=True)
-class Context:
+class Context(NamedTuple):
     environ: Environ
     python: PythonEnv | None = None  # None where it was not seen, as are the two below
     gpus: Gpus | None = None
@@ -33,7 +33,7 @@ class Context:
         return ""
 
     def with_variables(self, variables: Mapping[str, str]) -> "Context":
-        return replace(self, environ=replace(self.environ, variables=variables))
+        return self._replace(environ=replace(self.environ, variables=variables))
 
     def visible_gpus(self, env: Mapping[str, str] | None = None) -> int | None:
         """How many GPUs the launcher will see, or a process with these variables. None where we didn't see them."""

@@ -65,9 +65,9 @@ def satisfies(version: Version | str, wanted: str) -> bool:
 
 def seen_version(package: str, subject: Subject) -> Version | None:
     """Return the package's release in an environment, or that of a version which is given as it is."""
-    if subject is None or isinstance(subject, Version | tuple | str):
-        return release(subject)
-    return subject.installed(package)
+    if subject is not None and hasattr(subject, "installed"):
+        return subject.installed(package)
+    return release(subject)
 
 
 class Change(NamedTuple):

@@ -1,7 +1,6 @@
 """What an estimate rests on, in words."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from preflight.core.edits import option_name
 from preflight.core.text import listing, size
@@ -39,7 +38,7 @@ def _about_what_was_not_seen(setup: Setup) -> Iterator[str]:
     guessed = [f"{description} ({option_name(field)})" for field, description in guesses(workload).items()]
     if guessed:
         yield f"Not seen, so assumed: {listing(guessed)}."
-    plain_load = host.loading(setup_of(replace(workload, described=False)))
+    plain_load = host.loading(setup_of(workload._replace(described=False)))
     if plain_load > host.loading(setup):
         yield f"Loading is taken to be lean. If every rank loads into RAM, it takes {size(plain_load)}."
     if training.is_observed("seq_len"):

@@ -1,6 +1,6 @@
 """All that `preflight fit` says of a job."""
 
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import NamedTuple
 
 from preflight.facts.job import Job
@@ -74,4 +74,4 @@ def _with_guesses_believed(workload: Workload) -> Workload:
     training = workload.training
     guessed = [field.name for field in fields(training) if not training.certain(field.name)]
     believed = training.with_source(Source("default"), *guessed).with_values(weights_dtype=loaded_dtype(workload))
-    return replace(workload, training=believed)
+    return workload._replace(training=believed)

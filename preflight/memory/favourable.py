@@ -54,15 +54,15 @@ def favourable(workload: Workload, *, for_host: bool = False) -> Workload:
         changes |= _leanest_load(training)
     elif unmodelled.uses(training, unmodelled.OTHER_STATES):
         changes |= _weights_alone(training)
-    least = replace(workload, shape=_least_shape(workload), training=replace(training, **changes))
+    least = workload._replace(shape=_least_shape(workload), training=replace(training, **changes))
     surely_loads_on_one_rank = training.fsdp.cpu_ram_efficient_loading and training.certain("fsdp")
     if fills_zeros(least) and not surely_loads_on_one_rank:  # plain loading is the leaner way in this transformers
-        least = least.with_training(fsdp=replace(least.training.fsdp, cpu_ram_efficient_loading=False))
+        least = least.with_training(fsdp=least.training.fsdp._replace(cpu_ram_efficient_loading=False))
     if loaded_dtype(least) != "fp32" and _may_be_pure(workload, least):
         least = least.with_training(pure=True)
         if not training.certain("weights_dtype"):  # the adapters may be cast too, and then copy no input to fp32
             declared = {**least.training.settings, "pure": Setting(True, Source("option"))}
-            least = replace(least, training=replace(least.training, settings=declared))
+            least = least._replace(training=replace(least.training, settings=declared))
     return least
 
 
@@ -138,7 +138,7 @@ def _least_shape(workload: Workload) -> Shape:
         parameters = int(parameters * ROUGH_COUNT)
     if workload.training.objective == "reward" and not shape.tied:  # it has no output layer
         parameters -= shape.outside_layers // 2
-    return replace(shape, parameters=parameters)
+    return shape._replace(parameters=parameters)
 
 
 def _may_be_pure(workload: Workload, least: Workload) -> bool:

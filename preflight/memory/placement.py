@@ -1,6 +1,5 @@
 """Adjustments to where a job's tensors live. Each gives None where it doesn't apply."""
 
-from dataclasses import replace
 from typing import Any
 
 from preflight.core.edits import DeepSpeedKey, Edit
@@ -21,13 +20,13 @@ def full_sharding(plan: AdjustedJob) -> AdjustedJob | None:
         return None
     if training.deepspeed:
         deepspeed = _with_zero_settings(training.deepspeed, stage=3)
-        deepspeed = replace(deepspeed, zero_init=deepspeed.reader != "deepspeed")
+        deepspeed = deepspeed._replace(zero_init=deepspeed.reader != "deepspeed")
         return plan.after(Adjustment("ZeRO-3", (Edit("strategy", "zero3"),)), strategy="zero3", deepspeed=deepspeed)
     fully_sharded = training.strategy == "fsdp" and training.fsdp.sharding == "full" and training.fsdp.wrapped
     if workload.world == 1 or fully_sharded:
         return None
     if training.strategy == "fsdp":
-        fsdp = replace(training.fsdp, sharding="full", wrapped=True)
+        fsdp = training.fsdp._replace(sharding="full", wrapped=True)
     elif versions.TRAINER_USES_FSDP_2.holds_for(workload) and not workload.described:
         fsdp = Fsdp(version=2)
     else:
@@ -83,7 +82,7 @@ def lean_load(plan: AdjustedJob) -> AdjustedJob | None:
     if training.fsdp.cpu_ram_efficient_loading or not versions.FSDP_CAN_LOAD_ON_ONE_RANK.holds_for(workload):
         return None
     adjustment = Adjustment("loading on one rank", (Edit("cpu_ram_efficient_loading", True),))
-    return plan.after(adjustment, fsdp=replace(training.fsdp, cpu_ram_efficient_loading=True))
+    return plan.after(adjustment, fsdp=training.fsdp._replace(cpu_ram_efficient_loading=True))
 
 
 def partitioned_load(plan: AdjustedJob) -> AdjustedJob | None:
@@ -103,7 +102,7 @@ def sharded_saves(plan: AdjustedJob) -> AdjustedJob | None:
     """Let each rank write its own shards, so that rank 0 gathers nothing."""
     training = plan.workload.training
     if training.strategy == "fsdp" and training.fsdp.state_dict_type == "full":
-        fsdp = replace(training.fsdp, state_dict_type="sharded")
+        fsdp = training.fsdp._replace(state_dict_type="sharded")
         return plan.after(Adjustment("sharded saves", (SHARDED_STATE_DICT,)), fsdp=fsdp)
     if training.strategy == "zero3" and training.deepspeed:
         deepspeed = _with_zero_settings(training.deepspeed, **{GATHERS_ON_SAVE: False})
@@ -122,4 +121,4 @@ def _with_zero_settings(deepspeed: DeepSpeed, **settings: Any) -> DeepSpeed:
     section = deepspeed.config.get("zero_optimization")
     if not isinstance(section, dict):
         section = {}
-    return replace(deepspeed, config={**deepspeed.config, "zero_optimization": section | settings})
+    return deepspeed._replace(config={**deepspeed.config, "zero_optimization": section | settings})

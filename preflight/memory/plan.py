@@ -1,7 +1,6 @@
 """A job with changes made to it. Each change is typed edits; `preflight.job.edits` knows how a job says them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from preflight.core.edits import AnyEdit, Edit
@@ -40,7 +39,7 @@ class AdjustedJob(NamedTuple):
     def after(self, adjustment: Adjustment, **fields: Any) -> "AdjustedJob":
         """Add an adjustment, which gives these fields of `Training` new values that are certain."""
         training = self.workload.training.with_values(**fields).with_source(Source("option"), *fields)
-        workload = replace(self.workload, training=training)
+        workload = self.workload._replace(training=training)
         return self._replace(workload=workload, adjustments=(*self.adjustments, adjustment))
 
     def setting(self, description: str, *, changes_result: bool = False, **fields: Any) -> "AdjustedJob":
@@ -49,7 +48,7 @@ class AdjustedJob(NamedTuple):
         return self.after(Adjustment(description, edits, changes_result=changes_result), **fields)
 
     def with_workload(self, **fields: Any) -> "AdjustedJob":
-        return self._replace(workload=replace(self.workload, **fields))
+        return self._replace(workload=self.workload._replace(**fields))
 
     def can_take(self, *edits: AnyEdit) -> bool:
         """Tell whether the job has a known way to say these edits. One with no command may be any job."""

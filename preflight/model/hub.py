@@ -1,7 +1,6 @@
 """Asks the Hub about a model: its config, its file sizes and its count of parameters. Never its weights."""
 
 import re
-from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
@@ -37,7 +36,7 @@ def ask(name: str, revision: str, settings: HubSettings, deadline: Deadline) -> 
 
     # A mirror may send no error code, so that a missing config.json looks like a missing repository.
     if config.status == 404 and sizes:
-        answer = replace(answer, outcome="available", detail="")
+        answer = answer._replace(outcome="available", detail="")
     is_bare_404 = config.status == 404 and "x-error-code" not in config.headers
     if answer.outcome == "no-repository" and is_bare_404:  # nor may it list the files
         (index,) = get(settings, deadline, f"{files_path}/model_index.json")
@@ -47,16 +46,16 @@ def ask(name: str, revision: str, settings: HubSettings, deadline: Deadline) -> 
 
     if sizes.keys() & PIPELINE_INDEXES:
         (whole_tree,) = get(settings, deadline, f"{tree_path}?recursive=true")
-        return replace(answer, model=_pipeline(name, _sizes(whole_tree.json()))), None
+        return answer._replace(model=_pipeline(name, _sizes(whole_tree.json()))), None
     if any(path.startswith(DIFFUSERS_WEIGHTS) for path in sizes):  # one part, in a repository of its own
         sizes = {f"model/{path}": size for path, size in sizes.items()}
-        return replace(answer, model=_pipeline(name, sizes)), None
+        return answer._replace(model=_pipeline(name, sizes)), None
     if ADAPTER_CONFIG in sizes and "config.json" not in sizes:
         (adapter,) = get(settings, deadline, f"{files_path}/{ADAPTER_CONFIG}")
         match adapter.json():
             case {"base_model_name_or_path": str(base)}:
                 return answer, base
-    return replace(answer, model=_model(name, config.json(), info.json(), sizes)), None
+    return answer._replace(model=_model(name, config.json(), info.json(), sizes)), None
 
 
 def get(settings: HubSettings, deadline: Deadline, *paths: str) -> list[Reply]:

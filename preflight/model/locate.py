@@ -36,11 +36,11 @@ def locate(name: str, settings: HubSettings, revision: str | None = None, *, bas
     if is_hub_id(name):
         files = _cached(name, settings, revision or "main", base)
         if files.download and not files.adapter:
-            return replace(files, lookalike=_lookalike(path))
+            return files._replace(lookalike=_lookalike(path))
         return files
     expanded = settings.expand(name)
     if os.path.isdir(expanded):
-        return replace(_read(name, expanded, settings, base), lookalike=expanded)
+        return _read(name, expanded, settings, base)._replace(lookalike=expanded)
     if "://" in name:
         return ModelFiles(name=name, unread=(f"{name} is a URL, which is not followed",))
     return ModelFiles(name=name, damage=(absence(path),), lookalike=_lookalike(path))
@@ -53,12 +53,11 @@ def _read(name: str, path: Path, settings: HubSettings, base: bool) -> ModelFile
         return folder.files(name, settings.weights_file)
     adapter = folder.adapter()
     if not adapter.name:
-        return replace(adapter, name=name, unread=(*adapter.unread, f"the adapter {name} names no base model"))
+        return adapter._replace(name=name, unread=(*adapter.unread, f"the adapter {name} names no base model"))
     files = locate(adapter.name, settings, base=True)
     if files.model:
-        files = replace(files, model=replace(files.model, name=name))
-    return replace(
-        files,
+        files = files._replace(model=replace(files.model, name=name))
+    return files._replace(
         damage=adapter.damage + files.damage,
         unread=adapter.unread + files.unread,
         tokenizer=adapter.tokenizer or files.tokenizer,
@@ -88,7 +87,7 @@ def _cached(name: str, settings: HubSettings, revision: str, base: bool) -> Mode
     for cache in others:
         copy = _from_cache(name, cache, settings, revision, base)
         if not copy.download:
-            return replace(files, model=copy.model, other_cache=cache)
+            return files._replace(model=copy.model, other_cache=cache)
     return files
 
 
@@ -107,8 +106,8 @@ def _from_cache(name: str, cache: Path, settings: HubSettings, revision: str, ba
         return files
     lacking = any(damage.kind in UNFETCHED for damage in files.damage)
     if files.model:
-        files = replace(files, model=replace(files.model, origin="cache"))
-    return replace(files, revision=revision, cache=cache, download=lacking)
+        files = files._replace(model=replace(files.model, origin="cache"))
+    return files._replace(revision=revision, cache=cache, download=lacking)
 
 
 def _from_modelscope(name: str, settings: HubSettings) -> ModelFiles:

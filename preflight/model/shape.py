@@ -1,7 +1,6 @@
 """From config.json to the sizes of a model's tensors, as transformers would build them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from preflight.core.plugins import Unavailable
@@ -54,8 +53,8 @@ def shape_of(model: Model) -> Shape:
                 f"the config of {model.name} has no usable {missing.args[0]}", "pass --model with a size, such as 7B"
             ) from None
         alike = _typical(model.parameters)
-    return replace(
-        alike, parameters=model.parameters or alike.parameters, counted=bool(model.parameters), modelled=False
+    return alike._replace(
+        parameters=model.parameters or alike.parameters, counted=bool(model.parameters), modelled=False
     )
 
 
@@ -116,7 +115,7 @@ def _with_linears(shape: Shape, *linears: Linear, norms: int, other: int = 0) ->
             layer += linear.outputs * linear.copies
     final_norm = shape.hidden * (2 if shape.norm == "layer" else 1)
     total = shape.layers * layer + shape.embedding * (1 if shape.tied else 2) + final_norm + other
-    return replace(shape, linears=linears, parameters=total)
+    return shape._replace(linears=linears, parameters=total)
 
 
 def _attention(shape: Shape, bias: bool, out_bias: bool, out: str = "o_proj") -> tuple[Linear, ...]:
@@ -175,10 +174,10 @@ def _llama(config: Config) -> Shape:
         norm_parameters += 2 * shape.head_size
         normed_values += queries_and_keys
     if family.startswith(("gemma", "olmo2")):
-        shape = replace(shape, norm="rms_fp32")
+        shape = shape._replace(norm="rms_fp32")
 
     mixed_layers = bool(config.get("mlp_only_layers")) or config.get("decoder_sparse_step", 1) != 1
-    shape = replace(shape, normed=normed_values, modelled=not mixed_layers)
+    shape = shape._replace(normed=normed_values, modelled=not mixed_layers)
     return _with_linears(shape, *attention, *_mlp(config, shape.hidden), norms=norm_parameters)
 
 
@@ -188,7 +187,7 @@ def _phi3(config: Config) -> Shape:
     hidden = shape.hidden
     query = shape.heads * shape.head_size
     return _with_linears(
-        replace(shape, default_targets=("qkv_proj",)),
+        shape._replace(default_targets=("qkv_proj",)),
         Linear("self_attn.qkv_proj", "qkv", hidden, query + 2 * shape.kv_heads * shape.head_size),
         Linear("self_attn.o_proj", "attention_out", query, hidden),
         Linear("mlp.gate_up_proj", "up", hidden, 2 * inner),
@@ -199,7 +198,7 @@ def _phi3(config: Config) -> Shape:
 
 def _classic(config: Config, qkv: str, out: str, up: str, down: str, *, rotary: bool) -> Shape:
     """LayerNorm, one map for queries, keys and values, and an MLP with no gate."""
-    shape = replace(_base(config), norm="layer", gated=False, default_targets=(qkv.split(".")[-1],))
+    shape = _base(config)._replace(norm="layer", gated=False, default_targets=(qkv.split(".")[-1],))
     hidden = shape.hidden
     inner = _size(config, "inner", 4 * shape.hidden)
     return _with_linears(
@@ -223,14 +222,14 @@ def _gpt_neox(config: Config) -> Shape:
 
 
 def _opt(config: Config) -> Shape:
-    shape = replace(_base(config), norm="layer", gated=False)
+    shape = _base(config)._replace(norm="layer", gated=False)
     hidden = shape.hidden
     inner = _size(config, "inner")
     maps = Linear("fc1", "up", hidden, inner, True), Linear("fc2", "down", inner, hidden, True)
     positions = hidden * ((shape.context or 2048) + 2)
     shape = _with_linears(shape, *_attention(shape, True, True, "out_proj"), *maps, norms=4 * hidden, other=positions)
     plain = _size(config, "word_embed_proj_dim", hidden) == hidden  # opt-350m has a narrower embedding
-    return replace(shape, modelled=plain)
+    return shape._replace(modelled=plain)
 
 
 def _look_alike(config: Config) -> Shape:

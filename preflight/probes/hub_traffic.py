@@ -67,7 +67,7 @@ def _ask_datasets(
     if not names:
         return ()
     if answer := settings.forbids("", options, dataset=True):
-        return tuple(replace(answer, name=name) for name in names)
+        return tuple(answer._replace(name=name) for name in names)
     from preflight.model.hub import answer_from, get
 
     replies = get(settings, deadline, *(f"datasets/{name}/resolve/main/README.md" for name in names))
@@ -98,9 +98,9 @@ def _ask_upload(
     answer = answer_from(name, reply, settings)
     match reply.status, reply.json():
         case 200, {"auth": {"accessToken": {"role": "read"}}}:
-            return replace(answer, outcome="refused", detail="the token may only read")
+            return answer._replace(outcome="refused", detail="the token may only read")
         case 401, _:
-            return replace(answer, outcome="refused", detail="the token is not valid")
+            return answer._replace(outcome="refused", detail="the token is not valid")
         case 404, _:
-            return replace(answer, outcome="unasked", detail=f"{answer.endpoint} doesn't tell what a token may do")
+            return answer._replace(outcome="unasked", detail=f"{answer.endpoint} doesn't tell what a token may do")
     return answer

@@ -65,7 +65,7 @@ def launch(
     only_cpu_is_left = bool(command.words) and no_device and torch_wants_none
     on_cpu = job.on_cpu or only_cpu_is_left or _asks_for_cpu(job.program.arguments)
     job = replace(job, on_cpu=on_cpu, accelerator=None if on_cpu else accelerator, allocation=allocation)
-    return replace(read, job=_with_options(job, options))
+    return read._replace(job=_with_options(job, options))
 
 
 def _read(command: Command, options: Options, context: Context) -> Launch:

@@ -132,7 +132,7 @@ def hub_answer(files: ModelFiles, settings: HubSettings, options: Options, deadl
     base = locate(base_name, settings, base=True)
     if base.download:
         return ask(base.name, base.revision, settings, deadline)[0]
-    return replace(answer, model=_portable(base))
+    return answer._replace(model=_portable(base))
 
 
 def _portable(files: ModelFiles) -> Model | None:

@@ -4,7 +4,6 @@ import os
 import pwd
 import re
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 
 from packaging.version import Version
@@ -42,12 +41,12 @@ def nccl_search(torch: Torch, python: PythonEnv, environ: Environ) -> NcclSearch
     if found is None:
         return NcclSearch(library=None, pin=pin, from_conda=from_conda)
 
-    library = replace(_read_banner(found), path=Path(os.path.normpath(found)), preloaded=bool(preloaded))
+    library = _read_banner(found)._replace(path=Path(os.path.normpath(found)), preloaded=bool(preloaded))
     search = NcclSearch(library=library, pin=pin, from_conda=from_conda)
     if not search.older_than_pin:
         return search
     lacking = elf.symbols(torch_cuda, "nccl", defined=False) - elf.symbols(found, "nccl", defined=True)
-    return replace(search, lacking=tuple(sorted(lacking)))
+    return search._replace(lacking=tuple(sorted(lacking)))
 
 
 @probe(portable=True)

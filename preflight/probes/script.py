@@ -52,7 +52,7 @@ def spawn(launch: Launch, environ: Environ, deadline: Deadline, python: PythonEn
     found = read_spawn(alone, arguments, environ, python, _until(deadline), visible or None)
     if found is None:
         raise NotApplicable("the script starts no ranks")
-    return replace(found, gpus=visible or None)
+    return found._replace(gpus=visible or None)
 
 
 def _until(deadline: Deadline) -> float:

@@ -1,7 +1,6 @@
 """How the ranks will talk, for --live and --peers."""
 
 import re
-from dataclasses import replace
 
 from preflight.core.plugins import probe
 from preflight.facts.gpus import Gpus
@@ -40,7 +39,7 @@ def transport(
     return Transport(
         backend="gloo" if has_no_gpu or job_asks_for_cpu or script_asks_for_gloo else "nccl",
         env=env,
-        settings=replace(settings, values={**settings.values, **known}),
+        settings=settings._replace(values={**settings.values, **known}),
         nccl=library.version if library else None,
         gpus=visible,
         towards_master=interfaces.towards(master, otherwise=interfaces.all) if interfaces else None,

@@ -1,6 +1,5 @@
 """Machines for the memory checks, and each check's one finding as a report would show it."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from preflight.core.text import GiB
@@ -56,4 +55,4 @@ def saving(work, memory, *saves):
 
 
 def with_source(work, field, source):
-    return replace(work, training=work.training.with_source(source, field))
+    return work._replace(training=work.training.with_source(source, field))

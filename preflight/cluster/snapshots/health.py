@@ -38,5 +38,5 @@ def _state(snapshot: Snapshot) -> object:
     driver = snapshot.known(Driver)
     if driver:
         devices = [replace(gpu, uuid="", free=None, users=(), temperature=None) for gpu in driver.gpus.devices]
-        driver = replace(driver, gpus=replace(driver.gpus, devices=tuple(devices)))
+        driver = driver._replace(gpus=replace(driver.gpus, devices=tuple(devices)))
     return driver, json.dumps([stored.variables, *map(stored.facts.get, FACTS)])

@@ -43,7 +43,7 @@ class Replay(Inspection):
         return replace(report, title=f"{report.title} (snapshot of {report.host}, {self.taken or 'undated'})".strip())
 
     def circumstances(self) -> Circumstances:
-        return replace(super().circumstances(), from_snapshot=True, files_elsewhere=self._files_are_elsewhere())
+        return super().circumstances()._replace(from_snapshot=True, files_elsewhere=self._files_are_elsewhere())
 
     def _files_are_elsewhere(self) -> bool:
         """Whether the job's script, or the configs that its framework ships, may be on that node only."""
@@ -102,7 +102,7 @@ def _trust_only_listed_packages(engine: Engine) -> None:
     """Call an import missing only if its distribution is: the snapshot lists those, and not the node's files."""
     if script := engine.known(Script):
         missing = tuple(each for each in script.missing if each.module in NAMED_ALIKE)
-        engine.give(Script, replace(script, missing=missing))
+        engine.give(Script, script._replace(missing=missing))
 
 
 def _needless_for_job(engine: Engine) -> Iterator[type]:

@@ -1,7 +1,6 @@
 """Compares the settings that a job hands over with what their receiver declares, and words the fix."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from typing import Any
 
 from preflight.core.edits import AnyEdit, SpelledEdit
@@ -77,7 +76,7 @@ def _correction(handover: Handover, name: str, target: Handover, new_name: str |
     if new_name and pattern and value is not None and not is_taken:
         renamed = pattern.named(new_name)
         if is_spread and target is handover:
-            renamed = replace(spelling, name=spelling.name.removesuffix(name) + new_name)
+            renamed = spelling._replace(name=spelling.name.removesuffix(name) + new_name)
         edits.append(SpelledEdit(new_name, value, renamed))
     return edits
 

@@ -45,7 +45,7 @@ def read_framework_launch(argv: Sequence[str], context: Context) -> Launch | Non
     launch: Launch | None = reader.module.launch(command, context)
     if launch is None or launch.job is None:
         return launch
-    return replace(launch, job=replace(launch.job, framework=reader.module.NAME))
+    return launch._replace(job=replace(launch.job, framework=reader.module.NAME))
 
 
 def read_recipe(job: Job, context: Context) -> Recipe | None:
@@ -64,7 +64,7 @@ def read_recipe(job: Job, context: Context) -> Recipe | None:
     except Refused as refusal:
         recipe = Recipe(framework=reader.module.NAME, problems=(refusal.problem,))
     if recipe and reader.descriptor:
-        return replace(recipe, own_layout=reader.descriptor.own_layout, weights_file=reader.descriptor.weights_file)
+        return recipe._replace(own_layout=reader.descriptor.own_layout, weights_file=reader.descriptor.weights_file)
     return recipe
 
 

@@ -84,11 +84,11 @@ def launch(command: Program, context: Context) -> Launch:
         return read
     launcher = read.job.launcher
     flags = {
-        name: replace(option, needs=("--",)) for name, option in launcher.options.items() if not option.is_variable
+        name: option._replace(needs=("--",)) for name, option in launcher.options.items() if not option.is_variable
     }
     if tool != "torchrun":
         flags |= OWN_OPTIONS
-    return replace(read, job=replace(read.job, launcher=launcher.with_options(**flags)))
+    return read._replace(job=replace(read.job, launcher=launcher.with_options(**flags)))
 
 
 def _torchrun_argv(extra: list[str]) -> list[str]:

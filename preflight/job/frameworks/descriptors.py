@@ -1,10 +1,9 @@
 """Every framework that we read. To add one, write its reader beside this file and give it an entry in `FRAMEWORKS`."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True, kw_only=True)
-class Framework:
+class Framework(NamedTuple):
     """How to tell that a job is one framework's."""
 
     package: str  # what pip installs it with

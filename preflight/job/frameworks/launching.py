@@ -37,13 +37,13 @@ def launch_through(
     launch = read_launch([*line, PROGRAM], context)
     if launch.job is None:
         return launch
-    launcher = replace(launch.job.launcher, is_framework=True, variables_are_known=False)
+    launcher = launch.job.launcher._replace(is_framework=True, variables_are_known=False)
     if isinstance(spelt_as, str):
-        launcher, after_flags = replace(launcher, name=spelt_as), None
+        launcher, after_flags = launcher._replace(name=spelt_as), None
     else:
-        launcher, after_flags = replace(launcher, name=spelt_as.name, options=spelt_as.options), 0
+        launcher, after_flags = launcher._replace(name=spelt_as.name, options=spelt_as.options), 0
     fields = {"launcher": launcher, "program": command, "after_flags": after_flags, **changes}
-    return replace(launch, job=replace(launch.job, **fields))
+    return launch._replace(job=replace(launch.job, **fields))
 
 
 def launch_alone(command: Program, context: Context, launcher: Launcher | str, **changes: Any) -> Launch:
@@ -53,7 +53,7 @@ def launch_alone(command: Program, context: Context, launcher: Launcher | str, *
 def launch_on_ray(command: Program, context: Context, name: str) -> Launch:
     job = unknown_job(["ray"], context)
     doubt = "Ray may place the workers on other nodes"
-    launcher = replace(job.launcher, name=name, known=True, is_framework=True)
+    launcher = job.launcher._replace(name=name, known=True, is_framework=True)
     return Launch(job=replace(job, launcher=launcher, program=command, doubt=doubt))
 
 

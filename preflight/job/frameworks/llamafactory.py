@@ -81,7 +81,7 @@ def launch(command: Program, context: Context) -> Launch | None:
     if read.job is None or "MASTER_PORT" in env:
         return read
     launching.require_port(env, read.job.min_nodes)
-    return replace(read, job=replace(read.job, master_port=None))
+    return read._replace(job=replace(read.job, master_port=None))
 
 
 def _elastic_flags(env: Mapping[str, str]) -> list[str]:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from preflight.core.edits import Form, Line, Spelling
@@ -138,7 +137,7 @@ class Translation:
 
     def spell(self, field: str, *keys: str, **changes: Any) -> None:
         """Note the key that a fix sets a field with. `changes` are fields of `Spelling`."""
-        self.spellings[field] = replace(self.spelling(*keys), **changes)
+        self.spellings[field] = self.spelling(*keys)._replace(**changes)
 
     def offer(self, setting: str, value: Any, keys: Mapping[str, Any]) -> None:
         """Note the keys, with their values, that a fix uses to give a setting this very value.

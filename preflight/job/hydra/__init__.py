@@ -6,7 +6,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,7 +66,7 @@ def compose(
     config.pop("hydra", None)
     tree.spell_as_overrides(config)
     if not repository.is_complete:  # a key may then be the name of a group that was not seen
-        problems = [replace(problem, certain=False) for problem in problems]
+        problems = [problem._replace(certain=False) for problem in problems]
     return Composed(interpolation.expand(config, variables), tuple(problems), changes_folder)
 
 

@@ -124,7 +124,7 @@ def _launcher(told: FlagsAndFile) -> Launcher:
     """The descriptor for this command: --multi_gpu refuses a single process."""
     if not told.flags.get("multi_gpu"):
         return ACCELERATE
-    ranks = replace(ACCELERATE.options["nproc_per_node"], replaces_when_one=("--multi_gpu",))
+    ranks = ACCELERATE.options["nproc_per_node"]._replace(replaces_when_one=("--multi_gpu",))
     return ACCELERATE.with_options(nproc_per_node=ranks)
 
 

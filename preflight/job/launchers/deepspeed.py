@@ -108,8 +108,8 @@ def _launcher(typed: Mapping[str, str], hosts: Sequence[str]) -> Launcher:
     host = hosts[0] if len(hosts) == 1 else "HOST"
     ranks, devices = DEEPSPEED.options["nproc_per_node"], DEEPSPEED.options["devices"]
     return DEEPSPEED.with_options(
-        nproc_per_node=replace(ranks, replaces=given("include", "exclude")),
-        devices=replace(devices, prefix=f"{host}:", replaces=given("num_gpus", "num_nodes", "exclude")),
+        nproc_per_node=ranks._replace(replaces=given("include", "exclude")),
+        devices=devices._replace(prefix=f"{host}:", replaces=given("num_gpus", "num_nodes", "exclude")),
     )
 
 

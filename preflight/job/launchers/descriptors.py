@@ -3,8 +3,6 @@
 `options` are the usual ones. A reader adjusts them for one command, as where an endpoint holds the port.
 """
 
-from dataclasses import replace
-
 from preflight.facts.job import VISIBLE_DEVICES, Launcher, LauncherOption
 
 # What torch's own `init_process_group` reads, for ranks that no launcher gives an address.
@@ -41,8 +39,7 @@ TORCHRUN = Launcher(
     python_variable="PYTHON_EXEC",
 )
 
-TORCH_LAUNCH = replace(
-    TORCHRUN,
+TORCH_LAUNCH = TORCHRUN._replace(
     commands={},
     modules={"torch.distributed.launch": ""},
     reader="torchrun:read_torch_launch",
@@ -98,8 +95,7 @@ LAUNCHERS = {
 PLAIN_PYTHON = Launcher(name="python", options=TORCH_VARIABLES, starts_ranks=False)
 UNKNOWN = Launcher(name="unknown", options=TORCH_VARIABLES, known=False)
 # For a job that has no command, and is described by our own flags.
-DESCRIBED = replace(
-    UNKNOWN,
+DESCRIBED = UNKNOWN._replace(
     options={
         "nproc_per_node": LauncherOption("--nproc-per-node"),
         "nnodes": LauncherOption("--nnodes"),

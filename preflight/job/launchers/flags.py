@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from preflight.core.plugins import Unavailable
@@ -67,8 +66,7 @@ def flags(kind: Kind, *names: str, **traits: Any) -> list[Flag]:
     return [Flag(name, kind, **traits) for name in names]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Grammar:
+class Grammar(NamedTuple):
     """A launcher's parser. Its methods take what is `installed`: the job's Python, or the launcher's version."""
 
     tool: str

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from preflight.core.text import quote
@@ -40,7 +39,7 @@ GRAMMAR = Grammar(
         Flag("print_completion", since=versions.TORCHRUN_PREFIXES_LINES, absent_before=True),
     ],
 )
-LEGACY_GRAMMAR = replace(GRAMMAR, tool="torch.distributed.launch", flags=[*GRAMMAR.flags, Flag("use_env", None)])
+LEGACY_GRAMMAR = GRAMMAR._replace(tool="torch.distributed.launch", flags=[*GRAMMAR.flags, Flag("use_env", None)])
 NO_VARIABLE = ("logs_specs", "numa_binding", "print_completion", "use_env")  # the others are also read from PET_NAME
 RARELY_A_SCRIPTS = (
     "nproc_per_node",

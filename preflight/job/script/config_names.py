@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 
 from preflight.core.edits import Spelling
 from preflight.facts.training import Setting
@@ -66,5 +65,5 @@ def unpacked_section(reader: Interpreter, made: LibraryObject) -> Spelling | Non
             continue
         if spelling.form == "override" and "hydra" in reader.libraries:
             prefix = f"++{prefix}"
-        return replace(spelling, name=prefix)
+        return spelling._replace(name=prefix)
     return None

@@ -1,6 +1,5 @@
 """The state of one reading of a script: the job's ranks, variables and arguments, and what was noticed on the way."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +71,7 @@ class Interpreter(Imports):
 
     def note_problem(self, problem: Problem, call: LibraryCall) -> None:
         """Keep what a library would refuse. That is certain only on a line that is surely reached."""
-        self.problems.append(replace(problem, certain=problem.certain and self.reach.certain and call.reach.certain))
+        self.problems.append(problem._replace(certain=problem.certain and self.reach.certain and call.reach.certain))
 
     def doubt_config(self, node: ConfigNode) -> None:
         """Make every value under a node uncertain."""

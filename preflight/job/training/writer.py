@@ -1,7 +1,6 @@
 """The places where one job takes a setting: its own spelling, the Trainer's arguments, and accelerate's."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from preflight.core.edits import Line, Spelling, prose
 from preflight.core.text import printable
@@ -13,8 +12,7 @@ ACCELERATE_LAUNCH = Spelling("launcher flag", where="accelerate launch")
 ACCELERATE_SECTIONS = {"FSDP": "fsdp_config", "DEEPSPEED": "deepspeed_config"}
 
 
-@dataclass(frozen=True)
-class Writer:
+class Writer(NamedTuple):
     """Each method gives None where the job lacks that place."""
 
     job: Job | None

@@ -1,7 +1,5 @@
 """Known issues of DeepSpeed, and of the libraries that hand it its config."""
 
-from dataclasses import replace
-
 from preflight.core.edits import DeepSpeedKey, Edit
 from preflight.knowledge import versions
 from preflight.knowledge.issues.row import Found, Install, KnownIssue
@@ -131,8 +129,7 @@ ISSUES = (
         fix=("ZeRO-3 places the weights itself:", Edit("low_cpu_mem_usage", None)),
     ),
     FOREIGN_OPTIMIZER,
-    replace(
-        FOREIGN_OPTIMIZER,
+    FOREIGN_OPTIMIZER._replace(
         id="offload-with-old-transformers",
         source="transformers, trainer.py",
         versions={"deepspeed": ">=0.8.3", "transformers": f"<{versions.TRAINER_USES_ACCELERATE.since}"},
@@ -144,8 +141,7 @@ ISSUES = (
             Install("transformers", f">={versions.TRAINER_USES_ACCELERATE.since}"),
         ),
     ),
-    replace(
-        FOREIGN_OPTIMIZER,
+    FOREIGN_OPTIMIZER._replace(
         id="offload-with-old-accelerate",
         source="accelerate, accelerator.py, _prepare_deepspeed",
         versions={"deepspeed": ">=0.8.3", "accelerate": "<0.18"},
@@ -158,16 +154,14 @@ ISSUES = (
         ),
     ),
     FRACTIONAL_BUCKET,
-    replace(
-        FRACTIONAL_BUCKET,
+    FRACTIONAL_BUCKET._replace(
         id="fractional-bucket-from-transformers",
         source="transformers, integrations/deepspeed.py",
         versions={"deepspeed": ">=0.15", "transformers": "<4.45"},
         features=("fractional_auto_bucket", "config_filled_by_trainer"),
         detail='transformers before 4.45 makes "auto" that.',
     ),
-    replace(
-        FRACTIONAL_BUCKET,
+    FRACTIONAL_BUCKET._replace(
         id="fractional-bucket-from-accelerate",
         source="accelerate, accelerator.py, _prepare_deepspeed",
         versions={"deepspeed": ">=0.15", "accelerate": "<0.31"},

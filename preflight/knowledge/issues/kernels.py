@@ -1,7 +1,5 @@
 """Compiled packages that were built for another torch or CUDA, and kernels that don't serve the GPU."""
 
-from dataclasses import replace
-
 from preflight.core.edits import AccelerateKey, TrainerArgument
 from preflight.knowledge.issues.row import Found, Install, KnownIssue
 
@@ -57,8 +55,7 @@ NO_BINARY = KnownIssue(
 
 ISSUES = (
     OTHER_TORCH,
-    replace(
-        OTHER_TORCH,
+    OTHER_TORCH._replace(
         id="torchaudio-of-another-torch",
         source="torchaudio, its pin of torch, which 2.11 dropped",
         versions={"torchaudio": "<2.11", "torch": ">=2"},
@@ -72,8 +69,7 @@ ISSUES = (
         ),
     ),
     OTHER_CUDA,
-    replace(
-        OTHER_CUDA,
+    OTHER_CUDA._replace(
         id="torchaudio-of-another-cuda",
         source="torchaudio, _extension/utils.py, _check_cuda_version",
         features=("torchaudio_of_another_cuda", "torchaudio"),
@@ -97,14 +93,12 @@ ISSUES = (
         fix=("Take the last that does without:", Install("torchao", "==0.12.0")),
     ),
     NO_BINARY,
-    replace(
-        NO_BINARY,
+    NO_BINARY._replace(
         id="bitsandbytes-without-cuda-12.9",
         versions={"bitsandbytes": "<0.46.1", "torch-cuda": "==12.9"},
         error=r"libbitsandbytes_cuda129\.so",
     ),
-    replace(
-        NO_BINARY,
+    NO_BINARY._replace(
         id="bitsandbytes-without-cuda-13",
         versions={"bitsandbytes": "<0.48", "torch-cuda": ">=13"},
         error=r"libbitsandbytes_cuda13\d\.so",

@@ -1,7 +1,5 @@
 """Known issues of the frameworks, and of the libraries around a job: datasets, Liger and others."""
 
-from dataclasses import replace
-
 from preflight.knowledge.issues.row import Install, KnownIssue
 
 LIGER_IMPORT_FAILS = KnownIssue(
@@ -21,8 +19,7 @@ LIGER_IMPORT_FAILS = KnownIssue(
 
 ISSUES = (
     LIGER_IMPORT_FAILS,
-    replace(
-        LIGER_IMPORT_FAILS,
+    LIGER_IMPORT_FAILS._replace(
         id="liger-imports-config-for-doc",
         source="Liger Kernel, transformers/model/gemma.py; transformers, models/gemma",
         versions={"liger-kernel": ">=0.5.3,<0.5.10", "transformers": ">=4.52"},

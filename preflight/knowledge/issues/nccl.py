@@ -1,7 +1,5 @@
 """Known issues of NCCL on certain GPUs and drivers."""
 
-from dataclasses import replace
-
 from preflight.core.edits import Variable
 from preflight.knowledge import versions
 from preflight.knowledge.issues.row import Found, Install, KnownIssue
@@ -43,29 +41,25 @@ RTX_40_REFUSED = KnownIssue(
 
 ISSUES = (
     NO_CODE,
-    replace(
-        NO_CODE,
+    NO_CODE._replace(
         id="nccl-without-hopper",
         versions={"nccl": "<2.15.1"},
         gpus=range(90, 100),
         fix=(Install("nccl", ">=2.15.1"),),
     ),
-    replace(
-        NO_CODE,
+    NO_CODE._replace(
         id="nccl-without-sm-100",
         versions={"nccl": "<2.25.1"},
         gpus=range(100, 110),
         fix=(Install("nccl", ">=2.25.1"),),
     ),
-    replace(
-        NO_CODE,
+    NO_CODE._replace(
         id="nccl-without-sm-120",
         versions={"nccl": "<2.25.1"},
         gpus=range(120, 130),
         fix=(Install("nccl", ">=2.25.1"),),
     ),
-    replace(
-        NO_CODE,
+    NO_CODE._replace(
         id="nccl-of-cuda-13-before-turing",
         versions={"nccl-cuda": ">=13"},
         gpus=range(75),
@@ -89,8 +83,7 @@ ISSUES = (
         fix=(Install("nccl", ">2.26.2"),),
     ),
     RTX_40_REFUSED,
-    replace(
-        RTX_40_REFUSED,
+    RTX_40_REFUSED._replace(
         id="rtx-40-refused-by-old-accelerate",
         versions={
             "accelerate": f">={versions.ACCELERATE_KNOWS_RTX_40.since},<{versions.ACCELERATE_ASKS_THE_DRIVER.since}"

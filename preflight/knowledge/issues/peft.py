@@ -1,7 +1,5 @@
 """Known issues of PEFT, whose metadata takes any transformers. The Trainer imports it wherever it is installed."""
 
-from dataclasses import replace
-
 from preflight.knowledge.issues.row import Install, KnownIssue
 
 IMPORT_FAILS = KnownIssue(
@@ -21,8 +19,7 @@ IMPORT_FAILS = KnownIssue(
 
 ISSUES = (
     IMPORT_FAILS,
-    replace(
-        IMPORT_FAILS,
+    IMPORT_FAILS._replace(
         id="peft-needs-modeling-layers",
         source="PEFT, tuners/lora/model.py",
         versions={"peft": "==0.18.0", "transformers": "<4.52"},
@@ -30,8 +27,7 @@ ISSUES = (
         cause="It imports transformers.modeling_layers, which came with 4.52.",
         fix=("Take the next release:", Install("peft", "==0.18.1")),
     ),
-    replace(
-        IMPORT_FAILS,
+    IMPORT_FAILS._replace(
         id="peft-needs-encoder-decoder-cache",
         versions={"peft": ">=0.14", "transformers": "<4.43"},
         workarounds=("EncoderDecoderCache",),
@@ -39,8 +35,7 @@ ISSUES = (
         cause="It imports EncoderDecoderCache, which came with transformers 4.43.",
         fix=("Take the last that does without:", Install("peft", "==0.13.2")),
     ),
-    replace(
-        IMPORT_FAILS,
+    IMPORT_FAILS._replace(
         id="peft-needs-clear-device-cache",
         source="PEFT, utils/loftq_utils.py; accelerate, utils/memory.py",
         versions={"peft": ">=0.15", "accelerate": "<0.32"},

@@ -1,7 +1,7 @@
 """What a known issue is made of."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from preflight.core.edits import AnyEdit
@@ -34,34 +34,33 @@ def plain_pip(package: str, wanted: str, *more: str) -> str:
     return "pip install " + " ".join(map(quote, (package + wanted, *more)))
 
 
-@dataclass(frozen=True, kw_only=True)
-class KnownIssue:
+class KnownIssue(NamedTuple):
     """A combination that is known to go wrong. It applies to a job that meets all of its conditions."""
 
     id: str
     check: str  # the id of the check that reports it
     source: str
     confirmed: bool  # its boundaries were read in the released source. If not, it only warns
+    error: str  # a pattern of the error that it gives; empty for a hang or a silent loss
+
+    # `summary` and `detail` may name {a-package} of `versions`, {gpu} and {sm} with `gpus`, and what the features
+    # found. `cause` and `fix` hold with no job at hand too.
+    summary: str
+    cause: str
+    fix: tuple[str | AnyEdit | Install, ...]
+    detail: str = ""  # goes before the cause
 
     # By distribution, or "driver", "nccl", "nccl-cuda" or "torch-cuda" (the CUDA that each was built with).
-    versions: Mapping[str, str] = field(default_factory=dict)
+    versions: Mapping[str, str] = {}
     gpus: range | None = None  # one of the job's GPUs is of these, as in range(80, 90) for sm_80 to sm_89
     features: tuple[str, ...] = ()  # what the job does: names of functions in checks/_features.py and its sibling
     unless: tuple[str, ...] = ()  # features, each of which averts it
     workarounds: tuple[str, ...] = ()  # words, each of which in the script's code shows that it deals with the issue
 
-    error: str  # a pattern of the error that it gives; empty for a hang or a silent loss
     error_is_common: bool = False  # other faults give the same error
     fatal: bool = False  # no job that meets the conditions gets by. If not, it only warns
     rehearsal_disproves: bool = False  # ranks that really talk under --live show that it doesn't bite
     fault: Fault = "environment"
-
-    # These two may name {a-package} of `versions`, {gpu} and {sm} with `gpus`, and what the features found.
-    summary: str
-    detail: str = ""  # goes before the cause
-    # These two hold with no job at hand too.
-    cause: str
-    fix: tuple[str | AnyEdit | Install, ...]
 
     def fits(self, package: str, version: str | None) -> bool:
         """Say whether a version of one of the row's packages has the issue. One that was not seen is the newest."""

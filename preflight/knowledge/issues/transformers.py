@@ -1,7 +1,5 @@
 """Known issues of transformers, with torch and with accelerate."""
 
-from dataclasses import replace
-
 from preflight.core.edits import Variable
 from preflight.knowledge.issues.row import Install, KnownIssue
 
@@ -36,28 +34,24 @@ PICKLE_IS_REFUSED = KnownIssue(
 
 ISSUES = (
     TORCH_IS_DISABLED,
-    replace(
-        TORCH_IS_DISABLED,
+    TORCH_IS_DISABLED._replace(
         id="transformers-5.15-disables-torch",
         versions={"transformers": ">=5.15,<5.20", "torch": "<2.5"},
         error=r"Disabling PyTorch because PyTorch >= 2\.5",
     ),
-    replace(
-        TORCH_IS_DISABLED,
+    TORCH_IS_DISABLED._replace(
         id="transformers-5.1-disables-torch",
         versions={"transformers": ">=5.1,<5.15", "torch": "<2.4"},
         error=r"Disabling PyTorch because PyTorch >= 2\.4",
     ),
-    replace(
-        TORCH_IS_DISABLED,
+    TORCH_IS_DISABLED._replace(
         id="transformers-4.52-disables-torch",
         versions={"transformers": ">=4.52,<5", "torch": "<2.1"},
         error=r"Disabling PyTorch because PyTorch >= 2\.1",
         fix=("Take a release that serves this torch:", Install("transformers", "==4.49.0")),
     ),
     PICKLE_IS_REFUSED,
-    replace(
-        PICKLE_IS_REFUSED,
+    PICKLE_IS_REFUSED._replace(
         id="resuming-needs-torch-2.6",
         features=("resumes", "trainer"),
         fatal=False,  # the script may not hand the checkpoint on

@@ -1,7 +1,5 @@
 """Known issues of TRL, whose trainers extend transformers' and whose metadata seldom caps it."""
 
-from dataclasses import replace
-
 from preflight.knowledge.issues.row import Install, KnownIssue
 
 # Most rows differ from this one only in their conditions and their words.
@@ -20,8 +18,7 @@ OUTGROWN = KnownIssue(
     fix=("Take a transformers of its time:", Install("transformers", "==4.45.2")),
 )
 BACK_TO_4 = ("Take the last transformers that it serves:", Install("transformers", ">=4.57.3,<5"))
-TUPLE_IS_TRUE = replace(
-    OUTGROWN,
+TUPLE_IS_TRUE = OUTGROWN._replace(
     id="trl-grpo-takes-absent-packages-for-present",
     source="TRL, import_utils.py; transformers, utils/import_utils.py, _is_package_available",
     versions={"trl": ">=0.15,<0.29", "transformers": ">=5.3"},
@@ -37,14 +34,12 @@ TUPLE_IS_TRUE = replace(
 ISSUES = (
     OUTGROWN,
     TUPLE_IS_TRUE,
-    replace(
-        TUPLE_IS_TRUE,
+    TUPLE_IS_TRUE._replace(
         id="trl-dpo-takes-absent-packages-for-present",
         versions={"trl": ">=0.23,<0.29", "transformers": ">=5.3"},
         features=("dpo_trainer",),
     ),
-    replace(
-        OUTGROWN,
+    OUTGROWN._replace(
         id="trl-needs-warnings-issued",
         source="TRL, trainer/dpo_trainer.py and grpo_trainer.py; transformers, modeling_utils.py",
         versions={"trl": ">=0.18,<0.27.2", "transformers": ">=5.1"},
@@ -55,8 +50,7 @@ ISSUES = (
         cause="It writes to model.warnings_issued, which transformers dropped in 5.1: an AttributeError.",
         fix=BACK_TO_4,
     ),
-    replace(
-        OUTGROWN,
+    OUTGROWN._replace(
         id="trl-imports-vision-2-seq",
         source="TRL, trainer/dpo_trainer.py; transformers, models/auto/modeling_auto.py",
         versions={"trl": ">=0.13,<0.23", "transformers": ">=5"},
@@ -67,8 +61,7 @@ ISSUES = (
         cause="Its DPO trainer imports MODEL_FOR_VISION_2_SEQ_MAPPING_NAMES, which transformers dropped in 5.0.",
         fix=BACK_TO_4,
     ),
-    replace(
-        OUTGROWN,
+    OUTGROWN._replace(
         id="trl-sampler-takes-no-dataset",
         source="TRL, trainer/grpo_trainer.py; transformers, trainer.py, _get_dataloader",
         versions={"trl": ">=0.15,<0.17", "transformers": ">=4.52"},  # 0.17 builds its loader itself
@@ -78,8 +71,7 @@ ISSUES = (
         cause="From 4.52 the Trainer hands _get_train_sampler the data set, which GRPO's doesn't take: a TypeError.",
         fix=("Take a transformers of its time:", Install("transformers", "==4.51.3")),
     ),
-    replace(
-        OUTGROWN,
+    OUTGROWN._replace(
         id="trl-log-takes-no-start-time",
         source="TRL, trainer/dpo_trainer.py, log; transformers, trainer.py",
         versions={"trl": ">=0.12,<0.12.2", "transformers": ">=4.47"},
@@ -89,8 +81,7 @@ ISSUES = (
         cause="From 4.47 the Trainer hands log() a start time, which TRL's doesn't take: a TypeError at the first log.",
         fix=("Take a transformers of its time:", Install("transformers", "==4.46.3")),
     ),
-    replace(
-        OUTGROWN,
+    OUTGROWN._replace(
         id="trl-shadows-get-batch-samples",
         source="TRL, trainer/dpo_trainer.py; transformers, trainer.py",
         versions={"trl": "<0.12", "transformers": ">=4.46"},
@@ -100,8 +91,7 @@ ISSUES = (
         cause="From 4.46 the Trainer has a get_batch_samples, which TRL's method of that name hides. The first step "
         "would crash.",
     ),
-    replace(
-        OUTGROWN,
+    OUTGROWN._replace(
         id="trl-imports-top-k-top-p-filtering",
         source="TRL, core.py; transformers, __init__.py",
         versions={"trl": "<0.8", "transformers": ">=4.39"},

@@ -108,7 +108,7 @@ class ScriptInspection(Inspection):
             return
         if "\r\n" in text:
             problem = shell.windows_line_ends(name, "The shell takes each carriage return for part of a word.")
-            yield replace(problem, certain="\\\r\n" in text)
+            yield problem._replace(certain="\\\r\n" in text)
         elif os.path.basename(self.command.inner[0]) in ("bash", "sh") or shell.is_for_bash(text):
             yield from shell.syntax_errors(name, text)
             yield from shell.spaces_after_backslash(name, text)

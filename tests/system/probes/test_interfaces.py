@@ -39,7 +39,7 @@ VALUES = [
     "wl,,ib",
 ]
 INSIDE = """
-import ctypes, dataclasses, json, os, subprocess, sys
+import ctypes, json, os, subprocess, sys
 from preflight.probes.network import interfaces
 
 library, links, values = json.loads(sys.argv[1])
@@ -59,7 +59,7 @@ words = [sys.executable, "-Sc", ask, library]
 logs = [subprocess.run(words, env=env, capture_output=True, text=True).stdout for env in settings]
 version = ctypes.c_int()
 ctypes.CDLL(library).ncclGetVersion(ctypes.byref(version))
-print(json.dumps([version.value, dataclasses.asdict(interfaces())["all"], logs]))
+print(json.dumps([version.value, [each._asdict() for each in interfaces().all], logs]))
 """
 
 

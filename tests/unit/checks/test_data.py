@@ -37,7 +37,7 @@ def sample_of(path, content, loader="suffix", most_bytes=2**20):
         ("array.jsonl", b'[{"text": "a"}]'),
         ("tab.json", b'[{"text": "a\tb"}]'),
         ("comma.json", b'[{"text": "a"}, {"text": "b",}]'),
-        ("packed.jsonl", gzip.compress(ROW)),
+        ("packed.jsonl", gzip.compress(ROW, mtime=0)),
         ("mark.csv", b"\xef\xbb\xbftext,b\r\na,1\r\n"),
         ("index.csv", b"text,b\n0,a,1\n1,a,1\n"),
         ("short.csv", b"\n  \ntext,b\n\na"),

@@ -8,6 +8,7 @@ import pytest
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from preflight.cluster.codec import field_names
 from preflight.core.edits import AccelerateKey, DeepSpeedKey, Edit, TrainerArgument, Variable
 from preflight.facts.cuda import CudaDriver
 from preflight.facts.gpus import Gpu, Gpus
@@ -109,7 +110,7 @@ def deepspeed_of(world):
 
 def facts_of(world, issue):
     def fields_of(fact):
-        return {name: value for name, value in world.items() if name in fact.__dataclass_fields__}
+        return {name: value for name, value in world.items() if name in field_names(fact)}
 
     given = {name: Setting(value, Source("flag")) for name, value in world.items()}
     settings = dict.fromkeys(Training.__dataclass_fields__, Setting(None, Source("flag")))
@@ -132,7 +133,7 @@ def facts_of(world, issue):
         "model": Model(name="model", origin=world["origin"], config=config, format="bin"),
         "python": PythonEnv(executable=Path("py"), prefix=Path("/env"), python=(3, 11), packages=packages),
         "requirements": Requirements(present=frozenset(packages), cuda_builds=builds, old_unwrap_model=True),
-        "script": replace(SCRIPT, imports=LIBRARIES, **script),
+        "script": SCRIPT._replace( imports=LIBRARIES, **script),
         "search": NcclSearch(library=library),
         "settings": NcclSettings(values=variables),
         "torch": Torch(version="2.5.1", folder=Path("torch"), cuda=numbers(world["torch-cuda"])[:2]),

@@ -43,4 +43,4 @@ def test_four_gpus_where_the_node_should_have_eight(host_with, variables, job, s
 )
 def test_a_script_may_widen_the_visible_gpus(changes, ranks, expected):
     job = replace(JOB, nproc_per_node=ranks, env={"CUDA_VISIBLE_DEVICES": "0"})
-    assert status(enough_gpus, job, Options(), replace(SCRIPT, **changes)) == expected
+    assert status(enough_gpus, job, Options(), SCRIPT._replace(**changes)) == expected

@@ -79,7 +79,7 @@ def test_only_cuinit_s_error_proves_a_broken_fabric(fabric, error, expected):
 @pytest.mark.parametrize(("uses_accelerate", "expected"), [(True, "fail"), (False, "warn")])
 def test_a_lone_loop_may_take_another_gpu_than_the_first(uses_accelerate, expected):
     driver = Driver(gpus=machine((replace(cards(4)[0], compute_mode=2), *cards(4)[1:])))
-    script = replace(SCRIPT, uses_accelerate=uses_accelerate)
+    script = SCRIPT._replace(uses_accelerate=uses_accelerate)
     assert status(healthy_gpus, driver, replace(JOB, nproc_per_node=1), script) == expected
 
 

@@ -57,7 +57,7 @@ def test_waiting_does_not_help_a_job_that_is_too_large():
 
 
 def test_a_sibling_task_is_no_obstacle():
-    siblings = GpuHolders((replace(HOLDER, sibling=True),))
+    siblings = GpuHolders((HOLDER._replace(sibling=True),))
     assert on_gpus(workload(**LORA), cards(2), holders=siblings, per_task=True).status is Status.PASS
     assert on_gpus(workload(**LORA), cards(2), per_task=True).status is Status.WARN
 
@@ -100,7 +100,7 @@ def test_with_no_model_a_full_gpu_warns_a_job_but_not_an_admin():
 
 def test_accelerate_is_told_in_its_own_words():
     settings = AccelerateSettings(file=Path("ds.yaml"), distributed_type="DEEPSPEED")
-    built_by_accelerate = replace(zero(2)["deepspeed"], reader="accelerate")
+    built_by_accelerate = zero(2)["deepspeed"]._replace(reader="accelerate")
     work = workload(ranks=8, gradient_checkpointing=True, strategy="zero2", deepspeed=built_by_accelerate)
     assert "\n  zero_stage: 3  # in ds.yaml" in on_gpus(work, cards(*[32] * 8, total=32), accelerate=settings).fix
 

@@ -1,7 +1,5 @@
 """The `host-memory` check."""
 
-from dataclasses import replace
-
 import pytest
 
 from preflight.core.findings import Status
@@ -29,7 +27,7 @@ def test_swap_or_a_throttling_limit_only_slows_a_job(work):
 
 
 def test_on_the_cpu_training_counts_against_the_host():
-    work = replace(workload(ranks=2), on_cpu=True)
+    work = workload(ranks=2)._replace(on_cpu=True)
     assert on_host(work, ram(64)).summary.startswith("training needs")
     assert on_gpus(work, Gpus(), on_cpu=True).status is Status.SKIP
 

@@ -80,9 +80,9 @@ def test_a_reporter_asks_only_for_what_its_rows_need():
         (ROW, python_with(torch="nightly"), "warn"),
         (ROW, python_with(torch="2.3.1", may_change=True), "warn"),
         (ROW, None, "warn"),
-        (replace(ROW, versions={"torch": "<2.4"}), None, None),
-        (replace(ROW, confirmed=False), python_with(torch="2.4.0"), "warn"),
-        (replace(ROW, fatal=False), python_with(torch="2.4.0"), "warn"),
+        (ROW._replace(versions={"torch": "<2.4"}), None, None),
+        (ROW._replace(confirmed=False), python_with(torch="2.4.0"), "warn"),
+        (ROW._replace(fatal=False), python_with(torch="2.4.0"), "warn"),
     ],
 )
 def test_only_what_is_seen_confirmed_and_fatal_fails(row, python, expected):
@@ -119,9 +119,9 @@ def test_nccl_against_the_gpu(version, cuda, capability, summary, wheel):
         ("550.40.07", "0.28.0", (), ["fail"]),
         ("535.54.03", "0.24.0", (), ["warn"]),
         ("535.54.03", "1.0.0", (Training(),), ["warn"]),
-        ("535.54.03", "1.0.0", (replace(SCRIPT, sets_any_variable=True),), ["warn"]),
-        ("535.54.03", "1.0.0", (replace(SCRIPT, environment={"NCCL_P2P_DISABLE": "1"}),), []),
-        ("535.54.03", "1.0.0", (replace(JOB, launcher=replace(JOB.launcher, sets_rtx40_switches=True)),), []),
+        ("535.54.03", "1.0.0", (SCRIPT._replace(sets_any_variable=True),), ["warn"]),
+        ("535.54.03", "1.0.0", (SCRIPT._replace(environment={"NCCL_P2P_DISABLE": "1"}),), []),
+        ("535.54.03", "1.0.0", (replace(JOB, launcher=JOB.launcher._replace(sets_rtx40_switches=True)),), []),
     ],
 )
 def test_rtx_40(driver, accelerate, changes, expected):

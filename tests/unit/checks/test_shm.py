@@ -55,8 +55,8 @@ def test_the_lower_bound_is_never_above_the_safe_one(minor, ranks, nodes, values
     ("change", "expected"),
     [
         (SCRIPT, "fail"),
-        (replace(SCRIPT, environment={"NCCL_SHM_DISABLE": "1"}), "warn"),
-        (replace(SCRIPT, backend="gloo"), "pass"),
+        (SCRIPT._replace(environment={"NCCL_SHM_DISABLE": "1"}), "warn"),
+        (SCRIPT._replace(backend="gloo"), "pass"),
         (replace(JOB, on_cpu=True), "pass"),
         (replace(JOB, per_task=True), "warn"),
         (replace(JOB, nproc_per_node=None), "unknown"),

@@ -1,7 +1,5 @@
 """What a smoke run saw overrules what was read, and reaches the memory estimate."""
 
-from dataclasses import replace
-
 import pytest
 
 from preflight.facts.observed import Observed
@@ -27,7 +25,7 @@ def trained(tmp_path):
 
 
 def need(training):
-    return gpu_need(replace(workload(ranks=8), training=training)).free
+    return gpu_need(workload(ranks=8)._replace(training=training)).free
 
 
 def test_a_script_that_was_not_read_can_be_sure_to_fail(trained):

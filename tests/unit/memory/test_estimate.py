@@ -103,7 +103,7 @@ def test_fsdp_1_keeps_the_inputs_of_old_reentrant_checkpoints(reentrant, peak):
     }
     row |= {"micro_batch": 4, "seq_len": 128, "gradient_accumulation": 1}
     row["config"] |= {"vocab_size": 100, "num_hidden_layers": 16}
-    assert gpu_need(replace(traced(row), transformers=Version("4.46.3"))).allocated == pytest.approx(peak, rel=0.05)
+    assert gpu_need(traced(row)._replace(transformers=Version("4.46.3"))).allocated == pytest.approx(peak, rel=0.05)
 
 
 def test_a_large_evaluation_batch_sets_the_peak():
@@ -159,7 +159,7 @@ def test_host_bytes_per_parameter_with_offload(settings, size):
 @given(JOBS, st.sets(st.sampled_from([*LEAST, "strategy", "offload", "fsdp", "optimizer", "seq_len", "attention"])))
 def test_a_doubt_never_raises_low(job, guessed):
     settings = {name: each for name, each in job.training.settings.items() if name not in guessed}
-    doubted = replace(job, training=replace(job.training, settings=settings))
+    doubted = job._replace(training=replace(job.training, settings=settings))
     for sure, unsure in zip(
         (gpu_need(job).free, *host_need(job)), (gpu_need(doubted).free, *host_need(doubted)), strict=True
     ):

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from preflight.core.edits import Edit
@@ -143,7 +143,7 @@ def _read_sbatch(arguments: Sequence[str], environ: Environ) -> SlurmRequest:
     if "wrap" in overrides:
         request.script = f"#!/bin/sh\n{overrides['wrap'].value}\n"
         errors = shell.syntax_errors(request.name, overrides["wrap"].value)
-        request.problems += [replace(error, fix="Mend its quotes and brackets.") for error in errors]
+        request.problems += [error._replace(fix="Mend its quotes and brackets.") for error in errors]
     elif not line.rest:
         request.unseen.append(Problem(summary="sbatch would read the script from its input", fix="name the script"))
     else:
@@ -162,7 +162,7 @@ def _read_script(request: SlurmRequest, environ: Environ) -> None:
         if error.problem.certain and request.understood:
             request.problems.append(error.problem)
         else:
-            request.unseen.append(replace(error.problem, fix=""))
+            request.unseen.append(error.problem._replace(fix=""))
         return
 
     if "\r\n" in text:
