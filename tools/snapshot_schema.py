@@ -35,7 +35,7 @@ def schema_of(kind):
     return {"type": "object", "required": required_names(kind), "properties": properties}
 
 
-def main():
+def snapshot_schema():
     schema = {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "A snapshot",
@@ -44,7 +44,12 @@ def main():
     schema["required"].insert(0, "kind")
     facts = {"type": "object", "properties": {name: schema_of(fact) for name, fact in FACTS.items()}}
     schema["properties"] |= {"kind": {"const": KIND}, "schema": {"const": SCHEMA}, "facts": facts}
-    (Path(__file__).parents[1] / "docs/schemas/snapshot.json").write_text(json.dumps(schema, indent=1) + "\n")
+    return schema
+
+
+def main():
+    path = Path(__file__).parents[1] / "docs/schemas/snapshot.json"
+    path.write_text(json.dumps(snapshot_schema(), indent=1) + "\n")
 
 
 if __name__ == "__main__":

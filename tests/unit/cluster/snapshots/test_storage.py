@@ -12,6 +12,7 @@ from preflight.facts.node import SharedMemory
 from preflight.system.files import BadFile
 from tests.support.running import ROOT
 from tests.support.snapshots import STORED, node
+from tools.snapshot_schema import snapshot_schema
 
 SCHEMA = json.loads((ROOT / "docs/schemas/snapshot.json").read_text())
 
@@ -68,3 +69,7 @@ def test_a_bad_file_is_named_for_what_it_is(tmp_path, text, message):
     (tmp_path / "n.json").write_text(text)
     with pytest.raises(BadFile, match=message):
         load(tmp_path / "n.json")
+
+
+def test_the_published_schema_is_that_of_the_facts():
+    assert snapshot_schema() == SCHEMA
