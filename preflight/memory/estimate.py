@@ -6,7 +6,7 @@ from preflight.core.findings import Status
 from preflight.core.text import GiB
 from preflight.facts.workload import Workload
 from preflight.memory import gpu, host
-from preflight.memory.favourable import favourable
+from preflight.memory.favourable import favourable, favourable_readings
 from preflight.memory.gpu import Parts, total
 from preflight.memory.setup import Setup, setup_of
 from preflight.memory.states import states_of
@@ -108,7 +108,11 @@ def _range(low: float, expected: float, high: float) -> Range:
 
 def _least_allocated(workload: Workload) -> float:
     """Count what is surely allocated."""
-    setup = setup_of(favourable(workload))
+    return min(_surely_allocated(workload, setup_of(reading)) for reading in favourable_readings(workload))
+
+
+def _surely_allocated(workload: Workload, setup: Setup) -> float:
+    """Count what is surely allocated in one reading of the job."""
     if setup.zero:  # its buckets and temporaries have not been measured on a GPU
         states = states_of(setup)
         return states.weights + states.optimizer + states.held_gradients + setup.trainable * states.gradient

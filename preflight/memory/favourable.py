@@ -66,6 +66,19 @@ def favourable(workload: Workload, *, for_host: bool = False) -> Workload:
     return least
 
 
+def favourable_readings(workload: Workload) -> list[Workload]:
+    """List the readings of which one takes the least on a GPU.
+
+    A saving can cost more than it saves, as QLoRA does with long batches. So the guesses are also tried as they are.
+    """
+    training = workload.training
+    guessed = [name for name in (*LEAST, "strategy", "offload", "fsdp") if not training.certain(name)]
+    readings = [training, training.with_source(Source("option"), *guessed)]
+    if "tuning" in guessed:
+        readings.append(training.with_values(tuning="lora").with_source(Source("option"), "tuning"))
+    return [favourable(workload._replace(training=reading)) for reading in readings]
+
+
 def _sure_length(workload: Workload) -> int | None:
     """Give a length that some batch surely has, in a job whose activations are modelled."""
     training, shape = workload.training, workload.shape

@@ -4,7 +4,7 @@ import statistics
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from packaging.version import Version
 
@@ -16,7 +16,7 @@ from preflight.memory.estimate import CONTEXT, gpu_need, host_need
 from preflight.memory.favourable import LEAST
 from preflight.memory.setup import setup_of
 from tests.support.any_workload import JOBS
-from tests.support.workloads import lightning, loaded, rows, traced, traced_zero, workload, zero
+from tests.support.workloads import lightning, loaded, model_of, rows, traced, traced_zero, workload, zero
 
 LLAMA = 6_738_415_616
 
@@ -157,6 +157,7 @@ def test_host_bytes_per_parameter_with_offload(settings, size):
 
 
 @given(JOBS, st.sets(st.sampled_from([*LEAST, "strategy", "offload", "fsdp", "optimizer", "seq_len", "attention"])))
+@example(workload(model_of("llama-2-7b", stored_dtype="bf16"), tuning="lora", micro_batch=32, packed=True), {"tuning"})
 def test_a_doubt_never_raises_low(job, guessed):
     settings = {name: each for name, each in job.training.settings.items() if name not in guessed}
     doubted = job._replace(training=replace(job.training, settings=settings))
