@@ -5,7 +5,6 @@ from preflight.core.findings import Finding, unknown, warned
 from preflight.core.text import listing, size
 from preflight.facts.host import HostMemory
 from preflight.facts.workload import Workload
-from preflight.job.edits import lines_for
 from preflight.memory.assumptions import TUNINGS, guesses
 from preflight.memory.estimate import Range
 from preflight.memory.suggest import Suggestion
@@ -54,6 +53,8 @@ def not_modelled(workload: Workload, estimate: Estimate) -> Finding | None:
 
 def resting_on(workload: Workload, fields: list[str], summary: str, outcome: str) -> Finding:
     """Warn that the job fits only if these guessed savings are really made."""
+    from preflight.job.edits import lines_for
+
     training = workload.training
     savings, places, settings = [], [], []
     for field in fields:

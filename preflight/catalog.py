@@ -63,7 +63,7 @@ class Catalog:
             self.checks.append(member)
         elif isinstance(member, ModuleType):
             for value in list(vars(member).values()):
-                if isinstance(value, Probe | Check):
+                if isinstance(value, (Probe, Check)):
                     self.add(value)
 
     def load(self, name: str, target: str, without: Container[str] = ()) -> list[str]:

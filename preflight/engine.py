@@ -1,10 +1,11 @@
 """Runs probes and checks side by side, supplies their arguments, and keeps the deadline."""
 
+import functools
 import queue
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -13,6 +14,7 @@ from preflight.catalog import Catalog
 from preflight.core.findings import Finding, Status, flaw_of, skipped, unknown
 from preflight.core.plugins import Check, NotApplicable, Probe, Unavailable
 from preflight.facts.request import Deadline
+from preflight.system.threads import ThreadPool
 
 Fact = TypeVar("Fact")
 Task = Probe[..., Any] | Check[...]
@@ -43,7 +45,8 @@ class Engine:
         """Start a slow probe now, if all that it needs is at hand."""
         probe = self._probe_for(fact)
         if probe and self._is_ready(probe):
-            self._start(probe)
+            with closing(ThreadPool()) as threads:
+                self._start(probe, threads)
 
     def allow(self, timeout: float) -> None:
         """Set the deadline, counted from now."""
@@ -145,14 +148,17 @@ class Engine:
         return self._results.keys() >= task.facts_needed
 
     def _run(self, wanted: list[Task]) -> None:
+        with closing(ThreadPool()) as threads:
+            self._run_in(threads, self._with_their_probes(wanted))
+
+    def _run_in(self, threads: ThreadPool, needed: list[Task]) -> None:
         """Start each task as soon as its facts are there, until all have a result."""
-        needed = self._with_their_probes(wanted)
         waiting = [task for task in needed if task not in self._running]
         while waiting or not self._running.isdisjoint(needed):
             ready = [task for task in waiting if self._is_ready(task)]
             for task in ready:
                 waiting.remove(task)
-                self._start(task)
+                self._start(task, threads)
             if not self._running:
                 for task in waiting:
                     self._record(task, Unavailable(f"{_name(task)} waits on facts that need each other"))
@@ -182,10 +188,10 @@ class Engine:
         else:
             self._results[task] = result
 
-    def _start(self, task: Task) -> None:
+    def _start(self, task: Task, threads: ThreadPool) -> None:
         self._running.add(task)
         try:
-            threading.Thread(target=self._work, args=(task, self._arguments(task)), daemon=True).start()
+            threads.start(functools.partial(self._work, task, self._arguments(task)))
         except Unavailable as reason:
             self._done.put((task, reason))
         except RuntimeError as error:  # at the limit of threads

@@ -7,7 +7,6 @@ from preflight.core.edits import AnyEdit, Edit
 from preflight.facts.job import Job
 from preflight.facts.training import Source
 from preflight.facts.workload import Workload
-from preflight.job.edits import can_say
 from preflight.knowledge.versions import Change
 
 
@@ -52,6 +51,8 @@ class AdjustedJob(NamedTuple):
 
     def can_take(self, *edits: AnyEdit) -> bool:
         """Tell whether the job has a known way to say these edits. One with no command may be any job."""
+        from preflight.job.edits import can_say
+
         return self.original.described or can_say(edits, self.job, self.original.training)
 
 

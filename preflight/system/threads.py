@@ -1,11 +1,45 @@
 """Runs what can't be interrupted, such as a call to a name server, in threads that can be left behind."""
 
+import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 Result = TypeVar("Result")
+
+Inbox = queue.SimpleQueue[Callable[[], None] | None]  # one thread's tasks, and then None
+
+
+class ThreadPool:
+    """Starts each task at once, in an idle thread if there is one.
+
+    Unlike the standard library's pool it never waits for a thread, not even when Python exits.
+    """
+
+    def __init__(self) -> None:
+        self._inboxes: list[Inbox] = []
+        self._idle: list[Inbox] = []
+
+    def start(self, task: Callable[[], None]) -> None:
+        """Raises `RuntimeError` at the limit of threads."""
+        if self._idle:
+            self._idle.pop().put(task)
+            return
+        inbox = Inbox()
+        inbox.put(task)
+        threading.Thread(target=self._serve, args=(inbox,), daemon=True).start()
+        self._inboxes.append(inbox)
+
+    def close(self) -> None:
+        """Have each thread end once it is idle."""
+        for inbox in self._inboxes:
+            inbox.put(None)
+
+    def _serve(self, inbox: Inbox) -> None:
+        while task := inbox.get():
+            task()
+            self._idle.append(inbox)
 
 
 def side_by_side(tasks: Sequence[Callable[[], Result]], seconds: float, late: Result) -> list[Result]:
