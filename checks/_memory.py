@@ -1,5 +1,7 @@
 """What the memory checks say in common."""
 
+from typing import TYPE_CHECKING
+
 from preflight.core.edits import AnyEdit, Edit, option_name, texts
 from preflight.core.findings import Finding, unknown, warned
 from preflight.core.text import listing, size
@@ -7,9 +9,11 @@ from preflight.facts.host import HostMemory
 from preflight.facts.workload import Workload
 from preflight.memory.assumptions import TUNINGS, guesses
 from preflight.memory.estimate import Range
-from preflight.memory.suggest import Suggestion
 from preflight.memory.unfavourable import SAVINGS
 from preflight.memory.unmodelled import Estimate, affecting
+
+if TYPE_CHECKING:
+    from preflight.memory.suggest import Suggestion
 
 GUESSES_NAMED = 4  # in a fix; --verbose lists them all
 
@@ -83,7 +87,7 @@ def undecided(workload: Workload) -> Finding | None:
     return None
 
 
-def offer(suggestion: Suggestion, need: int, subject: str = "It") -> FixSteps:
+def offer(suggestion: "Suggestion", need: int, subject: str = "It") -> FixSteps:
     """Offer a change, with what the job would then need."""
     sentence = f"{subject} would take about {size(need)} with {suggestion.change}"
     if suggestion.changes_result:

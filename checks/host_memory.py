@@ -19,7 +19,6 @@ from preflight.memory.budget import MemoryBudget, whole_budget
 from preflight.memory.estimate import Range, host_need
 from preflight.memory.room import least_free, share
 from preflight.memory.setup import loaded_dtype, setup_of
-from preflight.memory.suggest import suggestions
 from preflight.memory.unfavourable import deciding_guesses, without
 from preflight.memory.unmodelled import affecting
 
@@ -146,6 +145,8 @@ def _reason(workload: Workload, phase: str) -> str:
 
 def _smallest_change(job: Job, workload: Workload, memory: HostMemory, gpus: Gpus | None) -> FixSteps:
     """Offer what makes the whole job fit or, failing that, what lets it load and train in this RAM."""
+    from preflight.memory.suggest import suggestions
+
     whole = whole_budget(least_free(job, workload, gpus, memory), memory.headroom)
     for budget in (whole, MemoryBudget(host=memory.headroom)):
         for suggestion in suggestions(workload, job, budget):

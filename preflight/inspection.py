@@ -16,6 +16,7 @@ from preflight.core.redaction import redact, redact_all, secrets_in
 from preflight.engine import Engine
 from preflight.facts.batch import Allocation, Submission
 from preflight.facts.command import Command
+from preflight.facts.cuda import CudaDriver
 from preflight.facts.gpus import Driver, Gpus
 from preflight.facts.host import Host
 from preflight.facts.job import Job
@@ -205,12 +206,20 @@ def prepare(
     catalog = Catalog()
     left = _time_for_reading(options) - (time.monotonic() - started)
     engine = Engine(catalog, facts, timeout=left, elsewhere=elsewhere)
-    if Gpus not in facts:  # the driver answers while the rest loads
-        catalog.load("gpus", "preflight.probes.gpus")
-        engine.begin(Driver)
+    if Gpus not in facts:
+        _ask_the_driver(engine, catalog, options)
     discover((options.timeout or TIMEOUT) / 3, catalog, without=_late_checks_not_asked(options))
     _refuse_unknown_ids(options, catalog)
     return Inspection(command, environ, options, catalog, engine, started, request=request)
+
+
+def _ask_the_driver(engine: Engine, catalog: Catalog, options: Options) -> None:
+    """Start the slowest probes, which answer while the rest loads."""
+    catalog.load("gpus", "preflight.probes.gpus")
+    engine.begin(Driver)
+    if not options.only and not options.skip:  # else CUDA may not be wanted
+        catalog.load("cuda", "preflight.probes.cuda")
+        engine.begin(CudaDriver)
 
 
 def _time_for_reading(options: Options) -> float:

@@ -22,7 +22,7 @@ from .._memory import figures, needs, not_modelled, undecided
 from ._demand import GpuDemand
 from ._fitting import fitting
 from ._occupied import occupied
-from ._too_large import too_large, way_out
+from ._way_out import way_out
 
 NEARLY_FULL = 0.1  # the share that is still free
 
@@ -98,6 +98,8 @@ def _judge(demand: GpuDemand, processes: Processes | None, may_escape: bool) -> 
         return doubt
     if _others_are_the_obstacle(demand):
         return _held_by_others(demand, processes)
+    from ._too_large import too_large
+
     return too_large(demand, may_escape)
 
 

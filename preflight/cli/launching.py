@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from preflight.cli.console import complain
 from preflight.cli.exits import Exit
 from preflight.cli.supervision import flush, hand_back
-from preflight.job.command import split_assignments
+from preflight.job.assignments import split_assignments
 from preflight.system.child import end_children
 from preflight.system.inheritance import callers_dispositions
 

@@ -27,51 +27,37 @@ from preflight.core.text import printable, quote
 
 
 @dataclass(frozen=True)
-class Edit:
+class NewValue:
+    """What every edit holds. Its class says what kind of thing `name` is."""
+
+    name: str
+    value: Any
+
+
+class Edit(NewValue):
     """Give a field of `Job` or `Training` a new value. `preflight.job.edits` lists the names."""
 
-    name: str
-    value: Any
 
-
-@dataclass(frozen=True)
-class TrainerArgument:
+class TrainerArgument(NewValue):
     """Set one of the Trainer's arguments, as in `TrainerArgument("ddp_timeout", 7200)`. None removes it."""
 
-    name: str
-    value: Any
 
-
-@dataclass(frozen=True)
-class DeepSpeedKey:
+class DeepSpeedKey(NewValue):
     """Set a key of DeepSpeed's config, as in `DeepSpeedKey("zero_optimization.stage", 3)`. None removes it."""
 
-    name: str
-    value: Any
 
-
-@dataclass(frozen=True)
-class AccelerateKey:
+class AccelerateKey(NewValue):
     """Set one of `accelerate launch`'s settings, as in `AccelerateKey("fsdp_offload_params", True)`."""
 
-    name: str
-    value: Any
 
-
-@dataclass(frozen=True)
-class Variable:
+class Variable(NewValue):
     """Set a variable of the job's environment. None unsets it."""
 
-    name: str
-    value: Any
-
 
 @dataclass(frozen=True)
-class SpelledEdit:
+class SpelledEdit(NewValue):
     """Set something where a reader met it, such as a key that no other code knows. None removes it."""
 
-    name: str
-    value: Any
     spelling: "Spelling"
 
 

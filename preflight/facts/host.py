@@ -17,6 +17,8 @@ class GpuShare(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Host:
+    """This machine, and the container or scheduler's job that we are in."""
+
     name: str
     container: Container | None = None
     slurm_job: str | None = None
@@ -49,6 +51,8 @@ class MemoryLimit(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class HostMemory:
+    """The machine's RAM and the limits on it, in bytes."""
+
     total: int
     available: int  # MemAvailable, which in a container is the host's
     swap_free: int = 0

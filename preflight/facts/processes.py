@@ -45,6 +45,8 @@ class Spared(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Processes:
+    """The ranks on this machine, and those of them that earlier jobs left behind."""
+
     leftovers: tuple[Leftover, ...] = ()
     spared: tuple[Spared, ...] = ()
     ranks: tuple[int, ...] = ()  # the pids that bear a launcher's marks, of running jobs too

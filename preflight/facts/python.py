@@ -18,6 +18,8 @@ class Package(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class PythonEnv:
+    """The Python that the ranks run under, and its packages."""
+
     executable: Path
     prefix: Path  # of the virtual or conda environment, else of the installation
     python: tuple[int, int]

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from preflight.facts.command import Command, Runner
 from preflight.facts.request import Environ
+from preflight.job.assignments import split_assignments
 from preflight.job.frameworks.descriptors import FRAMEWORK_COMMANDS, FRAMEWORKS
 from preflight.job.launchers import BY_COMMAND, MAIN_COMMANDS
 from preflight.job.launchers.python import PYTHON
 
-ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=", re.ASCII)
 ELSEWHERE = ("srun", "sbatch", "salloc", "qsub", "bsub", "ssh", "pdsh", "docker", "podman", "apptainer", "singularity",
              "enroot", "kubectl", "sudo")  # fmt: skip
 
@@ -77,16 +77,6 @@ def package_of(name: str) -> str | None:
         if name in framework.commands:
             return framework.package
     return None
-
-
-def split_assignments(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    """Split the leading NAME=value words from the rest."""
-    variables = {}
-    rest = list(argv)
-    while rest and ASSIGNMENT.match(rest[0]):
-        name, _, value = rest.pop(0).partition("=")
-        variables[name] = value
-    return variables, rest
 
 
 def read_command(argv: Sequence[str], env: Mapping[str, str], cwd: Path) -> tuple[Command, Environ]:

@@ -40,6 +40,8 @@ def repository_folder(cache: Path, name: str, kind: str = "models") -> Path:
 
 @dataclass(frozen=True)
 class HubSettings:
+    """What decides the job's cache, endpoint and token."""
+
     environ: Environ  # with the ranks' variables
     transformers: versions.Stored | None = None
     cache_dir: str | None = None  # given to from_pretrained

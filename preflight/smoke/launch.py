@@ -14,7 +14,7 @@ from preflight.facts.job import Job
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.request import Environ
 from preflight.facts.script import Script
-from preflight.job.command import split_assignments
+from preflight.job.assignments import split_assignments
 from preflight.job.launchers import edits
 from preflight.smoke.hook.plan import CPU_RANKS, Plan
 

@@ -1,5 +1,6 @@
 """Runs what can't be interrupted, such as a call to a name server, in threads that can be left behind."""
 
+import contextlib
 import queue
 import threading
 import time
@@ -9,23 +10,26 @@ from typing import TypeVar
 Result = TypeVar("Result")
 
 Inbox = queue.SimpleQueue[Callable[[], None] | None]  # one thread's tasks, and then None
+SLOW = 0.005  # the most seconds that a task waits for an idle thread
 
 
 class ThreadPool:
-    """Starts each task at once, in an idle thread if there is one.
+    """Runs quick tasks in turn in one thread, and adds a thread whenever all of them are slow.
 
-    Unlike the standard library's pool it never waits for a thread, not even when Python exits.
+    Threads that all want the interpreter only hold each other up. Unlike the standard library's pool, this one never
+    waits for a thread to end, not even when Python exits.
     """
 
     def __init__(self) -> None:
         self._inboxes: list[Inbox] = []
-        self._idle: list[Inbox] = []
+        self._idle: queue.SimpleQueue[Inbox] = queue.SimpleQueue()
 
     def start(self, task: Callable[[], None]) -> None:
-        """Raises `RuntimeError` at the limit of threads."""
-        if self._idle:
-            self._idle.pop().put(task)
-            return
+        """Hand a task to a thread. Raises `RuntimeError` at the limit of threads."""
+        if self._inboxes:
+            with contextlib.suppress(queue.Empty):
+                self._idle.get(timeout=SLOW).put(task)
+                return
         inbox = Inbox()
         inbox.put(task)
         threading.Thread(target=self._serve, args=(inbox,), daemon=True).start()
@@ -39,7 +43,7 @@ class ThreadPool:
     def _serve(self, inbox: Inbox) -> None:
         while task := inbox.get():
             task()
-            self._idle.append(inbox)
+            self._idle.put(inbox)
 
 
 def side_by_side(tasks: Sequence[Callable[[], Result]], seconds: float, late: Result) -> list[Result]:

@@ -21,7 +21,7 @@ from preflight.facts.request import LIVE_TIMEOUT, TIMEOUT, Options
 from preflight.facts.services import HubTraffic
 from preflight.facts.training import Training
 from preflight.inspection import Inspection, prepare
-from preflight.job.command import ASSIGNMENT
+from preflight.job.assignments import ASSIGNMENT
 from preflight.report import Report
 from preflight.verdict import settle
 

@@ -14,6 +14,8 @@ from preflight.facts.training import Setting, Source
 
 @dataclass
 class Draft:
+    """A `Training` while its readers still fill it in."""
+
     job: Job
     environ: Environ
     script: Script | None

@@ -133,7 +133,7 @@ def facts_of(world, issue):
         "model": Model(name="model", origin=world["origin"], config=config, format="bin"),
         "python": PythonEnv(executable=Path("py"), prefix=Path("/env"), python=(3, 11), packages=packages),
         "requirements": Requirements(present=frozenset(packages), cuda_builds=builds, old_unwrap_model=True),
-        "script": SCRIPT._replace( imports=LIBRARIES, **script),
+        "script": SCRIPT._replace(imports=LIBRARIES, **script),
         "search": NcclSearch(library=library),
         "settings": NcclSettings(values=variables),
         "torch": Torch(version="2.5.1", folder=Path("torch"), cuda=numbers(world["torch-cuda"])[:2]),
