@@ -15,7 +15,6 @@ from preflight.facts.job import Job
 from preflight.facts.workload import Workload
 from preflight.memory import host
 from preflight.memory.assumptions import assumptions
-from preflight.memory.budget import MemoryBudget, whole_budget
 from preflight.memory.estimate import Range, host_need
 from preflight.memory.room import least_free, share
 from preflight.memory.setup import loaded_dtype, setup_of
@@ -145,6 +144,7 @@ def _reason(workload: Workload, phase: str) -> str:
 
 def _smallest_change(job: Job, workload: Workload, memory: HostMemory, gpus: Gpus | None) -> FixSteps:
     """Offer what makes the whole job fit or, failing that, what lets it load and train in this RAM."""
+    from preflight.memory.budget import MemoryBudget, whole_budget
     from preflight.memory.suggest import suggestions
 
     whole = whole_budget(least_free(job, workload, gpus, memory), memory.headroom)

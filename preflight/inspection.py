@@ -1,7 +1,6 @@
 """One inspection, from a command line to a report."""
 
 import os
-import shlex
 import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -41,7 +40,7 @@ if TYPE_CHECKING:
     from preflight.job.schedulers.records import Request
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Inspection:
     """A job and a machine, ready to be judged. `prepare` makes one."""
 
@@ -257,6 +256,8 @@ def inspect(
     `options` are those of the command line, as in `skip=["cpu"]` and `model="7B"`. No settings file is read.
     Raises `ValueError` for a bad option, and warns of one that another makes void.
     """
+    import shlex
+
     if isinstance(command, str):
         argv = shlex.split(command)
     else:

@@ -15,7 +15,6 @@ from preflight.facts.workload import Workload
 from preflight.knowledge import versions
 from preflight.memory import host
 from preflight.memory.estimate import Range, bare_save_need, gpu_need, host_need
-from preflight.memory.placement import NO_GATHER_ON_SAVE, SHARDED_STATE_DICT
 from preflight.memory.room import cards, share, total_of
 from preflight.memory.setup import setup_of
 from preflight.memory.unmodelled import affecting, has_gpu_floor
@@ -93,6 +92,8 @@ def _lighter_save(workload: Workload) -> Fix:
     strategy = workload.training.strategy
     if strategy == "fsdp" and workload.described:  # no option of ours says how it saves
         return f"{SAVE_SHARDED}."
+    from preflight.memory.placement import NO_GATHER_ON_SAVE, SHARDED_STATE_DICT
+
     if strategy == "fsdp":
         return [f"{SAVE_SHARDED}:", SHARDED_STATE_DICT]
     if strategy == "zero3":

@@ -10,18 +10,17 @@ from preflight.facts.model import HubAnswer, ModelFiles, ModelUse
 from preflight.facts.services import HubTraffic, Trackers
 from preflight.facts.training import Training
 
-from ._model import cache_space, not_downloadable
-from ._refusals import explain_refusal
-from ._trackers import judge_tracker
-from ._traffic import judge_dataset, judge_upload
-
 
 @check("hub")
 def model_download(files: ModelFiles, answer: HubAnswer, disk: CacheDisk, use: ModelUse) -> Iterator[Finding]:
     """What the ranks fetch or send over HTTP can be reached."""
     if not files.download:
         yield _not_fetched(files)
-    elif answer.outcome == "unasked":
+        return
+    from ._model import cache_space, not_downloadable
+    from ._refusals import explain_refusal
+
+    if answer.outcome == "unasked":
         yield unknown(f"{files.name} is not cached; the Hub was not asked: {answer.detail}")
     elif use.described:  # the job may load another copy
         note = "can be downloaded"
@@ -47,6 +46,10 @@ def _not_fetched(files: ModelFiles) -> Finding:
 @check("hub")
 def datasets_and_uploads(traffic: HubTraffic, use: ModelUse, job: Job, training: Training) -> Iterator[Finding]:
     """The job's datasets can be fetched, and its model can be pushed."""
+    if not traffic.datasets and not traffic.upload:
+        return
+    from ._traffic import judge_dataset, judge_upload
+
     for answer in traffic.datasets:
         yield judge_dataset(answer, use)
     if traffic.upload and not job.node_rank:  # only the first rank pushes
@@ -57,4 +60,6 @@ def datasets_and_uploads(traffic: HubTraffic, use: ModelUse, job: Job, training:
 def trackers(trackers: Trackers) -> Iterator[Finding]:
     """Each experiment tracker has a key, and its server answers."""
     for state in trackers.online:
+        from ._trackers import judge_tracker
+
         yield judge_tracker(state)

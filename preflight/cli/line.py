@@ -15,7 +15,7 @@ TAKE_A_JOB = ("check", "run", "fit", "fleet")  # after the flags of these comman
 _BY_FLAG = {setting.flag: setting for setting in SETTINGS.values()}
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Invocation:
     """What could be read of one command line."""
 

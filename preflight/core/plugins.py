@@ -36,7 +36,10 @@ class Need(NamedTuple):
 
 def needs_of(function: Callable[..., Any]) -> tuple[Need, ...]:
     """Read which facts a function needs from the types of its parameters."""
-    hints = typing.get_type_hints(function)
+    return _needs_by_hints(function, typing.get_type_hints(function))
+
+
+def _needs_by_hints(function: Callable[..., Any], hints: dict[str, Any]) -> tuple[Need, ...]:
     code = function.__code__
     needs = []
     for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
@@ -61,9 +64,10 @@ class Probe(Generic[P, Fact]):
         self.function = function
         self.portable = portable
         self.essential = essential
-        self.needs = needs_of(function)
+        hints = typing.get_type_hints(function)
+        self.needs = _needs_by_hints(function, hints)
         self.facts_needed = {need.fact for need in self.needs}
-        self.fact: type = typing.get_type_hints(function)["return"]
+        self.fact: type = hints["return"]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Fact:
         return self.function(*args, **kwargs)

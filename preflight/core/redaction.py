@@ -16,7 +16,7 @@ SHORTEST = 6  # a shorter value would blank out ordinary words and numbers
 _OWNERS_OF_KEYS = "api|access|secret|private|auth|account|license|wandb|comet|swanlab|neptune|openai|hf"
 _WORD = rf"token|secret|passw(?:or)?d|passphrase|credentials?|(?:{_OWNERS_OF_KEYS})[-_.]?key|auth"
 _SECRET_NAME = re.compile(rf"(?i:{_WORD})$|_(?:KEY|PASS|PWD|PAT)$")
-_TOKEN_OF_TEXT = re.compile(
+_TOKEN_OF_TEXT = (
     r"(?i)(?<![a-z])(?:eos|bos|eot|eod|pad|unk|sep|cls|mask|image|video|audio|start|end|stop|special|next|last|per)"
     r"[-_]?token$"
 )
@@ -63,7 +63,7 @@ Span = tuple[int, int]
 
 def is_secret(name: str) -> bool:
     """Tell whether a variable, flag or setting of this name holds a secret."""
-    return bool(_SECRET_NAME.search(name)) and not _TOKEN_OF_TEXT.search(name)
+    return bool(_SECRET_NAME.search(name)) and not re.search(_TOKEN_OF_TEXT, name)
 
 
 def secrets_in(variables: Mapping[str, str], argv: Sequence[str] = ()) -> set[str]:

@@ -2,7 +2,6 @@
 
 import codecs
 import csv
-import gzip
 import json
 import os
 import zlib
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from preflight.core.text import KiB
-from preflight.data import parquet, rows
+from preflight.data import rows
 from preflight.data.rows import BadRow, Unjudged
 from preflight.facts.inputs import DataSource, Sample
 from preflight.facts.model import Damage, DamageKind
@@ -40,7 +39,7 @@ def read_sample(path: Path, source: DataSource, most_bytes: int, most_rows: int,
                 return _read_parquet(path, file, start)
             is_packed = start.startswith(GZIP)
             file.seek(0)
-            data = (gzip.GzipFile(fileobj=file) if is_packed else file).read(most_bytes + 1)
+            data = _unpack(file, most_bytes + 1) if is_packed else file.read(most_bytes + 1)
             sample = _parse(path, data, len(data) <= most_bytes, loader, source.delimiter, most_rows)
             if loader == "json" and one_type and not sample.fault:
                 _refuse_mixed_types(sample)
@@ -66,7 +65,15 @@ def _faulty(path: Path, kind: DamageKind, detail: str, advice: str = "") -> Samp
     return Sample(path, fault=Damage(kind, path, detail), advice=advice or "Write, copy or download it again.")
 
 
+def _unpack(file: BinaryIO, most_bytes: int) -> bytes:
+    import gzip
+
+    return gzip.GzipFile(fileobj=file).read(most_bytes)
+
+
 def _read_parquet(path: Path, file: BinaryIO, start: bytes) -> Sample:
+    from preflight.data import parquet
+
     if start.startswith((GZIP, b"PARE")):  # packed, or encrypted
         return Sample(path)
     if not start.startswith(parquet.MAGIC):

@@ -16,7 +16,7 @@ MOST_VARIABLES = 4096
 PAGE = 4096
 POINTER = struct.Struct("<Q")
 _FIRST_MAPPING = re.compile(r"^(?P<start>\w+)-\w+ \S+ 0+ (?P<inode>\S+ \d+) +(?P<path>/.*)$", re.MULTILINE)
-_C_LIBRARY = re.compile(r"/(libc[.-]|ld-musl)[^/]*$")
+_C_LIBRARY = r"/(libc[.-]|ld-musl)[^/]*$"
 
 
 def is_wiped(block: bytes) -> bool:
@@ -45,7 +45,7 @@ class EnvironmentReader:
         program = proc.executable(pid)
         mappings = list(_FIRST_MAPPING.finditer(os.fsdecode(proc.read(pid, "maps") or b"")))
         files = [each for each in mappings if each["path"] == program]
-        files += [each for each in mappings if _C_LIBRARY.search(each["path"])]
+        files += [each for each in mappings if re.search(_C_LIBRARY, each["path"])]
         for file in files:
             inode = file["inode"]
             if inode not in self._offsets:

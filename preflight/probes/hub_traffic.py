@@ -14,7 +14,7 @@ from preflight.facts.training import Training
 from preflight.model.settings import HubSettings, is_hub_id, repository_folder
 
 MOST_DATASETS = 8
-WORD_BOUNDARY = re.compile(r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")  # in CamelCase
+WORD_BOUNDARY = r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])"  # in CamelCase
 
 
 @probe(portable=True)
@@ -53,7 +53,7 @@ def _dataset_names(training: Training) -> list[str]:
 def _is_here(name: str, training: Training, settings: HubSettings) -> bool:
     """Whether it is a local path, or in a cache as datasets names it [datasets load.py CachedDatasetModuleFactory]."""
     owner, _, title = name.partition("/")
-    snake_case = WORD_BOUNDARY.sub("_", title).lower()
+    snake_case = re.sub(WORD_BOUNDARY, "_", title).lower()
     roots = (training.model_cache_dir, settings.env.get("HF_DATASETS_CACHE", str(settings.home / "datasets")))
     places = [settings.environ.path(owner)]
     places += [settings.expand(root) / f"{owner}___{snake_case}" for root in roots if root]

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from preflight.system.web import Reply
 
 ONLINE_MODES = (None, "online", "shared")
-WANDB_KEY_FLAG = re.compile(r"wandb[\w.-]*[ =][\w-]{40}")  # as OpenRLHF's `--use_wandb KEY`
+WANDB_KEY_FLAG = r"wandb[\w.-]*[ =][\w-]{40}"  # as OpenRLHF's `--use_wandb KEY`
 PROXY_WANTS_LOGIN = 407
 
 
@@ -87,7 +87,7 @@ def _prefix(name: str) -> str:
 
 def _may_set_key(name: str, job: Job, script: Script | None) -> bool:
     """Whether a flag or the script may give the tracker a key."""
-    if name == "wandb" and WANDB_KEY_FLAG.search(" ".join(job.program.arguments)):
+    if name == "wandb" and re.search(WANDB_KEY_FLAG, " ".join(job.program.arguments)):
         return True
     if script is None:
         return False

@@ -9,9 +9,9 @@ from preflight.facts.gpus import Gpus, Xids
 
 READ_ALL = 3  # syslog(2): the newest bytes, in one call, and the log is left as it is
 _XID = re.compile(r"NVRM: Xid \((?:PCI:)?(?P<bus>\w{4}:\w\w:\w\w)[^)]*\): (?P<xid>\d{1,4})\b")
-_NONFATAL = re.compile(r"\bNonfatal\b")  # how NVLink 5's Xids mark an error that the link got over
-_RECOVERED = re.compile(r"recovery action changed from .* to 0x0\b")
-_TIMESTAMP = re.compile(r"\[ *(\d+\.\d+)\]")
+_NONFATAL = r"\bNonfatal\b"  # how NVLink 5's Xids mark an error that the link got over
+_RECOVERED = r"recovery action changed from .* to 0x0\b"
+_TIMESTAMP = r"\[ *(\d+\.\d+)\]"
 
 
 @probe
@@ -32,10 +32,10 @@ def parse_log(text: str, uptime: float) -> Xids:
     ages: dict[tuple[str, int], float | None] = {}
     for line in since_loading.splitlines():
         found = _XID.search(line)
-        if not found or _NONFATAL.search(line):
+        if not found or re.search(_NONFATAL, line):
             continue
         event = found["bus"].lower(), int(found["xid"])
-        if _RECOVERED.search(line):
+        if re.search(_RECOVERED, line):
             ages.pop(event, None)
         else:
             ages[event] = _age(line, uptime)
@@ -43,7 +43,7 @@ def parse_log(text: str, uptime: float) -> Xids:
 
 
 def _age(line: str, uptime: float) -> float | None:
-    stamp = _TIMESTAMP.search(line)
+    stamp = re.search(_TIMESTAMP, line)
     if not stamp:
         return None
     return max(uptime - float(stamp[1]), 0)

@@ -18,7 +18,7 @@ _COLOURS = {
     "Not ready": 31,
     "Next to nothing was checked": 36,
 }
-_LABEL = re.compile(rf"(?m)^({'|'.join(_COLOURS)})(?=[ :;])")
+_LABEL = rf"(?m)^({'|'.join(_COLOURS)})(?=[ :;])"
 
 
 def wrap(text: str, first: str = "", rest: str | None = None, *, width: int = WIDTH) -> list[str]:
@@ -62,4 +62,4 @@ def advice(text: str, indent: str = "  ") -> list[str]:
 
 def coloured(text: str) -> str:
     """Colour the statuses and the verdict."""
-    return _LABEL.sub(lambda label: f"\x1b[1;{_COLOURS[label[1]]}m{label[1]}\x1b[0m", text)
+    return re.sub(_LABEL, lambda label: f"\x1b[1;{_COLOURS[label[1]]}m{label[1]}\x1b[0m", text)

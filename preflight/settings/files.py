@@ -20,7 +20,7 @@ SHARED_FILE = "pyproject.toml"  # other tools' settings are in it too
 VITAL_LINE = r"""(?m)^[^\w#\n]*(fault|format)\s*=\s*["']?(\w+)"""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class StoredSettings:
     """What the settings files say."""
 

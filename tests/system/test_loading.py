@@ -15,7 +15,10 @@ def test_a_plain_check_loads_neither_typer_nor_the_late_checks(tmp_path):
         "typer",
         "rich",
         "yaml",
+        "gzip",
+        "preflight.job.edits",
         "preflight.late",
+        "preflight.memory.suggest",
         "preflight.facts.peers",
         "preflight.facts.rehearsal",
     }

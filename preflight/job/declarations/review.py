@@ -10,7 +10,7 @@ from preflight.facts.recipe import Recipe
 from preflight.facts.request import Environ
 from preflight.facts.script import Script
 from preflight.facts.training import Training
-from preflight.job.declarations import deepspeed, mistakes, trainer
+from preflight.job.declarations import mistakes, trainer
 from preflight.job.declarations.classes import Declared, declared_by
 from preflight.job.declarations.imported import missing_names
 from preflight.job.declarations.source import Installed
@@ -43,6 +43,8 @@ def review(
 
     deepspeed_problems: list[Problem] = []
     if training.deepspeed and _is_the_users_config(job, training):
+        from preflight.job.declarations import deepspeed
+
         config = training.deepspeed.config
         sections = deepspeed.read_sections(installed, config)
         certain = training.certain("deepspeed") and not job.framework

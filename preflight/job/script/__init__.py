@@ -36,7 +36,6 @@ from preflight.job.script.loading import find_pretrained, read_loading
 from preflight.job.script.modules import Modules
 from preflight.job.script.reader import Reader
 from preflight.job.script.saves import find_saves
-from preflight.job.script.spawning import find_spawn
 from preflight.job.script.training import read_training
 
 
@@ -56,6 +55,8 @@ def read_spawn(
 ) -> Spawn | None:
     """The ranks that the script starts by itself, if any. Raises `Unavailable`."""
     _, reader = _walk(job, arguments, environ, python, until, gpus)
+    from preflight.job.script.spawning import find_spawn
+
     return find_spawn(ScriptEvidence(reader))
 
 

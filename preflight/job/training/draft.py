@@ -12,7 +12,7 @@ from preflight.facts.script import Script
 from preflight.facts.training import Setting, Source
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Draft:
     """A `Training` while its readers still fill it in."""
 
