@@ -65,6 +65,7 @@ def _recover(lost: WorkerLost, line: Invocation) -> Message:
             from preflight import catalog
 
             if catalog.leave_plugins_out(f"left out: with plugins, {lost.event}"):
+                supervision.allow(fallback.first_timeout(line))
                 _run_here(line)
         supervision.detach_stdio()
         fallback.after_a_bug(str(lost), line)
