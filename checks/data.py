@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from preflight.core.edits import AnyEdit, TrainerArgument
-from preflight.core.findings import Finding, flagged, passed, skipped
+from preflight.core.findings import Finding, flagged, passed, skipped, unknown
 from preflight.core.plugins import check
 from preflight.core.text import closest, count, listing
 from preflight.facts.disk import DataFiles
@@ -28,11 +28,15 @@ def data(plan: DataPlan, data: Data, named: DataFiles | None, options: Options, 
         name = environ.shown(sample.path)
         if sample.fault is None:
             of_source = [each for owner, each in data.samples if owner == source]
+            leader = data.leader_of(source)
             if sample is of_source[0]:
-                faults += _lacking_columns(source, of_source, name)
+                faults += _lacking_columns(source, of_source, leader, name)
+            if leader and sample is not leader:
+                faults += _further_columns(source, sample, leader, environ)
             faults += _lacking_values(source, sample, name)
         elif sample.path not in told:
             faults.append(_bad_file(source, sample, f"{name} {sample.fault.detail}"))
+    faults.sort(key=lambda fault: -fault.status.severity)
     yield from faults[:MOST_FAULTS]
 
     if faults or plan.problems or any(sample.fault for _, sample in data.samples):
@@ -45,35 +49,53 @@ def _bad_file(source: DataSource, sample: Sample, summary: str) -> Finding:
     return flagged(summary, certain=source.certain, cause=cause, fix=sample.advice, data={"path": str(sample.path)})
 
 
-def _lacking_columns(source: DataSource, samples: list[Sample], name: str) -> Iterator[Finding]:
+def _lacking_columns(source: DataSource, samples: list[Sample], leader: Sample | None, name: str) -> Iterator[Finding]:
     """Report the first reader that finds none of its choices in any of a source's files."""
-    if any(sample.columns is None for sample in samples):
-        return
-    present = list(dict.fromkeys(column for sample in samples for column in sample.columns or ()))
     for need in source.columns:
-        if any(set(choice) <= set(present) for choice in need.choices):
+        files = list(samples)
+        if not need.in_every_row:  # then it may do with the None that the loader gives for a column of the first file
+            if leader is None:
+                continue
+            files.append(leader)
+        if any(sample.columns is None for sample in files):
+            continue
+        present = list(dict.fromkeys(column for sample in files for column in sample.columns or ()))
+        if need.is_met_by(present):
             continue
         nearest = max(need.choices, key=lambda choice: len(set(choice) & set(present)))
         lacking = [column for column in nearest if column not in present]
         wanted = ", or ".join(listing(choice) for choice in need.choices[:3] if not choice[0].endswith("_ids"))
         cause = f"{need.reader} reads {wanted}. The file has {listing(map(repr, present))}."
-        has_the_others = len(lacking) < len(nearest)
-        may_come_later = has_the_others and not need.in_every_row and any(map(_is_start_of_json, samples))
-        if may_come_later:  # the loader gives None to the rows that lack what a later one has
-            cause += " Only its start was read; a later row that has the column would do."
+        details = {"path": str(samples[0].path), "columns": present, "lacking": lacking}
+        if not need.in_every_row and files[-1].may_have_more:
+            summary = f"the start of {name} has no column {' or '.join(lacking)}"
+            cause += " The rest was not read, and one row there that has the column would do."
+            yield unknown(summary, cause=cause, fix="pass --smoke", data=details)
+            return
         yield flagged(
             f"{name} has no column {' or '.join(lacking)}",
-            certain=source.certain and need.certain and not may_come_later,
+            certain=source.certain and need.certain,
             cause=cause,
             fix=_column_fix(need, lacking[0], samples[0], present),
-            data={"path": str(samples[0].path), "columns": present, "lacking": lacking},
+            data=details,
         )
         return
 
 
-def _is_start_of_json(sample: Sample) -> bool:
-    """Whether unread rows may have more columns. Other formats list theirs once."""
-    return not sample.whole and not {".json", ".jsonl"}.isdisjoint(sample.path.suffixes)
+def _further_columns(source: DataSource, sample: Sample, leader: Sample, environ: Environ) -> Iterator[Finding]:
+    """Report a file that has a column which the first file of its load lacks."""
+    if not source.columns_from or source.streams or leader.columns is None or leader.may_have_more:
+        return
+    further = [column for column in sample.columns or () if column not in leader.columns]
+    if further:
+        name, first = environ.shown(sample.path), environ.shown(leader.path)
+        yield flagged(
+            f"{name} has the column {further[0]!r}, which {first} lacks",
+            certain=source.certain,
+            cause=f"load_dataset takes its columns from the start of {first}, and stops at a file that has others.",
+            fix=f"Remove {listing(map(repr, further), 3)} from {name}, or load each file by itself.",
+            data={"path": str(sample.path), "further": further},
+        )
 
 
 def _column_fix(need: Columns, lacking: str, sample: Sample, present: list[str]) -> list[str | AnyEdit]:
@@ -97,13 +119,16 @@ def _lacking_values(source: DataSource, sample: Sample, name: str) -> Iterator[F
         usable = [choice for choice in need.choices if set(choice) <= set(sample.columns or ())]
         if not need.in_every_row or len(usable) != 1:
             continue
+        by_key = source.loader.startswith("json.")  # the rows are Python's dicts, which no loader has filled up
+        effect = "would stop there with a KeyError" if by_key else "would get None for it, and stop at that row"
         for place, row in sample.rows:
             for column in usable[0]:
-                if row.get(column) is None:
+                is_lacking = column not in row if by_key else row.get(column) is None
+                if is_lacking:
                     yield flagged(
                         f"{name} has no {column} on {place}",
-                        certain=False,  # the row may land in a part that is never read
-                        cause=f"{need.reader} would get None for it, and stop as it prepares the rows.",
+                        certain=by_key and source.certain and need.certain,  # else the row may never be read
+                        cause=f"{need.reader} {effect}.",
                         fix="Mend or remove that row.",
                     )
                     return

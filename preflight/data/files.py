@@ -57,7 +57,33 @@ def read_data(sources: tuple[DataSource, ...], environ: Environ, *, one_type: bo
         if is_empty and (len(files) > 1 or source.loader.startswith("json.")):  # the job may do with the others
             source = source._replace(certain=False)
         samples.append((source, sample))
-    return Data(tuple(samples), len(files) - len(chosen))
+    return _with_later_columns(Data(tuple(samples), len(files) - len(chosen)))
+
+
+def _with_later_columns(data: Data) -> Data:
+    """Read on in a JSON file whose start lacks a column that the job needs, or that another file of its load has."""
+    sought: dict[Path, set[str]] = {}
+    for source, sample in data.samples:
+        leader = data.leader_of(source)
+        if leader is None or not leader.may_have_more or source.loader.startswith("json."):
+            continue
+        present = set(leader.columns or ())
+        wanted = set(sample.columns or ())
+        for need in source.columns:
+            if not need.in_every_row and not need.is_met_by(present):
+                wanted.update(*need.choices)
+        if wanted - present:
+            sought.setdefault(leader.path, set()).update(wanted - present)
+    if not sought:
+        return data
+    from preflight.data.later_columns import read_on
+
+    samples = []
+    for source, sample in data.samples:
+        if sample.may_have_more and sample.path in sought:
+            sample = read_on(sample, sought[sample.path])
+        samples.append((source, sample))
+    return data._replace(samples=tuple(samples))
 
 
 def _files_of(source: DataSource, environ: Environ) -> list[Path]:

@@ -115,7 +115,7 @@ def _parse(path: Path, data: bytes, whole: bool, loader: str, delimiter: str, mo
     columns: dict[str, Any] = {}
     for _, row in found:
         columns.update(row)
-    return Sample(path, tuple(columns), found, whole)
+    return Sample(path, tuple(columns), found, whole, may_have_more=not whole and loader != "csv")
 
 
 def _decode(data: bytes, whole: bool) -> str:

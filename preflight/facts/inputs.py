@@ -3,7 +3,7 @@
 `DataPlan`, `TokenizerUse` and `Resume` are what the script or the framework asks for. The rest is what is on disk.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +20,9 @@ class Columns(NamedTuple):
     in_every_row: bool = False  # a row without a value stops it too
     argument: str = ""  # the Trainer's argument that names the first choice's column
     advice: str = ""  # how else to name other columns
+
+    def is_met_by(self, present: Collection[str]) -> bool:
+        return any(all(column in present for column in choice) for choice in self.choices)
 
 
 class DataSource(NamedTuple):
@@ -38,6 +41,8 @@ class DataSource(NamedTuple):
     delimiter: str = ","
     columns: tuple[Columns, ...] = ()
     templated: bool = False  # rows of chat go through the tokenizer's template
+    columns_from: str = ""  # the first name of its load, from whose first file `datasets` takes the columns of all
+    streams: bool = False
 
 
 class DataPlan(NamedTuple):
@@ -90,11 +95,20 @@ class Sample(NamedTuple):
     whole: bool = False
     fault: Damage | None = None
     advice: str = ""  # how to mend the fault
+    may_have_more: bool = False  # columns, in rows that were not read
 
 
 class Data(NamedTuple):
     samples: tuple[tuple[DataSource, Sample], ...]
     unopened: int = 0  # files past the limit on their number
+
+    def leader_of(self, source: DataSource) -> Sample | None:
+        """Find the file from which the loader takes a source's columns. None where that was not read."""
+        wanted = (source.columns_from or source.name, source.loader, source.split, source.delimiter)
+        for other, sample in self.samples:
+            if (other.name, other.loader, other.split, other.delimiter) == wanted:
+                return sample
+        return None
 
 
 class Tokenizer(NamedTuple):

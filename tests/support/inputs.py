@@ -36,6 +36,8 @@ def lines(*rows):
 
 
 class Folder(Project):
+    may_be_unknown = False
+
     def __init__(self, folder, **stack):
         super().__init__(folder, **{"trl": "1.20.0", "datasets": "5.2.0"} | stack)
 
@@ -65,7 +67,7 @@ class Folder(Project):
         facts = {Script: script, Recipe: recipe, Training: self.training, Job: self.job, PythonEnv: self.python}
         facts |= {Environ: self.environ, Options: options or Options(offline=True)}
         found = Engine(catalog, facts, timeout=30).judge(catalog.checks)
-        assert all(each.status is not Status.UNKNOWN for each in found), found
+        assert self.may_be_unknown or all(each.status is not Status.UNKNOWN for each in found), found
         return [write_fix(each, self.job, self.training) for each in found]
 
 

@@ -16,7 +16,7 @@ from preflight.job.script.evidence import ScriptEvidence
 from preflight.job.script.flow import LibraryCall
 from preflight.job.script.inputs import may_write_before
 from preflight.job.script.modules import FAMILIAR
-from preflight.job.script.values import MORE, Function, LibraryObject, is_constant, options
+from preflight.job.script.values import MORE, Function, LibraryObject, is_constant
 
 BUILDERS = ("json", "csv", "parquet", "text")
 LOADERS = {
@@ -130,15 +130,24 @@ def _load_dataset(evidence: ScriptEvidence, call: LibraryCall) -> Iterator[DataS
         return
     if path in BUILDERS:
         by_split = files if isinstance(files, dict) else {"train": files}
+        first = _first_name(by_split)
         for split, value in by_split.items():
             for name in _names(value):
-                yield _source(evidence, call, name, str(path), split)
+                yield _source(evidence, call, name, str(path), split)._replace(columns_from=first)
     elif files is None and call.get("name", 1) is None:
         split = call.get("split") or "train"
         if isinstance(split, str):
             is_named = call.get("split") is not None
             source = _source(evidence, call, str(path), "repository", split)
             yield source._replace(split=str(split) if is_named or source.columns else "")
+
+
+def _first_name(by_split: dict[Any, Any]) -> str:
+    """The first path in a load's data_files, or "?" where that is not known."""
+    first = next(iter(by_split.values()), None)
+    if isinstance(first, list | tuple):
+        first = next(iter(first), None)
+    return str(first) if isinstance(first, str) else "?"
 
 
 def _names(value: Any) -> list[str]:
@@ -154,7 +163,7 @@ def _source(evidence: ScriptEvidence, load: LibraryCall, name: str, loader: str,
     is_one_character = isinstance(delimiter, str) and len(delimiter) == 1
     if not given <= NEUTRAL_KEYWORDS or not is_one_character:
         return DataSource(name, "repository" if loader == "repository" else "other", split="")
-    source = DataSource(name, loader, delimiter=str(delimiter))
+    source = DataSource(name, loader, delimiter=str(delimiter), streams=load.get("streaming") not in (None, False))
     asked_split = load.get("split")
     is_other_split = asked_split is not None and split is not None and asked_split != split
     if load.library != "datasets" or is_other_split or _may_be_changed(evidence, load):
@@ -272,18 +281,9 @@ def _opened(evidence: ScriptEvidence, call: LibraryCall) -> Iterator[DataSource]
     if is_settings or call.get("mode", 1, "r") not in ("r", "rt", "rb"):
         return
     reads_utf8 = call.get("mode", 1) != "rb" and call.get("encoding", 3) in (None, "utf-8", "utf8", "UTF-8")
-    loader = "other"
+    source = DataSource(str(name), "other")
     if reads_utf8 and call.get("errors", 4) is None:
-        loads = [each for each in evidence.named("load") if each.library == "json" and each.reach.certain]
-        if any(options(each.get("fp", 0)) == (call.result,) and not each.keywords for each in loads):
-            loader = "json.load"
-        elif _parses_each_line(evidence, call):
-            loader = "json.loads"
-    yield DataSource(str(name), loader)
+        from preflight.job.script.own_loaders import as_parsed
 
-
-def _parses_each_line(evidence: ScriptEvidence, opening: LibraryCall) -> bool:
-    label, _, line = opening.where.rpartition(":")
-    modules = evidence.reader.modules
-    texts = [text for path, text in zip(modules.read, modules.sources, strict=False) if str(path).endswith(label)]
-    return len(texts) == 1 and b"json.loads" in texts[0] and row_syntax.loads_each_line(ast.parse(texts[0]), int(line))
+        source = as_parsed(evidence, call, source)
+    yield source

@@ -279,15 +279,116 @@ def test_a_split_that_no_file_gives(folder, code, lacks):
     assert found == (["fail: the data loaded at train.py:7 has no split test"] if lacks else [])
 
 
+LONG_ROW = json.dumps({"text": "a" * 1000}).encode()
+HINT = b'{"text": "a", "hint": "b"}'
+READS_HINT = "data.map(lambda row: dict(x=row['hint']))"
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
 @pytest.mark.parametrize(
-    ("rows", "read", "status"),
+    ("before", "last", "expected"),
     [
-        (9000, "row['text'] + row['hint']", "warn"),
-        (9, "row['text'] + row['hint']", "fail"),
-        (9000, "row['hint']", "fail"),
+        (3000, HINT, []),
+        (10200, HINT, []),
+        (3000, b'{"text": "a", "meta": {"hint": 1}}', ["fail: d.jsonl has no column hint"]),
+        (12000, HINT, ["fail: d.jsonl has no column hint"]),  # past the loader's first chunk
     ],
 )
-def test_a_column_may_first_appear_in_an_unread_row(folder, rows, read, status):
-    folder.write("d.jsonl", ROW * rows)
-    found = folder.of_script("data", LOAD + f"data.map(lambda row: dict(x={read}))")
-    assert loud(found) == [f"{status}: d.jsonl has no column hint"]
+def test_a_column_may_first_appear_late_in_the_first_chunk(folder, pack, before, last, expected):
+    folder.write("d.jsonl", pack(b"\n".join([LONG_ROW] * before + [last])))
+    assert loud(folder.of_script("data", LOAD + READS_HINT)) == expected
+
+
+@pytest.mark.parametrize(
+    ("before", "last", "expected"),
+    [
+        (3000, HINT, "pass: 1 data file; only the start"),
+        (3000, LONG_ROW, "fail: d.jsonl has no column hint"),
+        (12000, LONG_ROW, "fail: d.jsonl has no column hint"),
+        (12000, HINT, "unknown: the start of d.jsonl has no column hint"),
+    ],
+)
+def test_a_column_may_first_appear_anywhere_in_an_array(folder, before, last, expected):
+    folder.write("d.jsonl", b"[" + b",".join([LONG_ROW] * before + [last]) + b"]")
+    folder.may_be_unknown = True
+    (finding,) = folder.of_script("data", LOAD + READS_HINT)
+    assert f"{finding.status}: {finding.summary}".startswith(expected)
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ('["b.jsonl", "a.jsonl"]', []),
+        ('{"train": "b.jsonl", "test": "a.jsonl"}', []),
+        ('["late.jsonl", "b.jsonl"]', []),
+        ('["s3://bucket/b.jsonl", "a.jsonl", "b.jsonl"]', []),
+        ('[os.listdir()[0], "a.jsonl", "b.jsonl"]', []),
+        ('"[ab].jsonl"', ["fail: b.jsonl has the column 'hint', which a.jsonl lacks"]),
+        (
+            '{"train": "a.jsonl", "test": "b.jsonl"}',
+            ["fail: a.jsonl has no column hint", "fail: b.jsonl has the column 'hint', which a.jsonl lacks"],
+        ),
+        ('"[ab].jsonl", streaming=True', []),
+    ],
+)
+def test_the_first_file_gives_the_columns_of_a_load(folder, files, expected):
+    folder.write("a.jsonl", ROW)
+    folder.write("b.jsonl", HINT)
+    folder.write("late.jsonl", ROW * 9000 + HINT)
+    code = f'data = load_dataset("json", data_files={files})\n'
+    assert loud(folder.of_script("data", code + READS_HINT)) == expected
+
+
+KEEPS_ROWS = """
+class Rows(torch.utils.data.Dataset):
+    def __init__(self, path):
+        self.rows = []
+        with open(path) as file:
+            for line in file:
+                line = line.strip()
+                if not line:
+                    continue
+                self.rows.append(json.loads(line))
+    def __len__(self):
+        return len(self.rows)
+    def __getitem__(self, index):
+        row = self.rows[index]
+        return row["input"] + row["text"]
+rows = Rows("d.jsonl")
+"""
+LIST = 'with open("d.jsonl") as f:\n    rows = [json.loads(line) for line in f if line.strip()]\n'
+
+
+@pytest.mark.parametrize(
+    ("code", "status"),
+    [
+        ('texts = [json.loads(line)["text"] for line in open("d.jsonl")]', "fail"),
+        ('for line in open("d.jsonl"):\n    row = json.loads(line)\n    print(row["input"], row["text"])', "fail"),
+        (LIST + 'print(len(rows))\ntexts = [row["text"] for row in rows]', "fail"),
+        ('rows = json.load(open("d.json"))\nfor row in rows:\n    print(row["text"])', "fail"),
+        (KEEPS_ROWS, "warn"),
+        (KEEPS_ROWS.replace('"text"', '"output"'), None),
+        (KEEPS_ROWS.replace('row["text"]', 'row.get("text")'), None),
+        (KEEPS_ROWS + 'for row in rows.rows:\n    row["text"] = ""', None),
+        (KEEPS_ROWS.replace("json.loads(line))", "dict(json.loads(line), text=1))"), None),
+        (KEEPS_ROWS + "class Other(Rows):\n    def __getitem__(self, index): pass", None),
+        (LIST + 'texts = [row["text"] for row in rows if "text" in row]', None),
+        (LIST + 'for row in rows:\n    row["text"] = ""\ntexts = [row["text"] for row in rows]', None),
+        (LIST + 'rows = [dict(text=row) for row in rows]\ntexts = [row["text"] for row in rows]', None),
+        (LIST + 'if os.listdir():\n    texts = [row["text"] for row in rows]', None),
+        ('def add():\n    rows[0]["text"] = 1\n' + LIST + 'add()\ntexts = [row["text"] for row in rows]', None),
+        ('for line in open("d.jsonl"):\n    row = json.loads(line)\n    if "text" in row:\n        row["text"]', None),
+        ('for line in open("d.jsonl"):\n    row = json.loads(line)\n    row.update(text=1)\n    row["text"]', None),
+    ],
+)
+def test_the_keys_that_a_script_reads_of_rows_it_parses_itself(folder, code, status):
+    folder.write("d.jsonl", lines(ALPACA))
+    folder.write("d.json", json.dumps([ALPACA]))
+    name = "d.json" if '"d.json"' in code else "d.jsonl"
+    assert loud(folder.of_script("data", code)) == ([f"{status}: {name} has no column text"] if status else [])
+
+
+def test_one_parsed_row_without_the_key(folder):
+    folder.write("d.jsonl", lines({"text": "a"}, {"text": None}, {"body": "a"}))
+    found = folder.of_script("data", 'texts = [json.loads(line)["text"] for line in open("d.jsonl")]')
+    assert loud(found) == ["fail: d.jsonl has no text on line 3"]
