@@ -28,7 +28,7 @@ def all_ranks_gather(job: Job, training: Training, script: Script | None) -> Ite
         return
     lone = [save for save in script.saves if save.guard]
     hanging = [save for save in lone if _is_collective(save, training)]
-    partial = [save for save in lone if save.call in OWN_PART]
+    partial = [save for save in lone if save.call in OWN_PART and not _is_gathered_later(save, script, training)]
     if hanging:
         yield _hang(max(hanging, key=lambda save: save.certain), job, training, script)
     elif partial and weights_are_sharded:
@@ -52,6 +52,13 @@ def _is_collective(save: Save, training: Training) -> bool:
     if save.call in BY_TRAINER:
         return training.fsdp.state_dict_type == "full"
     return True
+
+
+def _is_gathered_later(partial: Save, script: Script, training: Training) -> bool:
+    """Tell whether all ranks go on to gather the weights, and so to save them whole."""
+    later = script.saves[script.saves.index(partial) + 1 :]
+    gathers = [save for save in later if _is_collective(save, training) and save.call not in ANY_STAGE]
+    return any(not save.guard for save in gathers)
 
 
 def _hang(save: Save, job: Job, training: Training, script: Script) -> Finding:

@@ -149,7 +149,8 @@ class Training:
     gradient_checkpointing: bool = False
     attention: Literal["eager", "sdpa", "flash"] | None = None  # None for the installed version's default
     fused_loss: bool = False
-    objective: str = "sft"  # or "dpo", "kto", "orpo", "grpo", "ppo", "reward", "distill", "other"
+    # Or "dpo", "kto", "orpo", "grpo", "ppo", "reward", "distill", "classification", "embedding", "other".
+    objective: str = "sft"
     unmodelled: tuple[str, ...] = ()  # such as "tensor parallelism" or "vLLM"
     loader_workers: int = 0
     loader_prefetch: int = 2

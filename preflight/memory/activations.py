@@ -6,6 +6,7 @@ from preflight.facts.shape import Linear, Role
 from preflight.knowledge import versions
 from preflight.memory.setup import FP32, Setup
 
+WITHOUT_LOGITS = ("reward", "classification", "embedding")  # objectives whose model has no output layer
 MASK = 1  # the bytes of one value of a dropout mask
 
 
@@ -49,7 +50,7 @@ def output_layer(setup: Setup) -> list[Step]:
     if setup.weight > setup.compute:  # autocast makes one
         weight_copy = shape.embedding * setup.compute
     saved, working, trained = weight_copy, inputs, 0
-    if not setup.training.fused_loss:
+    if not setup.training.fused_loss and setup.training.objective not in WITHOUT_LOGITS:
         working += setup.tokens * shape.vocabulary * setup.compute
     if setup.full:
         saved += inputs
@@ -61,7 +62,7 @@ def output_layer(setup: Setup) -> list[Step]:
 def logits(setup: Setup) -> tuple[float, float]:
     """Count what the loss holds at the peak of its forward pass, and of its backward pass."""
     shape, compute, workload = setup.shape, setup.compute, setup.workload
-    if setup.training.objective == "reward":
+    if setup.training.objective in WITHOUT_LOGITS:
         return 0, 0
     if setup.training.fused_loss:  # Liger's chunk of logits is as large as the hidden states, and so is their gradient
         chunks = setup.tokens * shape.hidden * (FP32 + 2 * compute)

@@ -7,6 +7,7 @@ from preflight.facts.shape import Shape
 from preflight.facts.training import DeepSpeed, Fsdp, Setting, Source, Training
 from preflight.facts.workload import Workload
 from preflight.memory import unmodelled
+from preflight.memory.activations import WITHOUT_LOGITS
 from preflight.memory.host import fills_zeros
 from preflight.memory.optimizers import optimizer_of
 from preflight.memory.setup import loaded_dtype
@@ -149,7 +150,7 @@ def _least_shape(workload: Workload) -> Shape:
         parameters = int(parameters * ROUGH_SIZE)
     elif not shape.counted:
         parameters = int(parameters * ROUGH_COUNT)
-    if workload.training.objective == "reward" and not shape.tied:  # it has no output layer
+    if workload.training.objective in WITHOUT_LOGITS and not shape.tied:
         parameters -= shape.outside_layers // 2
     return shape._replace(parameters=parameters)
 

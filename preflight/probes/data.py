@@ -30,7 +30,7 @@ def data_files(training: Training, job: Job, environ: Environ, script: Script | 
     found, damage, doubtful, elsewhere = [], [], [], []
     made = script.inputs.data.made if script else ()
     for name in training.data_files:
-        if name in made:
+        if name in made or (script and os.path.basename(name) in script.written_files):
             continue
         path = environ.path(name)
         if os.path.exists(path):

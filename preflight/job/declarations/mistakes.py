@@ -100,6 +100,8 @@ def wrong_values(installed: Installed, handover: Handover, declared: Declared) -
             continue
         if choices is None or not is_outside(setting.value, choices):
             continue
+        if not choices.enforced and name in handover.others:
+            continue  # the script's subclass declares it anew
         if not choices.enforced and meant_value(setting.value, choices) is None:
             continue  # it is no slip, and the library may take more than it declares
         if by_parser or not is_handled(declared, name, str(setting.value)):

@@ -125,6 +125,7 @@ def _describe(path: Path, reader: Reader) -> Script:
         values=evidence.values,
         model_changer=evidence.model_changer,
         deepspeed=effects.deepspeed_config(evidence),
+        zero_is_seen=effects.zero_is_seen(evidence),
         edits_deepspeed=configs.edits_deepspeed(evidence),
         written_files=configs.written_files(evidence),
         backend=effects.backend(evidence),

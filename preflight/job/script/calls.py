@@ -27,6 +27,8 @@ class Calls(Expressions):
     def __init__(self, until: float) -> None:
         super().__init__(until)
         self.followed: set[ast.AST] = set()
+        self.exits = 0  # counts the calls that end the program without an error
+        self._generators: dict[ast.AST, bool] = {}
         self._stack: list[ast.AST] = []
 
     def block(self, body: list[ast.stmt], scope: Scope) -> Exit:
@@ -43,6 +45,10 @@ class Calls(Expressions):
         """The arguments that a function gets through its decorators, when it is called with these."""
         raise NotImplementedError
 
+    def may_have_generators(self) -> bool:
+        """Whether any code that was read holds the word `yield`."""
+        raise NotImplementedError
+
     def is_inside(self, function: Function) -> bool:
         """Whether a call of this function is being followed now."""
         return function.node in self._stack
@@ -54,6 +60,8 @@ class Calls(Expressions):
         if isinstance(target, Method):
             return self.call(target.function, [target.receiver, *args], keywords, where)
         if isinstance(target, Function):
+            if self._is_generator(target.node):
+                return self._start_generator(target, args, keywords, where)
             return self._follow(target, args, keywords, where)
         if isinstance(target, Class):
             return self.instance(target, args, keywords, where)
@@ -63,7 +71,9 @@ class Calls(Expressions):
 
     def call_back(self, function: Function | Method, known: dict[Any, Any] | None = None) -> None:
         """Follow a function that a library may call, with arguments of its own."""
+        exits = self.exits  # one in a handler of signals is not on the script's way
         self.maybe(lambda: self.call(function, [], {**(known or {}), MORE: UNKNOWN}, ""))
+        self.exits = exits
 
     def instance(self, cls: Class, args: list[Any], keywords: dict[Any, Any], where: str) -> LibraryObject:
         """Make an instance of one of the script's classes. One without a constructor is taken for a dataclass."""
@@ -107,6 +117,19 @@ class Calls(Expressions):
             self.maybe(partial(call_option, option))
         return either(*results)
 
+    def _is_generator(self, node: ast.AST) -> bool:
+        if node not in self._generators:
+            self._generators[node] = self.may_have_generators() and _yields(node)
+        return self._generators[node]
+
+    def _start_generator(self, function: Function, args: list[Any], keywords: dict[Any, Any], where: str) -> Any:
+        """Follow a generator, whose body runs only if something asks for its items. A `with` surely does."""
+        if "contextlib.contextmanager" not in function.decorators:
+            self.maybe(lambda: self._follow(function, args, keywords, where))
+            return UNKNOWN
+        self._follow(function, args, keywords, where)
+        return LibraryObject("contextlib.suppress()") if _swallows_errors(function.node) else UNKNOWN
+
     def _follow(self, function: Function, args: list[Any], keywords: dict[Any, Any], where: str) -> Any:
         """Run the body of one of the script's functions, and give what it returns."""
         node = function.node
@@ -120,13 +143,16 @@ class Calls(Expressions):
             guard = Guard(scope.where(node), first=True)
         self.followed.add(node)
         self._stack.append(node)
-        returns = self.early_returns
+        returns, exits = self.early_returns, self.exits
         with self.within(guard=guard):
             if isinstance(node, ast.Lambda):
                 scope.returns.append(self.value(node.body, scope))
             elif self.block(node.body, scope) is None:
                 scope.returns.append(None)
         self.early_returns = returns
+        if self.exits > exits:  # the caller may not go on either
+            self.early_returns += 1
+            self.lose_certainty()
         self._stack.pop()
         return either(*scope.returns) if scope.returns else UNKNOWN
 
@@ -152,3 +178,27 @@ def _bind(function: Function, args: list[Any], keywords: dict[Any, Any]) -> Scop
     if function.cls and args:
         scope.names["super()"] = LibraryObject("super()", {Class: function.cls}, args[0])
     return scope
+
+
+def _yields(node: ast.AST) -> bool:
+    """Whether a function yields, leaving aside the functions that it defines."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Yield | ast.YieldFrom):
+            return True
+        if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) and _yields(child):
+            return True
+    return False
+
+
+def _swallows_errors(generator: ast.AST) -> bool:
+    """Whether a generator may go on after an error, as one must that suppresses those of a `with` block."""
+    return any(isinstance(node, ast.ExceptHandler) and carries_on(node) for node in ast.walk(generator))
+
+
+def carries_on(handler: ast.ExceptHandler) -> bool:
+    """Whether the script may go on after an error that this handler catches."""
+    if isinstance(handler.type, ast.Name) and handler.type.id == "KeyboardInterrupt":
+        return False
+    has_no_branches = all(isinstance(node, ast.Expr | ast.Raise | ast.Assign) for node in handler.body)
+    always_raises = has_no_branches and isinstance(handler.body[-1], ast.Raise)
+    return not always_raises

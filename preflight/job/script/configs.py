@@ -4,7 +4,7 @@ import os
 
 from preflight.job.script.evidence import ScriptEvidence
 from preflight.job.script.flow import LibraryCall
-from preflight.job.script.values import options
+from preflight.job.script.values import LibraryObject, options
 
 # Where the Trainer and accelerate keep DeepSpeed's config once they have read it.
 LOADED_CONFIGS = ("deepspeed_plugin", "hf_deepspeed_config", "hf_ds_config", "HfDeepSpeedConfig")
@@ -22,7 +22,11 @@ def written_files(evidence: ScriptEvidence) -> frozenset[str]:
     """The base names of the files that it is seen to write."""
     names = set()
     for call in evidence.calls:
-        names |= {os.path.basename(path) for path in options(_destination(call)) if isinstance(path, str)}
+        for path in options(_destination(call)):
+            if isinstance(path, LibraryObject):
+                path = path.attrs.get("name")
+            if isinstance(path, str):
+                names.add(os.path.basename(path))
     return frozenset(names)
 
 
@@ -34,4 +38,6 @@ def _destination(call: LibraryCall) -> object:
         return call.get("dst", 1)
     if call.name in ("write_text", "write_bytes"):
         return call.target.owner
+    if call.name in ("to_json", "to_csv", "to_parquet"):
+        return call.get(("path_or_buf", "path"), 0)
     return None

@@ -58,13 +58,12 @@ def _never(evidence: ScriptEvidence, *words: bytes) -> bool:
 
 def deepspeed_config(evidence: ScriptEvidence) -> Setting | None:
     """The config that deepspeed.initialize gets: as an argument, or from `args.deepspeed_config`."""
-    call = next((call for call in evidence.calls if call.target.name == "deepspeed.initialize"), None)
+    call = _deepspeed_start(evidence)
     if call is None:
         return None
     config = call.get(("config", "config_params"))
     args = call.get("args", 0)
-    # Then fewer ranks share the batch.
-    splits_model = call.get(("mpu", "mesh_param")) is not None or bool(evidence.named("PipelineModule"))
+    splits_model = _splits_model(evidence, call)
     flag = evidence.reader.arguments.flags.get("deepspeed_config")
     gets_parsed_flags = isinstance(args, values.LibraryObject) and args.parsed
     if config is None and flag and gets_parsed_flags:
@@ -73,6 +72,24 @@ def deepspeed_config(evidence: ScriptEvidence) -> Setting | None:
         known_part = {key: value for key, value in config.items() if values.is_constant([key, value])}
         return setting(known_part, call).guessed()
     return setting(config, call).guessed(splits_model)
+
+
+def zero_is_seen(evidence: ScriptEvidence) -> bool:
+    """Whether the config that deepspeed.initialize gets has a known section for ZeRO, whatever else is computed."""
+    call = _deepspeed_start(evidence)
+    if call is None or not call.reach.certain or _splits_model(evidence, call):
+        return False
+    config = call.get(("config", "config_params"))
+    return isinstance(config, dict) and values.is_constant(config.get("zero_optimization", values.UNKNOWN))
+
+
+def _deepspeed_start(evidence: ScriptEvidence) -> LibraryCall | None:
+    return next((call for call in evidence.calls if call.target.name == "deepspeed.initialize"), None)
+
+
+def _splits_model(evidence: ScriptEvidence, start: LibraryCall) -> bool:
+    """Whether fewer ranks than all share the batch."""
+    return start.get(("mpu", "mesh_param")) is not None or bool(evidence.named("PipelineModule"))
 
 
 def trackers(evidence: ScriptEvidence) -> tuple[Tracker, ...]:

@@ -3,6 +3,7 @@
 import ast
 import builtins
 import operator
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -258,6 +259,14 @@ def lookup(table: dict[Any, Any], key: Any, default: Any) -> Any:
     return map_options(lambda found: missing if found is ABSENT else found, table.get(key, ABSENT))
 
 
+def joined_path(*parts: Any) -> Any:
+    """What os.path.join gives. Of a path in an unknown folder, the file's name is kept."""
+    path = fold_constant(os.path.join, *parts)
+    if path is UNKNOWN and isinstance(parts[-1], str):
+        return LibraryObject("?", {"name": os.path.basename(parts[-1])})
+    return path
+
+
 def _item(owner: Any, key: Any) -> Any:
     """The value of `owner[key]`."""
     if isinstance(owner, dict):
@@ -268,12 +277,22 @@ def _item(owner: Any, key: Any) -> Any:
         return item
     if not isinstance(owner, list | tuple | str) or not isinstance(key, int | slice):
         return UNKNOWN
-    if any(item is MORE for item in owner):
+    if any(item is MORE for item in owner) and not _is_within_known_part(owner, key):
         return UNKNOWN
     try:
         return owner[key]
     except (IndexError, TypeError):
         return UNKNOWN
+
+
+def _is_within_known_part(items: Any, key: int | slice) -> bool:
+    """Whether an index or a slice stays before a tuple's MORE. In a list, that may stand for any change."""
+    if not isinstance(items, tuple):
+        return False
+    known = items.index(MORE)
+    if isinstance(key, int):
+        return 0 <= key < known
+    return all(isinstance(end, int) and 0 <= end <= known for end in (key.start or 0, key.stop))
 
 
 def _negated(value: Any) -> Any:
@@ -285,6 +304,8 @@ def _arithmetic(op: ast.operator, left: Any, right: Any) -> Any:
         return fold_constant(operator.add, left, right)
     if isinstance(op, ast.BitOr) and isinstance(left, dict):
         return left | unpacked_keywords(right)
+    if isinstance(op, ast.Div) and isinstance(right, str):
+        return joined_path(left, right)
 
     def on_numbers(one: Any, other: Any) -> Any:
         if type(op) in ARITHMETIC and isinstance(one, int | float) and isinstance(other, int | float):

@@ -81,6 +81,12 @@ class LibraryCall:
             return self.args[position]
         return either(default, UNKNOWN) if MORE in self.keywords else default
 
+    def as_certain(self) -> "LibraryCall":
+        """A copy that counts as surely reached."""
+        call = LibraryCall(self.target, self.args, self.keywords, self.where, self.reach._replace(certain=True))
+        call.result = self.result
+        return call
+
     def possible_arguments(self) -> list[Any]:
         """All that may be an argument, or an item of one."""
         given = [*self.args, *self.keywords.values()]

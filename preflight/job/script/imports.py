@@ -29,6 +29,9 @@ class Imports(Statements):
         """The object that stands for a top-level library."""
         return self.libraries.setdefault(name, LibraryObject(name))
 
+    def may_have_generators(self) -> bool:
+        return self.modules.mention(b"yield")
+
     def run_main(self, path: Path, package: str = "") -> Scope:
         """Run the script, and give its names. Raises `Unavailable` where it can't be parsed."""
         tree = self.modules.parse(path)

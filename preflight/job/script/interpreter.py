@@ -28,6 +28,7 @@ class Interpreter(Imports):
         self.gpus = gpus
         self.workers: dict[LibraryCall, list[LibraryCall]] = {}  # each call that starts processes, and their calls
         self.declared: set[str] = set()  # the script's own options, by name_like_this
+        self.assigned: set[str] = set()  # the names of the libraries' objects in which it sets something
         self.may_install = False  # it runs pip
         self.opens_config = False  # it is seen to read the file of `arguments`
         self.parsed_settings: dict[str, Setting] = {}  # what Hydra and its like give it, by dotted key

@@ -12,7 +12,7 @@ from preflight.job.script.flow import LibraryCall
 from preflight.job.script.tuning import read_tuning
 from preflight.job.script.unfollowed import changer_of_model, is_part
 from preflight.job.script.unsloth import read_unsloth
-from preflight.job.script.values import MORE, Either, LibraryObject, map_options, options, truth
+from preflight.job.script.values import MORE, Either, LibraryObject, map_options, options, reachable, truth
 from preflight.knowledge import versions
 
 NAME_KEYWORDS = ("pretrained_model_name_or_path", "model_name")
@@ -29,23 +29,26 @@ def read_loading(evidence: ScriptEvidence) -> None:
     load, surely_trained = _trained_load(evidence)
     if load is None:
         return
-    _read_name(evidence, load, surely_trained)
-    sure = surely_trained and load.library in ("transformers", "trl", "peft", "liger_kernel")
-    _read_keywords(evidence, load, sure)
+    is_known_loader = load.library in ("transformers", "trl", "peft", "liger_kernel")
+    surely_used = surely_trained or _is_inside_trained_module(evidence, load)
+    _read_name(evidence, load, surely_used)
+    _read_keywords(evidence, load, surely_used and is_known_loader)
     evidence.model_changer = changer_of_model(evidence, load)
     _read_patches(evidence, load)
     _read_casts(evidence, load)
     read_checkpointing(evidence)
-    read_tuning(evidence, load, sure)
+    read_tuning(evidence, load, surely_trained and is_known_loader)
     if load.library == "unsloth":
         read_unsloth(evidence, load)
 
 
 def _read_name(evidence: ScriptEvidence, load: LibraryCall, sure: bool) -> None:
     name = load.get(NAME_KEYWORDS, 0)
-    picks_other_files = "subfolder" in load.keywords or "gguf_file" in load.keywords
-    as_named = not picks_other_files and not _may_write(evidence, load, name)
-    evidence.take("model", load, name, vocabulary.text, sure and as_named)
+    as_named = not _picks_other_files(load) and not _may_write(evidence, load, name)
+    if as_named and _every_branch_loads(evidence, name):
+        evidence.take("model", load.as_certain(), name, vocabulary.text)
+    else:
+        evidence.take("model", load, name, vocabulary.text, sure and as_named)
     for field, key in (("model_revision", "revision"), ("model_cache_dir", "cache_dir")):
         if key in load.keywords:
             evidence.take(field, load, load.keywords[key], vocabulary.text, sure)
@@ -61,8 +64,29 @@ def _read_keywords(evidence: ScriptEvidence, load: LibraryCall, sure: bool) -> N
     take("attention", load, _attention(load), vocabulary.attention, sure, "attn_implementation")
     is_generative = load.library == "trl" or any(word in load.target.name for word in GENERATIVE)
     if not is_generative:
-        take("objective", load, "other", sure=sure)
-    take("remote_code", load, truth(load.get("trust_remote_code")) is not False)
+        take("objective", load, _objective_without_generation(evidence, load), sure=sure)
+    take("remote_code", load, _may_run_remote_code(load))
+
+
+def _may_run_remote_code(load: LibraryCall) -> bool:
+    return truth(load.get("trust_remote_code")) is not False
+
+
+def _objective_without_generation(evidence: ScriptEvidence, load: LibraryCall) -> str:
+    """What a model is trained for, by the name of its class. Remote code may make any model of an AutoModel."""
+    kind = _class_name(load)
+    if "objective" in evidence.values and evidence.values["objective"].value == "reward":
+        return "reward"
+    if kind.endswith("Classification"):
+        return "classification"
+    is_bare = kind.endswith("Model") and not kind.endswith("PreTrainedModel") and load.library == "transformers"
+    if is_bare and not (kind == "AutoModel" and _may_run_remote_code(load)):
+        return "embedding"
+    return "other"
+
+
+def _class_name(load: LibraryCall) -> str:
+    return load.target.name.removesuffix(".from_pretrained").rpartition(".")[2]
 
 
 def find_pretrained(evidence: ScriptEvidence) -> tuple[Pretrained, ...]:
@@ -90,14 +114,50 @@ def _trained_load(evidence: ScriptEvidence) -> tuple[LibraryCall | None, bool]:
     loads = [call for call in evidence.calls if _is_load(call)]
     if not loads:
         return None, False
-    wrappers = evidence.named("prepare", "FullyShardedDataParallel", "fully_shard", "DistributedDataParallel")
-    trained = [call.get(("model", "module"), 0) for call in (*evidence.trainers, *wrappers)]
-    trained += [call.get("model", 1) for call in evidence.calls if call.target.name == "deepspeed.initialize"]
-    possibly_trained = options(Either(trained))
-    load = next((call for call in loads if call.result in possibly_trained), loads[0])
+    trained = [model for _, model in _trainings(evidence)]
+    held = reachable(trained)
+    candidates = [call for call in loads if call.result in options(Either(trained))]
+    candidates += [call for call in loads if call.result in held]
+    load = (candidates or loads)[0]
     seen_trained = any(load.result is model for model in trained)
     has_no_rival = not trained and len(loads) == 1
     return load, load.reach.certain and (seen_trained or has_no_rival)
+
+
+def _trainings(evidence: ScriptEvidence) -> list[tuple[LibraryCall, Any]]:
+    """The calls that take a model to train it, each with that model."""
+    wrappers = evidence.named("prepare", "FullyShardedDataParallel", "fully_shard", "DistributedDataParallel")
+    found = [(call, call.get(("model", "module"), 0)) for call in (*evidence.trainers, *wrappers)]
+    found += [(call, call.get("model", 1)) for call in evidence.calls if call.target.name == "deepspeed.initialize"]
+    return found
+
+
+def _is_inside_trained_module(evidence: ScriptEvidence, load: LibraryCall) -> bool:
+    """Whether what is trained is a module of the script's own that surely holds the loaded model."""
+    for call, model in _trainings(evidence):
+        is_own_module = isinstance(model, LibraryObject) and model.cls is not None
+        if call.reach.certain and is_own_module and load.result in model.attrs.values():
+            return load.reach.certain
+    return False
+
+
+def _every_branch_loads(evidence: ScriptEvidence, name: Any) -> bool:
+    """Whether the trained model comes from one of several loads, all of this name."""
+    for call, model in _trainings(evidence):
+        if not call.reach.certain or not isinstance(model, Either):
+            continue
+        same_name = [each.result for each in evidence.calls if _is_load(each) and _has_name(each, name)]
+        if all(option in same_name for option in options(model)):
+            return True
+    return False
+
+
+def _has_name(load: LibraryCall, name: Any) -> bool:
+    return values.same(load.get(NAME_KEYWORDS, 0), name) and not _picks_other_files(load)
+
+
+def _picks_other_files(load: LibraryCall) -> bool:
+    return "subfolder" in load.keywords or "gguf_file" in load.keywords
 
 
 def _may_write(evidence: ScriptEvidence, load: LibraryCall, name: Any) -> bool:
@@ -111,7 +171,7 @@ def _may_write(evidence: ScriptEvidence, load: LibraryCall, name: Any) -> bool:
 
 def _is_load(call: LibraryCall) -> bool:
     """Whether a call loads a model, and no tokenizer, config or adapter."""
-    kind = call.target.name.removesuffix(".from_pretrained").rpartition(".")[2]
+    kind = _class_name(call)
     wraps = call.library == "peft" and not kind.startswith("Auto")
     model = ("Model" in kind or "For" in kind) and not any(word in kind for word in NOT_MODELS)
     return call.name == "from_pretrained" and model and not wraps

@@ -13,7 +13,17 @@ from preflight.job.script.interpreter import Interpreter
 from preflight.job.script.libraries import builtin, commands, models, processes, ranks, standard, trainers, unfamiliar
 from preflight.job.script.libraries.parsers import Parsers
 from preflight.job.script.modules import Modules
-from preflight.job.script.values import ABSENT, UNKNOWN, ConfigNode, Function, LibraryObject, Method, options, truth
+from preflight.job.script.values import (
+    ABSENT,
+    ATTRIBUTES,
+    UNKNOWN,
+    ConfigNode,
+    Function,
+    LibraryObject,
+    Method,
+    options,
+    truth,
+)
 
 # Each gives the result of a call that it knows, and ABSENT for any other. The first result counts.
 CALL_HANDLERS: tuple[Callable[[Interpreter, LibraryCall], Any], ...] = (
@@ -40,7 +50,6 @@ class Reader(Interpreter):
     ) -> None:
         super().__init__(job, arguments, modules, cwd, until, gpus)
         self.parsers = Parsers(self)
-        self.assigned: set[str] = set()  # the names of the libraries' objects in which it sets something
         self.switches: dict[str, Any] = {}  # the options of vocabulary.SAVING_SWITCHES that it looks at
         self.sets_checkpointing: str | None = None  # where it turns that on by an attribute of a module
 
@@ -54,6 +63,8 @@ class Reader(Interpreter):
         return found
 
     def store(self, owner: Any, key: Any, value: Any) -> None:
+        if isinstance(owner, LibraryObject) and owner.name == ATTRIBUTES:
+            owner = owner.owner
         self.assigned |= {option.name for option in options(owner) if isinstance(option, LibraryObject)}
         super().store(owner, key, value)
         for option in options(owner):

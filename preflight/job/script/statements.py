@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any, cast
 
 from preflight.job.script import values
-from preflight.job.script.calls import Calls
+from preflight.job.script.calls import Calls, carries_on
+from preflight.job.script.expressions import unpacked_keywords
 from preflight.job.script.flow import Exit
 from preflight.job.script.values import MORE, UNKNOWN, Class, Function, LibraryObject, Scope, options
 
@@ -59,9 +60,8 @@ class Statements(Calls):
                 self.bind(node.name, self._class(node, scope), scope)
             case ast.AnnAssign(target, _, value) if value:
                 self.assign(target, self.value(value, scope), scope)
-            case ast.AugAssign(target, _, value):
-                self.value(value, scope)
-                self.assign(target, UNKNOWN, scope)
+            case ast.AugAssign():
+                self._augmented(node, scope)
             case ast.Return(value):
                 scope.returns.append(self.value(value, scope))
                 return "return"
@@ -134,6 +134,18 @@ class Statements(Calls):
         is_plain_object = isinstance(owner, LibraryObject) and owner.name == "object()"
         self.write(table, key, value, optional=not (is_plain_object or isinstance(owner, Scope)))
 
+    def _augmented(self, node: ast.AugAssign, scope: Scope) -> None:
+        """Run `target += value` or its like, which changes a list or a dict in place."""
+        operand = self.value(node.value, scope)
+        old = self.value(node.target, scope) if isinstance(node.target, ast.Name) else UNKNOWN
+        if isinstance(old, dict):
+            for key, item in unpacked_keywords(operand).items():
+                self.store(old, key, item)
+            return
+        if isinstance(old, list):
+            old.append(MORE)
+        self.assign(node.target, UNKNOWN, scope)
+
     def _expression(self, node: ast.expr, scope: Scope) -> Exit:
         """Run an expression that stands alone, which may end the program."""
         self.value(node, scope)
@@ -143,15 +155,20 @@ class Statements(Calls):
         if call.where != scope.where(node) or call.target.name not in EXITS:
             return None
         is_failure = call.args and values.truth(call.args[0])
-        return "raise" if is_failure else "return"
+        if is_failure:
+            return "raise"
+        self.exits += 1
+        return "return"
 
     def _loop(self, node: ast.For | ast.AsyncFor | ast.While, scope: Scope) -> None:
         """Run a loop's body once, with what it assigns taken as possible."""
         if isinstance(node, ast.While):
             self.value(node.test, scope)
         else:
-            self.value(node.iter, scope)
-            self.assign(node.target, UNKNOWN, scope)
+            items = self.value(node.iter, scope)
+            self.assign(node.target, _any_object_of(items), scope)
+            if values.short_name(items) == "parameters" and _freezes_each(node):
+                self.call(self.attribute(items.owner, "requires_grad_"), [False], {}, scope.where(node))
         returns_before = len(scope.returns)
         self._forget_constants(node.body, scope)
         self.maybe(lambda: self.block(node.body, scope))
@@ -174,14 +191,14 @@ class Statements(Calls):
                     self._forget_constants(getattr(node, part, []), scope)
 
     def _with(self, node: ast.With | ast.AsyncWith, scope: Scope) -> Exit:
-        """Run a `with` block. Under contextlib.suppress it may be cut short."""
+        """Run a `with` block. Under contextlib.suppress, or its like, it may be cut short."""
         before = self.reach.contexts
         for item in node.items:
             context = self.value(item.context_expr, scope)
             self.reach = self.reach._replace(contexts=(*self.reach.contexts, context))
             if item.optional_vars:
                 self.assign(item.optional_vars, context if isinstance(context, LibraryObject) else UNKNOWN, scope)
-        lenient = any(values.short_name(each) == "suppress" for each in self.reach.contexts[len(before) :])
+        lenient = any(map(_may_suppress, self.reach.contexts[len(before) :]))
         test = UNKNOWN if lenient else True
         ending = self.branch(test, "", lambda: self.block(node.body, scope), lambda: None)
         self.reach = self.reach._replace(contexts=before)
@@ -189,7 +206,7 @@ class Statements(Calls):
 
     def _try(self, node: ast.Try, scope: Scope) -> Exit:
         """Run a `try`. What stands in it is certain only if a failure there still ends the job."""
-        handlers = [handler for handler in node.handlers if _carries_on(handler)]
+        handlers = [handler for handler in node.handlers if carries_on(handler)]
 
         def attempt() -> Exit:
             return self.block(node.body, scope) or self.block(node.orelse, scope)
@@ -220,7 +237,7 @@ class Statements(Calls):
         inner = Scope(scope.file, scope.label, scope)
         with self.permanently():
             self.block(node.body, inner)
-        fields = [each for each in node.body if isinstance(each, ast.AnnAssign)]
+        fields = _annotated(node.body)
         annotations = {each.target.id: each.annotation for each in fields if isinstance(each.target, ast.Name)}
         cls = Class([self.value(base, scope) for base in node.bases], inner.names, annotations)
         cls.scope = scope
@@ -269,10 +286,41 @@ def _unpacked_item(targets: list[ast.expr], index: int, whole: Any) -> Any:
     return whole[index]
 
 
-def _carries_on(handler: ast.ExceptHandler) -> bool:
-    """Whether the script may go on after an error that this handler catches."""
-    if isinstance(handler.type, ast.Name) and handler.type.id == "KeyboardInterrupt":
+def _annotated(body: list[ast.stmt]) -> list[ast.AnnAssign]:
+    """The fields that a class's body declares, perhaps under a condition."""
+    fields = []
+    for node in body:
+        if isinstance(node, ast.AnnAssign):
+            fields.append(node)
+        elif isinstance(node, ast.If | ast.Try):
+            fields += _annotated([*node.body, *node.orelse])
+    return fields
+
+
+def _any_object_of(items: Any) -> Any:
+    """What a loop's variable may be. It keeps the objects among the items, since the body may change those."""
+    if not isinstance(items, list | tuple) or len(items) >= values.MOST_OPTIONS:
+        return UNKNOWN
+    objects = [item for item in items if isinstance(item, LibraryObject) and item is not MORE]
+    return values.either(*objects, UNKNOWN)
+
+
+def _freezes_each(loop: ast.For | ast.AsyncFor) -> bool:
+    """Whether a loop's first statement freezes its variable, whatever that is."""
+    match loop.body[0]:
+        case ast.Assign([ast.Attribute(ast.Name(), "requires_grad")], ast.Constant(False)):
+            return True
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name(), "requires_grad_"), [ast.Constant(False)])):
+            return True
+    return False
+
+
+def _may_suppress(context: Any) -> bool:
+    """Whether a context manager may swallow an error of its block."""
+    if not isinstance(context, LibraryObject):
         return False
-    has_no_branches = all(isinstance(node, ast.Expr | ast.Raise | ast.Assign) for node in handler.body)
-    always_raises = has_no_branches and isinstance(handler.body[-1], ast.Raise)
-    return not always_raises
+    leave = context.cls.member("__exit__") if context.cls else None
+    if not isinstance(leave, Function):
+        return context.short_name == "suppress"
+    results = [node.value for node in ast.walk(leave.node) if isinstance(node, ast.Return) and node.value]
+    return any(not isinstance(result, ast.Constant) or result.value for result in results)

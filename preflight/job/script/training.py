@@ -73,8 +73,8 @@ def _read_arguments(evidence: ScriptEvidence, trainer: LibraryCall, config: Libr
     """Record every field of the Trainer's arguments, and how this job would set another."""
     arguments = evidence.reader.arguments
     origin = next((call for call in evidence.calls if call.result is config), trainer)
-    if sure:
-        origin.reach = origin.reach._replace(certain=True)
+    if sure:  # its values are then certain, though the call itself may stand in a `try`
+        origin = origin.as_certain()
     evidence.complete = sure and MORE not in config.attrs
 
     in_file = file_settings(arguments) if evidence.reader.opens_config else {}

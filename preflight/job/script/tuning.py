@@ -1,8 +1,10 @@
 """What part of the model is trained: all of it, or adapters, perhaps over quantised weights."""
 
+from preflight.facts.training import Setting, Source
 from preflight.job import vocabulary
 from preflight.job.script.evidence import ScriptEvidence
 from preflight.job.script.flow import LibraryCall
+from preflight.job.script.unfollowed import is_part
 from preflight.job.script.values import Either, LibraryObject, options, truth
 
 ADAPTERS = ("get_peft_model", "inject_adapter_in_model", "add_adapter", "load_adapter")
@@ -16,6 +18,7 @@ def read_tuning(evidence: ScriptEvidence, load: LibraryCall, sure: bool) -> None
         adapters.append(trainer)
     if not adapters:
         evidence.take("tuning", load, "full", sure=sure and not _may_be_partly_frozen(evidence, load))
+        _read_freezing(evidence, load)
         return
     _read_lora_config(evidence)
     adapter = max(adapters, key=lambda call: call.reach.certain)
@@ -31,6 +34,18 @@ def _may_be_partly_frozen(evidence: ScriptEvidence, load: LibraryCall) -> bool:
     if evidence.reader.freezes or evidence.reader.unread or evidence.model_changer:
         return True
     return any(_may_change(call, load) for call in evidence.calls)
+
+
+def _read_freezing(evidence: ScriptEvidence, load: LibraryCall) -> None:
+    """Record that the whole model is frozen. What is trained is then something small that we didn't see."""
+    whole = (load.result.name, f"{load.result.name}.base_model", f"{load.result.name}.model")
+    for call in evidence.named("requires_grad_"):
+        owner = call.target.owner
+        freezes = call.reach.certain and call.get("requires_grad", 0) is False
+        if freezes and is_part(owner, load.result) and owner.name in whole:
+            earlier = evidence.values["unmodelled"].value if "unmodelled" in evidence.values else ()
+            evidence.values["unmodelled"] = Setting((*earlier, "frozen layers"), Source("script", call.where))
+            return
 
 
 def _read_lora_config(evidence: ScriptEvidence) -> None:

@@ -9,6 +9,7 @@ from preflight.job.script.values import UNKNOWN, Class, LibraryObject
 
 # Attributes of a model that hold none of its modules.
 DESCRIPTIONS = {"config", "generation_config", "peft_config", "device", "dtype", "name_or_path", "shape"}
+DESCRIPTIONS |= {"hf_device_map"}
 # Methods of a model that change nothing of its size, or whose effect `loading` reads.
 KNOWN_METHODS = {
     *("to", "cuda", "cpu", "half", "bfloat16", "float", "to_empty", "train", "eval", "compile", "requires_grad_"),

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from preflight.facts.training import Setting
 
+ATTRIBUTES = "?.__dict__"  # the name of an object's dict, of which we know only what is put in
 MOST_OPTIONS = 6
 MOST_ITEMS = 4096  # in a constant that is computed with, or characters in one that is built
 

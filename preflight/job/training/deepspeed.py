@@ -30,8 +30,11 @@ def read(draft: Draft) -> None:
         given = Setting(None, Source("file", given.value))
     script_edits_it = bool(draft.script and draft.script.edits_deepspeed)
     draft.derive("deepspeed", used, given.guessed(script_edits_it))
-    draft.derive("strategy", used.strategy, given)
-    draft.derive("offload", _offload_of(used), given)
+    zero = given
+    if reader == "deepspeed" and draft.script and draft.script.zero_is_seen:
+        zero = Setting(None, Source("script", given.source.where))
+    draft.derive("strategy", used.strategy, zero)
+    draft.derive("offload", _offload_of(used), zero)
     for section, precision in PRECISION_SECTIONS.items():
         if used.get(f"{section}.enabled") is True and draft.value("precision") in (None, "fp32"):
             draft.derive("precision", precision, given)

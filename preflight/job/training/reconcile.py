@@ -81,7 +81,8 @@ def _surely_unsharded(draft: Draft) -> bool:
     script = draft.script
     if script is None or script.unread or script.model_changer:
         return False
-    if script.deepspeed or draft.value("unmodelled"):
+    may_shard = set(draft.value("unmodelled") or ()) - {"frozen layers"}
+    if script.deepspeed or may_shard:
         return False
     if any(name.startswith("ACCELERATE_USE_") for name in script.environment):
         return False

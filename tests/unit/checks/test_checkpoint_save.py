@@ -169,3 +169,9 @@ def test_the_fix_for_a_gathered_save_is_sharded_state_dicts():
 def test_the_variable_for_sharded_state_dicts_is_read_under_any_launcher(project):
     project.read(TRAINER, FIRST + "trainer.save_model()", line=FSDP, env={"FSDP_STATE_DICT_TYPE": "SHARDED_STATE_DICT"})
     assert statuses(project) == [Status.PASS]
+
+
+def test_partial_weights_matter_only_where_no_gather_follows(project):
+    gather = "import deepspeed\nfor p in model.parameters():\n with deepspeed.zero.GatheredParameters([p]):\n  pass\n"
+    assert statuses(project.read(TRAINER, FIRST + SAVE, gather, line=ZERO3)) == [Status.PASS]
+    assert statuses(project.read(TRAINER, gather, FIRST + SAVE, line=ZERO3)) == [Status.WARN]

@@ -4,10 +4,11 @@ import copy
 import os
 from typing import Any
 
-from preflight.job.script.expressions import lookup, unpacked_keywords
+from preflight.job.script.expressions import joined_path, lookup, unpacked_keywords
 from preflight.job.script.interpreter import Interpreter
 from preflight.job.script.values import (
     ABSENT,
+    ATTRIBUTES,
     MORE,
     UNKNOWN,
     ConfigNode,
@@ -18,6 +19,7 @@ from preflight.job.script.values import (
     fold_constant,
     map_options,
     options,
+    short_name,
     truth,
     with_origin,
 )
@@ -31,6 +33,7 @@ TEXT_METHODS = ("lower", "upper", "strip", "rstrip", "startswith", "endswith", "
 TYPES = {f"builtins.{kind.__name__}": kind for kind in (bool, int, float, str, list, tuple, dict)}
 CALLS_ITS_ARGUMENT = ("builtins.map", "builtins.filter")
 MAKE_THEIR_PATH = ("write_text", "write_bytes", "open", "touch", "symlink_to", "hardlink_to")  # methods of a Path
+CHANGE_A_DICT = ("update", "setdefault", "__setitem__")
 WITH_EFFECTS = ("exit", "quit", "exec", "open")
 
 
@@ -40,6 +43,13 @@ def evaluate(reader: Interpreter, target: LibraryObject, args: list[Any], keywor
         return ABSENT
     if target.name in PURE:
         return _call_pure(target, args, keywords)
+    if target.short_name == "__setattr__" and len(args) in (2, 3):
+        owner, key, value = [target.owner, *args][-3:]  # called on the object, or on its class
+        reader.store(owner.owner if short_name(owner) == "super" else owner, key, value)
+        return None
+    if target.short_name in CHANGE_A_DICT and _is_unseen_dict(target.owner):
+        _change_unseen_dict(reader, target.owner, target.short_name, args, keywords)
+        return UNKNOWN
     if target.library != "builtins":
         return ABSENT
     if ".method." in target.name:
@@ -49,12 +59,31 @@ def evaluate(reader: Interpreter, target: LibraryObject, args: list[Any], keywor
     return _call_function(reader, target.short_name, args, keywords)
 
 
+def _is_unseen_dict(value: Any) -> bool:
+    return isinstance(value, LibraryObject) and value.name in (ATTRIBUTES, "sys.modules")
+
+
+def _change_unseen_dict(
+    reader: Interpreter, table: LibraryObject, method: str, args: list[Any], keywords: dict[Any, Any]
+) -> None:
+    if method == "update":
+        _update(reader, table, args, keywords)
+    elif method == "__setitem__" and len(args) == 2:
+        reader.store(table, *args)
+    elif args:
+        reader.store(table, args[0], UNKNOWN)
+
+
 def _call_pure(target: LibraryObject, args: list[Any], keywords: dict[Any, Any]) -> Any:
     function = PURE[target.name]
     if function in (str, int) and args and isinstance(args[0], FlagText | FlagNumber):
         return with_origin(fold_constant(function, args[0]), args[0].origin)
     if keywords:
         return UNKNOWN
+    if function is os.path.join and args:
+        return joined_path(*args)
+    if function is len and args and isinstance(args[0], tuple) and MORE not in args[0]:
+        return len(args[0])
     return fold_constant(function, *args)
 
 
@@ -112,8 +141,10 @@ def call_method(reader: Interpreter, owner: Any, name: str, args: list[Any], key
             owner += [*args[-1:], MORE]
     elif name in ("get", "pop", "setdefault") and args:
         return _look_up(reader, owner, name, *args[:2])
-    elif name in ("update", "clear"):
+    elif name in ("update", "clear", "popitem"):
         _update(reader, owner, args, keywords)
+    elif name in ("__setitem__", "__delitem__"):
+        reader.mark_unknown(owner)
     return UNKNOWN
 
 
@@ -126,11 +157,11 @@ def _look_up(reader: Interpreter, table: dict[Any, Any], method: str, key: Any, 
     return found
 
 
-def _update(reader: Interpreter, table: dict[Any, Any], args: list[Any], keywords: dict[Any, Any]) -> None:
+def _update(reader: Interpreter, table: Any, args: list[Any], keywords: dict[Any, Any]) -> None:
     entries = keywords
     if args:
         entries = unpacked_keywords(args[0]) | keywords
-    elif not keywords:  # clear(): any key may have changed
+    elif not keywords:  # clear() or popitem(): any key may have changed
         entries = {MORE: MORE}
     for key, value in entries.items():
         reader.store(table, key, value)

@@ -6,6 +6,7 @@ from preflight.job.script.flow import LibraryCall
 from preflight.job.script.interpreter import Interpreter
 from preflight.job.script.values import (
     ABSENT,
+    MORE,
     UNKNOWN,
     LibraryObject,
 )
@@ -28,6 +29,8 @@ def handle_call(reader: Interpreter, call: LibraryCall) -> Any:
     loads_adapter = call.library == "peft" and call.name == "from_pretrained" and "Auto" not in call.target.name
     if call.name in WRAPPERS or loads_adapter:
         return call.get(("model", "module"), 0, UNKNOWN)
+    if call.library == "trl" and call.name in ("setup_chat_format", "clone_chat_template"):
+        return call.get("model", 0, UNKNOWN), MORE
     if call.name == "prepare" and call.args:
         return call.args[0] if len(call.args) == 1 else tuple(call.args)
     if call.target.name == "deepspeed.initialize":

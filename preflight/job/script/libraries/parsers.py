@@ -111,9 +111,12 @@ class Parsers:
             return namespace, UNKNOWN
         if call.name == "parse_args" and not instances:
             return namespace
-        if parser.flags():
-            return (*instances, namespace, MORE)
-        return (*instances, MORE)
+        results = list(instances)
+        if parser.flags() and not call.name.endswith(("_file", "_dict")):
+            results.append(namespace)
+        if call.get("return_remaining_strings") not in (None, False):
+            results.append(MORE)
+        return tuple(results)
 
     def _settings_for(self, call: LibraryCall) -> dict[str, Setting]:
         """What a method parses: the flags, the config file, or both."""

@@ -8,8 +8,10 @@ from typing import Any
 from preflight.job.script.flow import LibraryCall
 from preflight.job.script.interpreter import Interpreter
 from preflight.job.script.libraries.builtin import call_method
+from preflight.job.script.modules import MODELLED
 from preflight.job.script.values import (
     ABSENT,
+    ATTRIBUTES,
     MORE,
     UNKNOWN,
     LibraryObject,
@@ -31,6 +33,8 @@ def handle_call(reader: Interpreter, call: LibraryCall) -> Any:
         return call.args[0] if len(call.args) == 1 else UNKNOWN
     if name == "os.getenv":
         return call_method(reader, reader.environ, "get", [*call.args, *call.keywords.values()], {})
+    if name == "importlib.import_module" and call.args and isinstance(call.args[0], str):
+        return _installed_module(reader, call.args[0])
     if name == "dataclasses.field":
         return _field_default(reader, call)
     if name in CONFIG_LOADERS and call.args and isinstance(call.args[0], LibraryObject):
@@ -40,6 +44,8 @@ def handle_call(reader: Interpreter, call: LibraryCall) -> Any:
         call.result.attrs["file"] = call.get("file", 0)
     elif name in ("os.putenv", "os.unsetenv") and call.args:
         reader.store(reader.environ, call.args[0], UNKNOWN)
+    elif name.removeprefix("unittest.").startswith("mock.patch") and call.args:
+        _patch(reader, call)
     elif name.startswith("dotenv."):
         reader.environ[MORE] = UNKNOWN
     elif name.startswith(MAY_EXTEND_PATH) or call.library in PATH_LIBRARIES:
@@ -49,10 +55,27 @@ def handle_call(reader: Interpreter, call: LibraryCall) -> Any:
 
 def handle_attribute(reader: Interpreter, owner: LibraryObject, name: str) -> Any:
     if name == "__dict__":
-        return owner.attrs if owner.name in ("object()", "argparse.Namespace()") else UNKNOWN
+        if owner.name in ("object()", "argparse.Namespace()"):
+            return owner.attrs
+        return LibraryObject(ATTRIBUTES, owner=owner)
     if owner.name == "sys" and name in ("path", "meta_path", "modules"):
         reader.path_extended = True
     return ABSENT
+
+
+def _installed_module(reader: Interpreter, dotted: str) -> Any:
+    """The object for a module or a class of one of the libraries that we know; ABSENT for any other."""
+    top, *rest = dotted.split(".")
+    return reader.import_dotted(top, rest) if top in MODELLED else ABSENT
+
+
+def _patch(reader: Interpreter, call: LibraryCall) -> None:
+    """Note what unittest.mock replaces."""
+    owner = call.args[0]
+    if isinstance(owner, str):
+        owner = _installed_module(reader, owner.rpartition(".")[0])
+    if isinstance(owner, LibraryObject):
+        reader.assigned.add(owner.name)
 
 
 def _field_default(reader: Interpreter, call: LibraryCall) -> Any:
