@@ -1,6 +1,7 @@
-"""Reads every training config that LLaMA-Factory, axolotl, TRL, torchtune and ms-swift ship, on eight A100s.
+"""Reads every training config that the frameworks ship, on eight A100s.
 
-    python tools/framework_examples.py --llama-factory DIR --axolotl DIR --trl DIR --torchtune DIR --swift DIR
+    python tools/framework_examples.py --llama-factory DIR --axolotl DIR --trl DIR --torchtune DIR --swift DIR \\
+        --openrlhf DIR --litgpt DIR
 
 Each DIR is a checkout. A job is complete when its ranks and the fields of NEEDED are all certain. The configs are
 taken to be healthy, so each warning or failure of the checks that judge only the job's settings is listed too.
@@ -79,6 +80,26 @@ def swift(root: Path) -> Iterator[Line]:
                 continue
 
 
+def openrlhf(root: Path) -> Iterator[Line]:
+    """Its examples are shell scripts. Only the module's own words are taken, and variables stay as they are written."""
+    for path in sorted(root.glob("examples/**/*.sh")):
+        text = re.sub(r"\\ *\n", " ", path.read_text())
+        for module, flags in re.findall(r"(?m)^[^#\n]*?(openrlhf\.cli\.train_\w+) ([^\n]*)$", text):
+            launcher = ["python", "-m"] if module.endswith("_ray") else ["deepspeed", "--module"]
+            try:
+                yield [*launcher, module, *shlex.split(flags.partition(" &>")[0].removesuffix('"'), comments=True)]
+            except ValueError:
+                continue
+
+
+def litgpt(root: Path) -> Iterator[Line]:
+    for path in sorted(root.glob("config_hub/**/*.yaml")):
+        task = "finetune_full" if "full" in path.stem else "finetune_lora"
+        if "pretrain" in path.parts:
+            task = "pretrain"
+        yield ["litgpt", task, "--config", str(path.relative_to(root))]
+
+
 def judge(line: Line, root: Path, sites: list[Path]) -> tuple[list[str], list[str]]:
     """The fields that are not certain, and the warnings and failures."""
     packages = {
@@ -104,7 +125,7 @@ def judge(line: Line, root: Path, sites: list[Path]) -> tuple[list[str], list[st
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    sources = (llama_factory, axolotl, trl, torchtune, swift)
+    sources = (llama_factory, axolotl, trl, torchtune, swift, openrlhf, litgpt)
     parser.add_argument("--site", type=Path, action="append", default=[], metavar="FOLDER")
     for source in sources:
         parser.add_argument("--" + source.__name__.replace("_", "-"), type=Path, metavar="DIR")

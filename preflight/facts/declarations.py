@@ -14,15 +14,18 @@ class Handover(NamedTuple):
     receiver: str  # as a report names it: "SFTConfig", "trl sft"
     classes: tuple[str, ...]  # dotted names, each of a class or of a variable that lists classes
     settings: Mapping[str, Setting]  # a value that was not seen is a guess
-    route: Literal["call", "parser", "flags"] = "parser"  # with "flags", a file's keys are made flags too
+    # "parser" is HfArgumentParser, as is "flags", with a file's keys made flags too. Each of the last four is a
+    # module of `job/declarations/routes/`.
+    route: Literal["call", "parser", "flags", "axolotl", "argparse", "jsonargparse", "torchtune"] = "parser"
     others: frozenset[str] = frozenset()  # names that something else declares: the script, or a launcher
     ignored: frozenset[str] = frozenset()  # names that may be unknown without a finding
-    registries: tuple[tuple[str, str], ...] = ()  # a setting, and the function that registers each of its values
+    registries: tuple[tuple[str, str], ...] = ()  # a setting, and the function or class that lists its values
+    synonyms: tuple[tuple[str, ...], ...] = ()  # the names of one setting in different releases
     values_arrive: bool = True  # no code of the user's changes them on the way
     complete: bool = True  # what is not in `settings` keeps its default
     certain: bool = True
     pattern: Spelling | None = None  # how to add a setting
-    where: str = ""  # of a call
+    where: str = ""  # of a call; or the script that takes the settings, if it is no installed module
     expressions: Mapping[str, Code] = {}  # the source of each keyword's value there
 
 

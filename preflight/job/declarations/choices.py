@@ -18,7 +18,7 @@ def choices_of(installed: Installed, declared: Declared, name: str, *, by_parser
     field = declared.fields.get(name)
     if field is None:
         return None
-    listed = _constants(field.option("choices")) or _annotated(installed, field, by_parser)
+    listed = constants(field.option("choices")) or _annotated(installed, field, by_parser)
     if listed and by_parser:
         return Choices(listed, enforced=True)
     for lineage in declared.lineages:
@@ -41,9 +41,16 @@ def is_handled(declared: Declared, name: str, value: str) -> bool:
     return False
 
 
-def registered(installed: Installed, function: str) -> Choices | None:
-    """Return the names that a module registers with one of its functions. None if it computes any."""
-    module, _, name = function.rpartition(".")
+def registered(installed: Installed, registry: str, value: str) -> Choices | None:
+    """Return the names that a module registers with a function, or that a class holds. None if any is computed.
+
+    `value` is the job's: where code beside the class spells it out, that code may register it.
+    """
+    module, _, name = registry.rpartition(".")
+    if name[0].isupper():
+        from preflight.job.declarations.constants import class_constants
+
+        return class_constants(installed, registry, value)
     code = installed.code(module)
     names = re.findall(rf"""\n_?{name}\(\s*(?:name=)?["']([^"']+)["'],""", code)
     calls = re.findall(rf"(?<!def )(?<!def _){name}\(", code)
@@ -58,7 +65,7 @@ def trackers(installed: Installed) -> Choices | None:
     tables = module.assigned("INTEGRATION_TO_CALLBACK") if module else []
     if len(tables) != 1 or not isinstance(tables[0], ast.Dict):
         return None
-    names = _constants(ast.Tuple([key for key in tables[0].keys if key]))
+    names = constants(ast.Tuple([key for key in tables[0].keys if key]))
     if names:
         return Choices((*names, "all", "none"), enforced=False)
     return None
@@ -68,9 +75,9 @@ def alternatives(annotation: ast.expr) -> list[ast.expr]:
     """Split a union into its members. Optional[X] is X and None."""
     if isinstance(annotation, ast.BinOp):
         return alternatives(annotation.left) + alternatives(annotation.right)
-    if _subscripted(annotation) == "Optional" and isinstance(annotation, ast.Subscript):
+    if subscripted(annotation) == "Optional" and isinstance(annotation, ast.Subscript):
         return [*alternatives(annotation.slice), ast.Constant(None)]
-    if _subscripted(annotation) == "Union" and isinstance(annotation, ast.Subscript):
+    if subscripted(annotation) == "Union" and isinstance(annotation, ast.Subscript):
         members = annotation.slice.elts if isinstance(annotation.slice, ast.Tuple) else [annotation.slice]
         return [each for member in members for each in alternatives(member)]
     return [annotation]
@@ -87,10 +94,10 @@ def _annotated(installed: Installed, field: Field, by_parser: bool) -> tuple[str
     if len(members) != 1:
         return ()
     (member,) = members
-    if _subscripted(member) == "Literal" and isinstance(member, ast.Subscript):
-        return _constants(member.slice if isinstance(member.slice, ast.Tuple) else ast.Tuple([member.slice]))
+    if subscripted(member) == "Literal" and isinstance(member, ast.Subscript):
+        return constants(member.slice if isinstance(member.slice, ast.Tuple) else ast.Tuple([member.slice]))
     if isinstance(member, ast.Name) and member.id[0].isupper():
-        return _enum_values(installed, field.module, member.id)
+        return enum_values(installed, field.module, member.id)
     return ()
 
 
@@ -106,21 +113,21 @@ def _tested_after_init(installed: Installed, lineage: tuple[ClassBody, ...], nam
         if test:
             node = parse(test[1])
             if isinstance(node, ast.Expr):
-                return _constants(node.value)
+                return constants(node.value)
             return ()
         is_set = rf"\(?{attribute} is not None\)?"
         test = re.search(rf"\n {{8}}if {is_set} and \(?{attribute} not in list\((\w+)\)+:\s*raise ", before)
         if test:
-            return _enum_values(installed, body.definition.module, test[1])
+            return enum_values(installed, body.definition.module, test[1])
         if change:
             conversion = re.match(rf"\n {{8}}{attribute} = (\w+)\({attribute}\)", method[change.start() :])
             if conversion:
-                return _enum_values(installed, body.definition.module, conversion[1])
+                return enum_values(installed, body.definition.module, conversion[1])
             return ()
     return ()
 
 
-def _enum_values(installed: Installed, module: Module, name: str) -> tuple[str, ...]:
+def enum_values(installed: Installed, module: Module, name: str) -> tuple[str, ...]:
     definition = installed.look_up(module, name)
     if definition is None:
         return ()
@@ -130,11 +137,11 @@ def _enum_values(installed: Installed, module: Module, name: str) -> tuple[str, 
     members = [parse(statement) for statement in body.others if statement != '""']
     values = [member.value for member in members if isinstance(member, ast.Assign)]
     if len(values) == len(members):
-        return _constants(ast.Tuple(values))
+        return constants(ast.Tuple(values))
     return ()
 
 
-def _constants(node: ast.expr | None) -> tuple[str, ...]:
+def constants(node: ast.expr | None) -> tuple[str, ...]:
     """Return a collection of constants as text; nothing if an item is computed or none is text."""
     if not isinstance(node, ast.Tuple | ast.List | ast.Set):
         return ()
@@ -144,7 +151,7 @@ def _constants(node: ast.expr | None) -> tuple[str, ...]:
     return tuple(map(str, values))
 
 
-def _subscripted(annotation: ast.expr) -> str:
+def subscripted(annotation: ast.expr) -> str:
     """Return "Literal" for `typing.Literal[...]`, and so on."""
     if isinstance(annotation, ast.Subscript):
         return ast.unparse(annotation.value).rpartition(".")[2]

@@ -136,7 +136,9 @@ def declared_by(installed: Installed, dotted_names: Iterable[str]) -> Declared |
 
 
 def read_class(installed: Installed, definition: Definition) -> Declared | None:
-    """Read what a class takes. None where it may take any name."""
+    """Read what a class or a function takes. None where it may take any name."""
+    if definition.is_function:
+        return _function(definition)
     lineage = _lineage(installed, definition, 0)
     known = tuple(body for body in lineage if body)
     if not all(body.is_plain for body in known):
@@ -162,6 +164,16 @@ def read_class(installed: Installed, definition: Definition) -> Declared | None:
             fields = _fields([each for each in known[position:] if each.is_dataclass])
             return Declared(frozenset(names | _names_of(fields)), fields, (known,))
     return None
+
+
+def read_members(installed: Installed, definition: Definition) -> Declared | None:
+    """Read a class's fields and ancestors, whatever it does with other names. None if an ancestor is not found."""
+    lineage = _lineage(installed, definition, 0)
+    known = tuple(body for body in lineage if body)
+    if len(known) < len(lineage) or not all(body.is_plain for body in known):
+        return None
+    fields = _fields(known)
+    return Declared(frozenset(_names_of(fields)), fields, (known,))
 
 
 def post_inits(installed: Installed, lineage: tuple[ClassBody, ...]) -> list[ClassBody]:
@@ -223,6 +235,25 @@ def _pydantic_model(lineage: tuple[ClassBody, ...]) -> Declared | None:
     fields = _fields(lineage)
     unannotated = {found[1] for body in lineage for each in body.others if (found := re.match(r"(\w+) = ", each))}
     return Declared(frozenset(_names_of(fields) | unannotated - {"model_config"}), fields, (lineage,))
+
+
+def _function(definition: Definition) -> Declared | None:
+    """Read a function's parameters as fields. One without a default has no value there."""
+    node = parse(definition.text)
+    if not isinstance(node, ast.FunctionDef) or node.args.kwarg or set(definition.decorators) - {"deprecated"}:
+        return None
+    positional = [*node.args.posonlyargs, *node.args.args]
+    defaults = dict(zip(reversed(positional), reversed(node.args.defaults), strict=False))
+    optional = {
+        *defaults,
+        *(each for each, value in zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True) if value),
+    }
+    fields = {}
+    for parameter in (*node.args.args, *node.args.kwonlyargs):
+        annotation = ast.unparse(parameter.annotation) if parameter.annotation else "Any"
+        default = " = ..." if parameter in optional else ""
+        fields[parameter.arg] = Field(definition.module, f"{parameter.arg}: {annotation}{default}")
+    return Declared(frozenset(fields), fields, ())
 
 
 class Constructor(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from preflight.core.edits import AnyEdit, SpelledEdit
-from preflight.core.text import listing, shorten
+from preflight.core.text import listing, quote, shorten
 from preflight.facts.command import Problem
 from preflight.facts.declarations import Handover
 from preflight.facts.training import Setting
@@ -15,24 +15,27 @@ from preflight.knowledge.renames import nearest, successor
 
 MOST_CORRECTED = 12
 LONGEST_NAME = 40
+HF_PARSER_ROUTES = ("parser", "flags")
 
 
-def unknown_names(handover: Handover, declared: Declared, config: tuple[Handover, Declared] | None) -> list[Problem]:
+def unknown_names(
+    handover: Handover, declared: Declared, config: tuple[Handover, Declared] | None, *, abbreviations: bool = True
+) -> list[Problem]:
     """Report the names that the receiver refuses. `config` is the Trainer's arguments, where one may belong."""
     known = declared.names | handover.others
-    refused = [name for name in handover.settings if not _is_taken(name, handover, declared)]
+    refused = [name for name in handover.settings if not _is_taken(name, handover, declared, abbreviations)]
     if not refused:
         return []
-    edits: list[AnyEdit] = []
+    edits: list[str | AnyEdit] = []
     moves = ""
     for name in refused[:MOST_CORRECTED]:
-        target, new_name = handover, successor(name, known)
+        target, new_name = handover, _new_name(name, known, handover)
         if new_name:
             moves += f" Its name for {name} is {new_name}."
         elif config and (new_name := _name_in(config[1], name)):
             target = config[0]
             moves += f" {new_name} belongs to the Trainer's args."
-        edits += _correction(handover, name, target, new_name or nearest(name, known))
+        edits += correction(handover, name, target, new_name or _nearest_name(name, known))
 
     shown = [shorten(_as_typed(name, handover), LONGEST_NAME) for name in refused]
     if handover.route == "call":
@@ -51,13 +54,29 @@ def unknown_names(handover: Handover, declared: Declared, config: tuple[Handover
     ]
 
 
+def _new_name(name: str, known: Collection[str], handover: Handover) -> str | None:
+    for names in handover.synonyms:
+        if name in names:
+            return next((each for each in names if each in known), None)
+    return successor(name, known)
+
+
+def _nearest_name(name: str, known: Collection[str]) -> str | None:
+    """Find the name that was probably meant, which may be the same one in a section: max_len, for data.max_len."""
+    last = name.rpartition(".")[2].replace("-", "_")
+    namesakes = [each for each in known if each.rpartition(".")[2] == last]
+    if len(namesakes) == 1:
+        return namesakes[0]
+    return nearest(name, known)
+
+
 def _name_in(declared: Declared, name: str) -> str | None:
     if name in declared.names:
         return name
     return successor(name, declared.names)
 
 
-def _correction(handover: Handover, name: str, target: Handover, new_name: str | None) -> list[AnyEdit]:
+def correction(handover: Handover, name: str, target: Handover, new_name: str | None) -> list[str | AnyEdit]:
     """Remove a setting, and give its value to `new_name` unless that has one."""
     setting = handover.settings[name]
     spelling = setting.spelling
@@ -66,7 +85,7 @@ def _correction(handover: Handover, name: str, target: Handover, new_name: str |
         spelling = handover.pattern.named(name)
     if spelling is None:
         return []
-    edits: list[AnyEdit] = [SpelledEdit(name, None, spelling)]
+    edits: list[str | AnyEdit] = [SpelledEdit(name, None, spelling)]
     pattern = spelling if target is handover else target.pattern
     value = setting.value if setting.certain else None
     if pattern and pattern.form == "keyword":
@@ -75,9 +94,12 @@ def _correction(handover: Handover, name: str, target: Handover, new_name: str |
     is_taken = rival is not None and (rival.source.kind, setting.source.kind) != ("file", "flag")  # a flag overrules
     if new_name and pattern and value is not None and not is_taken:
         renamed = pattern.named(new_name)
-        if is_spread and target is handover:
+        if target is handover and (is_spread or spelling.name.endswith(f".{name}")):
             renamed = spelling._replace(name=spelling.name.removesuffix(name) + new_name)
-        edits.append(SpelledEdit(new_name, value, renamed))
+        if handover.route == "argparse" and isinstance(value, list):  # no word follows the flag, or several do
+            edits.append("  " + " ".join(map(quote, [renamed.name, *value])))
+        else:
+            edits.append(SpelledEdit(new_name, value, renamed))
     return edits
 
 
@@ -93,7 +115,7 @@ def wrong_values(installed: Installed, handover: Handover, declared: Declared) -
         if name == "report_to" and handover.values_arrive:
             choices = trackers(installed)
         elif name in registries:
-            choices = registered(installed, registries[name])
+            choices = registered(installed, registries[name], str(setting.value))
         elif by_parser or handover.values_arrive:
             choices = choices_of(installed, declared, name, by_parser=by_parser)
         else:
@@ -159,14 +181,21 @@ def _is_flag(setting: Setting, handover: Handover) -> bool:
     return is_typed or handover.route == "flags"
 
 
-def _is_taken(name: str, handover: Handover, declared: Declared) -> bool:
+def completed(name: str, known: Collection[str]) -> str:
+    """Return the one known name that this abbreviates, or else the name itself."""
+    completions = [each for each in known if each.startswith(name)]
+    return completions[0] if len(completions) == 1 else name
+
+
+def _is_taken(name: str, handover: Handover, declared: Declared, abbreviations: bool) -> bool:
     if name in declared.names or name in handover.others or name in handover.ignored:
         return True
-    if not _is_flag(handover.settings[name], handover):
+    if not _is_flag(handover.settings[name], handover) or not abbreviations:
         return False
-    name = name.replace("-", "_")
-    if name in declared.names or _negates(name, declared):
-        return True
+    if handover.route in HF_PARSER_ROUTES:
+        name = name.replace("-", "_")
+        if name in declared.names or _negates(name, declared):
+            return True
     # argparse takes a prefix of one flag, and refuses a prefix of several.
     completions = [each for each in declared.names if each.startswith(name)]
     if not completions:

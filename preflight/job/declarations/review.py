@@ -29,14 +29,22 @@ def review(
     """Review a job. `until` is on the clock of time.monotonic()."""
     installed = Installed(_search_path(job, environ, python))
     handovers = list(script.handovers) if script else []
-    if recipe and recipe.handover:
-        handovers.append(recipe.handover)
+    own = recipe.handover if recipe else None
+    if own and own.route in mistakes.HF_PARSER_ROUTES:
+        handovers.append(own)
     declarations = {classes: declared_by(installed, classes) for classes in {each.classes for each in handovers}}
     read = [(each, declared) for each in handovers if (declared := declarations[each.classes])]
     checked = [handover.receiver for handover, _ in read]
     unchecked = [each.receiver for each in handovers if not declarations[each.classes]]
 
     problems = _handover_problems(installed, read)
+    if own and own.route not in mistakes.HF_PARSER_ROUTES:
+        from preflight.job.declarations.routes import Surroundings, compare
+
+        comparison = compare(own, Surroundings(installed, job, environ, until))
+        problems += comparison.problems
+        checked += comparison.checked
+        unchecked += comparison.unchecked
     if script:
         problems += missing_names(installed, script.imported, until, certain=not script.may_shadow_libraries)
         problems += trainer.evaluation_without_data(installed, script, training)

@@ -73,12 +73,16 @@ class Module:
 
 
 class Definition(NamedTuple):
-    """A class at the top level of a module."""
+    """A class or a function at the top level of a module."""
 
     module: Module
     name: str
     decorators: tuple[str, ...]  # their names
     text: str
+
+    @property
+    def is_function(self) -> bool:
+        return self.text.startswith("def ")
 
 
 class Installed:
@@ -102,7 +106,7 @@ class Installed:
         return ""
 
     def definition(self, dotted: str, depth: int = 0) -> Definition | None:
-        """Find the class that a name such as "trl.SFTConfig" stands for."""
+        """Find the class or function that a name such as "trl.SFTConfig" stands for."""
         above, _, name = dotted.rpartition(".")
         module = self.module(above)
         if module is None:
@@ -110,7 +114,7 @@ class Installed:
         return self.look_up(module, name, depth)
 
     def look_up(self, module: Module, name: str, depth: int = 0) -> Definition | None:
-        """Find the class that a name stands for in a module. None also where it may be one of several."""
+        """Find what a name stands for in a module. None also where it may be one of several."""
         key = module.name, name
         if key not in self._definitions and depth < DEEPEST_IMPORT:
             self._definitions[key] = None  # imports may form a circle
@@ -138,11 +142,13 @@ class Installed:
         if dot:  # as in transformers.Trainer
             return self.definition(f"{module.imports.get(first, [first])[0]}.{rest}", depth)
         found: list[Definition | None] = []
-        for start in re.finditer(rf"\n( *)class {re.escape(name)}\b", module.code):
+        for start in re.finditer(rf"\n(?:( *)class|def) {re.escape(name)}\b", module.code):
             is_nested = bool(start[1])
-            found.append(None if is_nested else _class_at(module, name, start.start() + 1))
+            found.append(None if is_nested else _definition_at(module, name, start.start() + 1))
         origins = list(module.imports.get(name, ()))
         for value in module.assigned(name):
+            if isinstance(value, ast.Call) and ast.unparse(value.func) == "partial" and len(value.args) == 1:
+                value = value.args[0]  # it takes the same keywords
             if isinstance(value, ast.Name) and value.id in module.imports:
                 origins += module.imports[value.id]
             elif isinstance(value, ast.Name):
@@ -202,7 +208,7 @@ def strings_in(text: str) -> set[str]:
     return set(re.findall(r"""["']([\w.-]+)["']""", text))
 
 
-def _class_at(module: Module, name: str, start: int) -> Definition:
+def _definition_at(module: Module, name: str, start: int) -> Definition:
     decorators = []
     line_end = start - 1
     while line_end > 0:

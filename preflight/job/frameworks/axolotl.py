@@ -64,6 +64,10 @@ FSDP_PRESETS = {  # by our setting and value: the key of fsdp_config, and its va
     ("cpu_ram_efficient_loading", True): ("cpu_ram_efficient_loading", True),
     ("state_dict_type", "sharded"): ("state_dict_type", "SHARDED_STATE_DICT"),
 }
+SCHEMAS = (  # from new to old
+    "axolotl.utils.schemas.config.AxolotlInputConfig",
+    "axolotl.utils.config.models.input.v0_4_1.AxolotlInputConfig",
+)
 AMPERE = (8, 0)  # a compute capability
 
 
@@ -126,6 +130,7 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
     made.load_on_device(job)
     _read_unmodelled(made, job)
     made.inputs = inputs.of_axolotl(made)
+    made.declare(NAME, SCHEMAS, route="axolotl", certain=not settings.on("sweep"))
     return made.recipe()
 
 

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from preflight.facts.declarations import Handover
 from preflight.facts.job import Job, Launch, LauncherOption, Program
 from preflight.facts.recipe import Recipe
 from preflight.facts.training import Fsdp, Setting, Source
@@ -10,7 +11,7 @@ from preflight.job import vocabulary
 from preflight.job.arguments import key_of
 from preflight.job.context import Context, Refused
 from preflight.job.frameworks import launching
-from preflight.job.frameworks.settings import Settings, split_flags
+from preflight.job.frameworks.settings import Settings, flags_as_typed, split_flags
 from preflight.job.frameworks.translation import FieldTable, Translation
 from preflight.job.launchers.descriptors import TORCH_VARIABLES
 
@@ -94,7 +95,30 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
     if optimizer == "adamw":
         made.put("optimizer", "adamw_torch_fused", "optimizer")
     made.leave_out({"another optimizer than AdamW": optimizer != "adamw"})
+    if not arguments or arguments[0] not in METHODS:
+        _declare(made, task, arguments)
     return made.recipe()
+
+
+def _declare(made: Translation, task: str, argv: list[str]) -> None:
+    """Hand over the files' keys and the flags, each under the name that was typed."""
+    context = made.settings.context
+    given: dict[str, Setting] = {}
+    for flag, values in split_flags(argv):
+        if key_of(flag) == "config" and values:
+            file = Settings(context)
+            file.read_file(values[0])
+            read = {key: each for key, each in file.found.items() if each.spelling}
+            replaces_data = file.partial or "data" in read
+        else:
+            read = flags_as_typed([flag, *values[:1]])
+            replaces_data = flag in ("--data", "--data.class_path")
+        if replaces_data:  # a new class drops those of the former's arguments that it lacks
+            given = {key: each for key, each in given.items() if key.partition(".")[0] != "data"}
+        given |= read
+    if "data" in given and os.path.isfile(context.environ.path(str(given["data"].value))):
+        del given["data"]  # a file that names the class
+    made.handover = Handover(f"litgpt {task}", (f"litgpt.__main__.{task}",), given, route="jsonargparse")
 
 
 def _find_download(made: Translation) -> None:

@@ -3,12 +3,13 @@
 from typing import Any
 
 from preflight.core.edits import Line
+from preflight.facts.declarations import Handover
 from preflight.facts.job import Job
 from preflight.facts.recipe import Recipe
 from preflight.facts.training import DeepSpeed
 from preflight.job import vocabulary
 from preflight.job.context import Context
-from preflight.job.frameworks.settings import Settings
+from preflight.job.frameworks.settings import Settings, flags_as_typed
 from preflight.job.frameworks.translation import Translation
 
 NAME = "openrlhf"
@@ -25,6 +26,15 @@ FIELDS: dict[str, tuple[tuple[str, ...], Any]] = {
     "lora_targets": (("target_modules", "ds.lora.target_modules"), "all-linear"),
     "output_dir": (("save_path", "ckpt.output_dir"), "./ckpt"),
 }
+OTHER_RENAMED = (
+    ("train_batch_size", "train.batch_size"),
+    ("learning_rate", "adam.lr"),
+    ("use_wandb", "logger.wandb.key"),
+    ("ckpt_path", "ckpt.path"),
+    ("load_checkpoint", "ckpt.load_enable"),
+    ("lora_alpha", "ds.lora.alpha"),
+    ("lora_dropout", "ds.lora.dropout"),
+)
 SWITCHES = ("packed", "gradient_checkpointing", "fused_loss")
 DEFAULT_LENGTHS = {"sft": 2048, "dpo": 512, "rm": 512}
 OBJECTIVES = {"sft": "sft", "dpo": "dpo", "kto": "kto", "rm": "reward", "kd": "distill", "ppo": "ppo", "ppo_ray": "ppo"}
@@ -62,7 +72,23 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
             "tensor parallelism": settings.several("ds_tensor_parallel_size", "ds.tensor_parallel_size"),
         }
     )
+    _declare(made, arguments, job)
     return made.recipe()
+
+
+def _declare(made: Translation, arguments: list[str], job: Job) -> None:
+    """Name the module or the script whose parser gets the flags."""
+    program = str(job.program.script)
+    is_module = job.program.kind == "module"
+    made.handover = Handover(
+        receiver="OpenRLHF",
+        classes=(program,) if is_module else (),
+        settings=flags_as_typed(arguments),
+        route="argparse",
+        synonyms=(*(keys for keys, _ in FIELDS.values()), *OTHER_RENAMED),
+        certain=job.launcher.known,  # `ray job submit`, say, may run another copy
+        where="" if is_module else program,
+    )
 
 
 def _read_tuning(made: Translation, rank_keys: tuple[str, ...], prefix: str) -> None:

@@ -144,6 +144,18 @@ def split_flags(argv: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
             yield flag, list(argv[start + 1 : end])
 
 
+def flags_as_typed(argv: Sequence[str]) -> dict[str, Setting]:
+    """Return each flag under the very name that was typed, with its one word, or else the list of its words."""
+    if "--" in argv:
+        argv = argv[: argv.index("--")]
+    found = {}
+    for flag, words in split_flags(argv):
+        if " " not in flag:  # else argparse takes it for a value
+            value = words[0] if len(words) == 1 else words
+            found[flag[2:]] = Setting(value, Source("flag", flag), Spelling("flag", flag))
+    return found
+
+
 def _value_of(words: list[str]) -> Any:
     if not words:
         return True

@@ -42,6 +42,7 @@ TRAINER_DEFAULTS: dict[str, Any] = {
     "report_to": "tensorboard",
     "output_dir": "output",
 }
+REGISTRIES = {"template": "template.constant.TemplateType", "model_type": "model.constant.ModelType"}
 ARGUMENT_CLASSES = {  # in versions 4 and 3
     "sft": ("swift.arguments.SftArguments", "swift.llm.TrainArguments"),
     "pt": ("swift.arguments.PretrainArguments", "swift.llm.TrainArguments"),
@@ -128,12 +129,17 @@ def _declare(made: Translation, task: str) -> None:
     settings = made.settings
     newer, older = ARGUMENT_CLASSES.get(task, ARGUMENT_CLASSES["sft"])
     has_newer = versions.SWIFT_SAYS_TUNER_TYPE.holds_for(settings.context.python)
+    package = "swift" if has_newer else "swift.llm"
+    registries = [(key, f"{package}.{registry}") for key, registry in REGISTRIES.items()]
+    if settings.on("external_plugins", "custom_register_path"):  # these may register more
+        registries = []
     made.declare(
         f"swift {task}",
         (newer if has_newer else older,),
         route="flags",
         others=frozenset(("ENV", "config")),
         ignored=frozenset(settings.found if settings.on("ignore_args_error", "use_ray") else ()),
+        registries=tuple(registries),
         values_arrive=False,  # it settles them among themselves before the Trainer's arguments see them
     )
 

@@ -2,11 +2,14 @@
 
 import os
 
+from preflight.core.edits import Spelling
 from preflight.core.text import quote
+from preflight.facts.declarations import Handover
 from preflight.facts.job import VISIBLE_DEVICES, Job, Launch, LauncherOption, Program
 from preflight.facts.recipe import Recipe
 from preflight.facts.training import Fsdp, Setting, Source
 from preflight.job import vocabulary
+from preflight.job.arguments import file_key
 from preflight.job.context import Context, Refused
 from preflight.job.frameworks import launching
 from preflight.job.frameworks.settings import Settings, find_installed
@@ -74,8 +77,10 @@ def launch(command: Program, context: Context) -> Launch | None:
 
 
 def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recipe | None:
+    program = str(job.program.script)
     if task == "run":
         _, task, arguments = _split(arguments, context)
+        program = task
     if task in NO_TRAINING or "--config" not in arguments[:-1]:
         return None
     at = arguments.index("--config")
@@ -103,7 +108,25 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
             "replicated shards": settings.several("data_parallel_replicate_dim"),
         }
     )
+    _declare(made, program)
     return made.recipe()
+
+
+def _declare(made: Translation, program: str) -> None:
+    """Hand over every key, with its dots, and name the recipe that builds the components."""
+    settings = made.settings
+    if settings.partial:
+        return
+    given = {}
+    for key, setting in settings.found.items():
+        if setting.spelling:
+            given[key] = setting
+        elif setting.source.kind == "file" and settings.file:
+            given[key] = setting._replace(spelling=file_key(key, settings.file))
+        elif setting.source.kind == "file":  # of a shipped config, which only an override can change
+            given[key] = setting._replace(spelling=Spelling("override", key))
+    recipe_file = find_installed(f"recipes/{program}.py", settings.context) or program
+    made.handover = Handover(NAME, (), given, route="torchtune", where=str(recipe_file))
 
 
 def _refuse_mismatch(name: str, distributed: bool, context: Context) -> None:
