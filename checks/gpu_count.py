@@ -10,7 +10,7 @@ from preflight.facts.accelerators import other_accelerator
 from preflight.facts.batch import Allocation, Submission
 from preflight.facts.gpus import Gpus
 from preflight.facts.host import GpuShare, Host
-from preflight.facts.job import Job
+from preflight.facts.job import Job, Launch
 from preflight.facts.network import uses_gloo
 from preflight.facts.python import PythonEnv, Torch
 from preflight.facts.request import Options
@@ -32,6 +32,7 @@ def enough_gpus(
     torch: Torch | None,
     training: Training | None,
     script: Script | None,
+    launch: Launch | None = None,
 ) -> Iterator[Finding]:
     """Each rank needs a GPU of its own."""
     present = len(gpus.devices)
@@ -52,6 +53,10 @@ def enough_gpus(
         )
     elif job is None:
         yield _judge_node(present, share, options)
+    elif launch and launch.ray_address:
+        from ._ray import judge_cluster
+
+        yield judge_cluster(job, launch)
     else:
         yield _judge_job(job, gpus, training, script)
 

@@ -140,6 +140,9 @@ class Launch(NamedTuple):
 
     job: Job | None  # None where the launcher would refuse to start
     problems: tuple[Problem, ...] = ()
+    ray_address: str = ""  # of a running Ray cluster that is to place the workers
+    ray_gpus: tuple[int, ...] = ()  # on each of its nodes, if they were seen
+    ray_unseen: tuple[str, str] = ("", "")  # else why not, and what would settle it
 
 
 class Spawn(NamedTuple):

@@ -16,7 +16,7 @@ from preflight.facts.job import Job, Launch, LauncherOption, ScriptFile, Spawn
 from preflight.facts.network import Interfaces
 from preflight.facts.observed import Observed
 from preflight.facts.python import PythonEnv, Torch
-from preflight.facts.request import Environ, Options
+from preflight.facts.request import Deadline, Environ, Options
 from preflight.job.arguments import truth
 from preflight.job.context import Context, Refused
 from preflight.job.frameworks import read_framework_launch
@@ -40,6 +40,7 @@ def launch(
     host: Host | None,
     interfaces: Interfaces | None,
     allocation: Allocation | None,
+    deadline: Deadline,
 ) -> Launch:
     if not command.words and not options.job:
         raise NotApplicable("no command was given")
@@ -60,6 +61,8 @@ def launch(
         return read
     if max(job.nproc_per_node or 0, job.nnodes) > MOST_RANKS:
         raise Unavailable("the number of ranks is beyond any cluster", "mend the command")
+    if read.ray_address:
+        read = _with_ray_cluster(read, context, options, deadline)
     no_device = gpus is not None and not gpus.devices and not accelerator
     torch_wants_none = torch is None or torch.cpu_only
     only_cpu_is_left = bool(command.words) and no_device and torch_wants_none
@@ -80,6 +83,16 @@ def _read(command: Command, options: Options, context: Context) -> Launch:
         if "nproc_per_node" not in options.job:
             raise
         return Launch(job=unknown_job(command.inner, context))
+
+
+def _with_ray_cluster(read: Launch, context: Context, options: Options, deadline: Deadline) -> Launch:
+    from preflight.job.ray_cluster import gpus_by_node
+
+    try:
+        gpus = gpus_by_node(read.ray_address, context.addresses, deadline, offline=options.offline)
+    except Unavailable as unseen:
+        return read._replace(ray_unseen=(unseen.reason, unseen.fix))
+    return read._replace(ray_gpus=gpus)
 
 
 def _asks_for_cpu(arguments: tuple[str, ...]) -> bool:

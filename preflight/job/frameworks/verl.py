@@ -17,7 +17,7 @@ from preflight.job.frameworks.settings import Settings
 from preflight.job.frameworks.translation import FieldTable, Translation
 from preflight.job.hydra import tree
 from preflight.job.hydra.repository import ConfigRepository
-from preflight.system.files import BadFile, read_text
+from preflight.system.files import BadFile, read_if_possible, read_text
 
 NAME = "verl"
 GPUS, NODES = "trainer.n_gpus_per_node", "trainer.nnodes"
@@ -61,8 +61,8 @@ def launch(command: Program, context: Context) -> Launch | None:
     sources = {"nproc_per_node": GPUS, "nnodes": NODES}
     job = replace(on_ray.job, launcher=LAUNCHER, nproc_per_node=gpus, nnodes=nodes, min_nodes=nodes, sources=sources)
     job = replace(job, fans_out=nodes > 1, rendezvous="none")
-    if _may_join_a_cluster(settings, context):
-        return Launch(job=job)
+    if address := _cluster_address(settings, context):
+        return Launch(job=job, ray_address=address)
     if nodes == 1:
         return Launch(job=replace(job, doubt="", node_rank=0))
     no_cluster = Problem(
@@ -75,13 +75,21 @@ def launch(command: Program, context: Context) -> Launch | None:
     return Launch(job=job, problems=(no_cluster,))
 
 
-def _may_join_a_cluster(settings: Settings, context: Context) -> bool:
-    """ray.init() takes an address, or else the one that `ray start` has left [ray/_private/services.py]."""
+def _cluster_address(settings: Settings, context: Context) -> str:
+    """Return the address that ray.init() joins; nothing where it starts a cluster of its own.
+
+    It takes its argument, then RAY_ADDRESS, then what `ray start` has left [ray/_private/services.py].
+    """
     variables = context.environ.variables
-    if variables.get("RAY_ADDRESS") or settings.find("ray_kwargs.ray_init.address"):
-        return True
-    folders = {variables.get("RAY_TMPDIR"), variables.get("TMPDIR"), "/tmp"}
-    return any(os.path.exists(f"{folder}/ray/ray_current_cluster") for folder in folders if folder)
+    given = [str(each) for each in (settings.raw("ray_kwargs.ray_init.address"), variables.get("RAY_ADDRESS")) if each]
+    for address in given:
+        if address != "auto":
+            return "" if address == "local" else address
+    for folder in (variables.get("RAY_TMPDIR"), variables.get("TMPDIR"), "/tmp"):
+        left = Path(f"{folder}/ray/ray_current_cluster")
+        if folder and os.path.exists(left):
+            return read_if_possible(left).strip() or "auto"
+    return "auto" if given else ""
 
 
 def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recipe:

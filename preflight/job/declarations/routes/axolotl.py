@@ -16,6 +16,7 @@ from preflight.job.declarations.source import Installed, strings_in
 
 SLIP = 0.85  # how like a declared key a dropped one must be
 DEEPEST_SECTION = 3
+FSDP = "fsdp_config"
 # What the newer schemas leave open, and the builder hands to the Trainer under another name.
 FORWARDED = {"optimizer": "optim", "lr_scheduler": "lr_scheduler_type"}
 BUILDER = "axolotl.core.builders.base"
@@ -40,7 +41,7 @@ def compare(handover: Handover, around: Surroundings) -> Comparison | None:
     problems = list(_section_problems(installed, handover, schema, 0))
     for name in FORWARDED:
         problems += _forwarded_problems(installed, handover, schema, name)
-    if not plugins:
+    if not any(_may_add_adapters(installed, plugin) for plugin in plugins):
         problems += _adapter_problems(installed, handover, schema)
     return Comparison(problems, checked=[handover.receiver])
 
@@ -64,16 +65,32 @@ def _keys_of_plugins(installed: Installed, plugins: list[str]) -> Iterator[str]:
                 yield from declared.names
 
 
+def _may_add_adapters(installed: Installed, plugin: str) -> bool:
+    definition = installed.definition(plugin)
+    if definition is None or "(BasePlugin):" not in definition.text.partition("\n")[0]:
+        return True
+    return re.search(r"def \w*adapter", definition.text) is not None
+
+
 def _section_problems(installed: Installed, handover: Handover, model: Declared, depth: int) -> Iterator[Problem]:
     yield from _dropped_keys(handover, model)
     for name, setting in handover.settings.items():
         field = model.fields.get(name)
-        if field is None or setting.value is None or validators.is_rewritten(model, name):
+        if field is None or setting.value is None:
+            continue
+        if name != FSDP and validators.is_rewritten(model, name):
             continue
         yield from _refused_value(installed, handover, model, name)
         if isinstance(setting.value, dict) and depth < DEEPEST_SECTION and (inner := _model_of(installed, field)):
             section = handover._replace(settings=members_of(setting), others=frozenset())
-            yield from _section_problems(installed, section, inner, depth + 1)
+            yield from _section_problems(installed, section, _with_prefix(inner) if name == FSDP else inner, depth + 1)
+
+
+def _with_prefix(model: Declared) -> Declared:
+    """Add FSDP's keys with "fsdp_" before them, which axolotl strips."""
+    plain = {name: field for name, field in model.fields.items() if not any(validators.validators_of(model, name))}
+    fields = {f"fsdp_{name}": field for name, field in plain.items()} | model.fields
+    return model._replace(names=model.names | {f"fsdp_{name}" for name in model.names}, fields=fields)
 
 
 def _model_of(installed: Installed, field: Field) -> Declared | None:
@@ -93,10 +110,11 @@ def _dropped_keys(handover: Handover, model: Declared) -> Iterator[Problem]:
     spoken_of = strings_in(source)  # as a validator does of an old name that it translates
     slips = {}
     for name, setting in handover.settings.items():
-        is_dropped = name not in known and name not in spoken_of and f"fsdp_{name}" not in known
+        is_dropped = name not in known and name not in spoken_of
         if not is_dropped or setting.source.kind != "file" or not setting.value:
             continue
-        meant = closest(name, known, SLIP)
+        swapped = (each for each in sorted(known) if sorted(each) == sorted(name))
+        meant = closest(name, known, SLIP) or next(swapped, None)
         if meant and meant not in handover.settings and not _differs_by_a_word(name, meant):
             slips[name] = meant
     if not slips:
@@ -115,7 +133,7 @@ def _dropped_keys(handover: Handover, model: Declared) -> Iterator[Problem]:
 
 def _differs_by_a_word(name: str, other: str) -> bool:
     """Say whether one name has a whole word more, as another setting has, or one with a prefix."""
-    words, other_words = set(name.split("_")), set(other.split("_"))
+    words, other_words = set(name.split("_")) - {""}, set(other.split("_"))
     return words < other_words or other_words < words
 
 

@@ -29,8 +29,9 @@ def compare(handover: Handover, around: Surroundings) -> Comparison | None:
     fields, sections = _with_sections(installed, function.fields)
     given = _spread(handover.settings, sections)
     problems = []
-    for name, field in function.fields.items():
-        if name in given and given[name].source.kind == "flag" and not field.text.endswith("= ..."):
+    for name, parameter in function.fields.items():
+        is_positional = not parameter.text.endswith("= ...")
+        if is_positional and name in given and given[name].source.kind == "flag":
             problems.append(_positional_as_flag(name, given.pop(name), handover))
 
     # Below any other parameter, the keys are those of a mapping or of the class that is chosen.
@@ -40,7 +41,7 @@ def compare(handover: Handover, around: Surroundings) -> Comparison | None:
     all_given = handover._replace(settings=given, others=OWN_FLAGS, ignored=frozenset(below))
     problems += mistakes.unknown_names(all_given, Declared(names, fields, ()), None)
     for typed_name, setting in given.items():
-        field = fields.get(mistakes.completed(typed_name, names))  # type: ignore[assignment]
+        field = fields.get(mistakes.completed(typed_name, names))
         if field and isinstance(setting.value, str):
             problems += typed.outside(
                 typed_name, setting, typed.listed_by_type(installed, field, setting.value), handover
@@ -78,7 +79,7 @@ def _with_sections(installed: Installed, parameters: dict[str, Field]) -> tuple[
 
 def _spread(settings: Mapping[str, Setting], sections: set[str]) -> dict[str, Setting]:
     """Give the keys of each section their dotted names. An empty mapping sets nothing, so is never refused."""
-    spread = {}
+    spread: dict[str, Setting] = {}
     for name, setting in settings.items():
         if name in sections and isinstance(setting.value, dict):
             spread |= {f"{name}.{key}": member for key, member in members_of(setting).items()}
