@@ -61,7 +61,11 @@ def pasted(finding):
         ("lr_scheduler: cosin", FAIL, "lr_scheduler: cosine  # in c.yaml"),
         ("adapter: QLoRA", FAIL, "adapter: qlora  # in c.yaml"),
         ("adapter: lor\nplugins: [axolotl.integrations.extra.Plain]", FAIL, "adapter: lora  # in c.yaml"),
-        ("fsdp_config: {fsdp_state_dict_type: FUL}", FAIL, "fsdp_state_dict_type: FULL  # in c.yaml, under fsdp_config"),
+        (
+            "fsdp_config: {fsdp_state_dict_type: FUL}",
+            FAIL,
+            "fsdp_state_dict_type: FULL  # in c.yaml, under fsdp_config",
+        ),
         ("rope_scaling: {factor: 2}", FAIL, "# remove rope_scaling from c.yaml"),
         ("lora_alpah: 32", WARN, "lora_alpha: 32  # in c.yaml"),
         ("trl: {num_generation: 4}", WARN, "num_generations: 4  # in c.yaml, under trl"),
