@@ -169,7 +169,75 @@ def config_has_no_scheduler(training: Training) -> FeatureMatch | None:
     return FeatureMatch(training.certain("deepspeed"))
 
 
+def shards_gradients(training: Training) -> FeatureMatch | None:
+    return _if_sharded_by(training, "zero2", "zero3")
+
+
+def zero3(training: Training) -> FeatureMatch | None:
+    return _if_sharded_by(training, "zero3")
+
+
+def _if_sharded_by(training: Training, *strategies: str) -> FeatureMatch | None:
+    if training.strategy in strategies:
+        return FeatureMatch(training.certain("strategy"))
+    return None
+
+
+def adapter_under_the_trainers_scheduler(training: Training) -> FeatureMatch | None:
+    """An adapter is trained under DeepSpeed, whose config names neither an optimizer nor a scheduler."""
+    used = training.deepspeed
+    if used is None or used.config.keys() & {"optimizer", "scheduler"}:
+        return None
+    return surely_if(training.tuning != "full" and training.seen("tuning"))
+
+
 # Scripts that contradict their launch
+
+
+def several_ranks(job: Job) -> FeatureMatch | None:
+    return surely_if(job.distributed)
+
+
+def fsdp_1(job: Job, training: Training) -> FeatureMatch | None:
+    return _if_fsdp(1, job, training)
+
+
+def fsdp_2(job: Job, training: Training) -> FeatureMatch | None:
+    return _if_fsdp(2, job, training)
+
+
+def _if_fsdp(version: int, job: Job, training: Training) -> FeatureMatch | None:
+    """Match FSDP as the Trainer applies it. Code that wraps a model itself may leave any part out."""
+    applies = job.distributed and training.uses_trainer and training.strategy == "fsdp"
+    return surely_if(applies and training.seen("strategy") and training.fsdp.version == version)
+
+
+def eight_bit_weights(training: Training) -> FeatureMatch | None:
+    return surely_if(_is_quantized_to(8, training))
+
+
+def script_loads_4_bits(training: Training, script: Script) -> FeatureMatch | None:
+    """The script itself says how the weights are quantised. A framework or a helper of TRL's sets their storage."""
+    return surely_if(_is_quantized_to(4, training) and "quantization_bits" in script.values and not script.unread)
+
+
+def _is_quantized_to(bits: int, training: Training) -> bool:
+    is_quantized = training.tuning == "qlora" and training.seen("tuning")
+    return is_quantized and training.seen("quantization_bits") and training.quantization_bits == bits
+
+
+def evaluates_before_training(script: Script) -> FeatureMatch | None:
+    return _if_seen_at(script.early_evaluation)
+
+
+def adapted_twice(script: Script) -> FeatureMatch | None:
+    return _if_seen_at(script.adapted_twice)
+
+
+def _if_seen_at(where: str | None) -> FeatureMatch | None:
+    if where:
+        return FeatureMatch(certain=True, found={"where": where})
+    return None
 
 
 def prepares_several_models(training: Training, script: Script) -> FeatureMatch | None:

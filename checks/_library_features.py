@@ -1,5 +1,7 @@
 """Which parts of the libraries a job reaches. These are features too: see `_features`."""
 
+import math
+
 from packaging.version import Version
 
 from preflight.facts.job import Job
@@ -13,6 +15,7 @@ from preflight.knowledge.versions import release, spell
 from ._features import FeatureMatch, surely_if
 
 TORCHVISION_LEAD = 15  # torch 2.N goes with torchvision 0.(N + 15)
+GRPO_GENERATIONS = 8  # the default of num_generations
 ON = ("1", "ON", "YES", "TRUE")  # as huggingface_hub reads a variable
 
 
@@ -65,7 +68,8 @@ def resumes(training: Training) -> FeatureMatch | None:
 
 
 def data_seed(training: Training) -> FeatureMatch | None:
-    return _argument(training, "data_seed")
+    """The Trainer gets a data_seed. ms-swift always gives it one."""
+    return _argument(training, "data_seed") or surely_if(training.dialect.framework == "ms-swift")
 
 
 def loads_any_pickle(job: Job) -> FeatureMatch | None:
@@ -133,8 +137,8 @@ def _trl_trainer(training: Training, script: Script | None, *objectives: str) ->
     """Match one of TRL's trainers as it ships. Unsloth and the other frameworks mend them for themselves."""
     if training.dialect.framework == "trl":
         return surely_if(training.objective in objectives)
-    names = [f"trl.{objective.upper()}Trainer" for objective in objectives]
-    if script is None or script.trainer not in names or "unsloth" in script.imports:
+    names = [f"trl.{objective}trainer" for objective in objectives]
+    if script is None or str(script.trainer).lower() not in names or "unsloth" in script.imports:
         return None
     return trainer(training, script)
 
@@ -157,6 +161,86 @@ def grpo_trainer(training: Training, script: Script | None) -> FeatureMatch | No
 
 def dpo_or_grpo_trainer(training: Training, script: Script | None) -> FeatureMatch | None:
     return _trl_trainer(training, script, "dpo", "grpo")
+
+
+def sft_dpo_or_grpo_trainer(training: Training, script: Script | None) -> FeatureMatch | None:
+    return _trl_trainer(training, script, "sft", "dpo", "grpo")
+
+
+def orpo_trainer(training: Training, script: Script | None) -> FeatureMatch | None:
+    return _trl_trainer(training, script, "orpo")
+
+
+def ppo_or_rloo_trainer(training: Training, script: Script | None) -> FeatureMatch | None:
+    return _trl_trainer(training, script, "ppo", "rloo")
+
+
+def generating_trainer(training: Training, script: Script | None) -> FeatureMatch | None:
+    return _trl_trainer(training, script, "grpo", "ppo", "rloo", "onlinedpo")
+
+
+def merging_trainer(training: Training, script: Script | None) -> FeatureMatch | None:
+    """The trainer merges the adapter that a model has, before it adds that of `peft_config`."""
+    return _trl_trainer(training, script, "dpo", "onlinedpo")
+
+
+def uneven_training_groups(job: Job, training: Training, python: PythonEnv) -> FeatureMatch | None:
+    """GRPO generates for a batch that holds no whole number of groups."""
+    version = python.settled("trl")
+    if version is None or training.arguments.keys() & {"generation_batch_size", "steps_per_generation"}:
+        return None
+    names = ["per_device_train_batch_size"]
+    if version >= Version("0.17"):
+        names.append("gradient_accumulation_steps")
+    return _if_groups_are_uneven(job, training, names)
+
+
+def uneven_evaluation_groups(job: Job, training: Training) -> FeatureMatch | None:
+    strategy = training.argument("eval_strategy")
+    evaluates = strategy is not None and strategy.certain and strategy.value in ("steps", "epoch")
+    if not evaluates or "num_generations_eval" in training.arguments:
+        return None
+    return _if_groups_are_uneven(job, training, ["per_device_eval_batch_size"])
+
+
+def _if_groups_are_uneven(job: Job, training: Training, names: list[str]) -> FeatureMatch | None:
+    """Match a batch, the product of the ranks and of these arguments, that num_generations doesn't divide."""
+    generations = _count(training, "num_generations")
+    command = " ".join([job.program.script or "", *job.program.arguments[:1]])
+    is_rloo = training.dialect.framework == "trl" and "rloo" in command  # read as GRPO, but with another default
+    if "num_generations" not in training.arguments and training.arguments_complete and not is_rloo:
+        generations = GRPO_GENERATIONS
+    factors = {name: _count(training, name) for name in names} | {"ranks": job.world_size or 0}
+    batch = math.prod(factors.values())
+    if not generations or batch % generations == 0:
+        return None
+
+    per_device = factors[names[0]]
+    step = generations // math.gcd(generations, batch // per_device)
+    found = {
+        "batch": batch,
+        "generations": generations,
+        "factors": " x ".join(f"{number} ({name})" for name, number in factors.items()),
+        "whole": max(per_device // step, 1) * step,
+    }
+    is_elastic = job.min_nodes < job.nnodes
+    # An argument that was not seen, such as generation_batch_size, may set the batch.
+    return FeatureMatch(training.arguments_complete and not is_elastic, found)
+
+
+def _count(training: Training, name: str) -> int:
+    """Return an argument that is surely a positive whole number, or 0."""
+    setting = training.argument(name)
+    if setting and setting.certain and isinstance(setting.value, int) and 0 < setting.value < 2**31:
+        return setting.value
+    return 0
+
+
+def best_model_by_a_logged_metric(training: Training) -> FeatureMatch | None:
+    setting = training.argument("metric_for_best_model")
+    if setting and str(setting.value).removeprefix("eval_") in ("mean_token_accuracy", "entropy"):
+        return FeatureMatch(setting.certain, {"metric": setting.value})
+    return None
 
 
 # Other libraries
@@ -186,7 +270,35 @@ def vllm(training: Training, script: Script | None) -> FeatureMatch | None:
 
 
 def liger(training: Training, script: Script | None) -> FeatureMatch | None:
-    return _argument(training, "use_liger_kernel") or _may_import(script, "liger_kernel")
+    asked = _argument(training, "use_liger_kernel") or _argument(training, "enable_liger_kernel")
+    return asked or _may_import(script, "liger_kernel")
+
+
+def liger_loss(training: Training) -> FeatureMatch | None:
+    return _argument(training, "use_liger_loss")
+
+
+def script_applies_liger(training: Training, script: Script) -> FeatureMatch | None:
+    """The script has Liger patch the model, and surely doesn't tell the trainer."""
+    is_told = _argument(training, "use_liger_kernel") or _argument(training, "use_liger")
+    return surely_if(script.applies_liger and training.arguments_complete and not is_told)
+
+
+def qwen_vl(model: Model) -> FeatureMatch | None:
+    return surely_if(model.config.get("model_type") in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"))
+
+
+def llama_factory_with_gpt_oss(training: Training, model: Model) -> FeatureMatch | None:
+    return surely_if(training.dialect.framework == "llama-factory" and model.config.get("model_type") == "gpt_oss")
+
+
+def axolotl_orpo(training: Training) -> FeatureMatch | None:
+    return surely_if(training.dialect.framework == "axolotl" and training.objective == "orpo")
+
+
+def unsloth(training: Training, script: Script) -> FeatureMatch | None:
+    """Unsloth patches a Trainer that runs the job."""
+    return surely_if(training.uses_trainer and "unsloth" in script.imports)
 
 
 def bitsandbytes(training: Training) -> FeatureMatch | None:

@@ -13,6 +13,10 @@ from preflight.facts.script import Script
 from preflight.facts.training import Training
 from preflight.job.schedulers import SCHEDULERS
 
+from .._issues import reporter
+
+known_issues = reporter("launch")
+
 
 @check("launch")
 def launcher_accepts(

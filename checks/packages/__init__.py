@@ -91,7 +91,7 @@ def versions_fit(
 
     first = max(unmet, key=lambda each: each.enforced)
     if first.enforced:
-        effect = "transformers checks this itself, and would stop with an ImportError."
+        effect = f"{first.owner} checks this itself, and would stop with an ImportError."
     else:
         effect = "That may end in an ImportError, or in a missing function later on."
     code_was_seen = script is not None or (job is not None and bool(job.framework))
@@ -119,6 +119,10 @@ def _unmet_that_matter(
         used.add("deepspeed")
     if training and "vLLM" in training.unmodelled:
         used.add("vllm")
+    if job and job.framework == "llama-factory" and not job.env.get("DISABLE_VERSION_CHECK"):
+        used.add("llamafactory")
+    else:
+        used.discard("llamafactory")  # a script may import only a part that checks nothing
     if "transformers" in used:
         used.add("torchvision")  # transformers imports it wherever it is installed
 

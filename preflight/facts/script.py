@@ -101,6 +101,10 @@ class Script(NamedTuple):
     fixed_device: str | None = None  # where it wraps the model in DDP, having picked the same GPU on every rank
     fixed_device_map: str | None = None  # where it loads the model onto the same GPU on every rank
     models_prepared_together: str | None = None  # where one call of accelerate's prepare() gets several
+    adapted_twice: str | None = None  # where a trainer gets both a PEFT model and a peft_config
+    early_evaluation: str | None = None  # where the Trainer evaluates before it has trained
+    applies_liger: bool = False  # it surely has Liger patch a whole model
+    trainer_methods: Mapping[str, str] = {}  # those of its own subclass of a stock Trainer, each with its parameters
     workarounds: frozenset[str] = frozenset()  # those of the known issues' that its code holds
     own_optimizer: str | None = None  # where it hands deepspeed.initialize an optimizer that is not DeepSpeed's
     stock_model: bool = False  # one of transformers' Auto classes builds the model, and none is registered

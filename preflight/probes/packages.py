@@ -13,7 +13,8 @@ from preflight.knowledge.versions import TRAINER_UNWRAPS_COMPILED_MODELS, UNWRAP
 from preflight.system.files import read_if_possible, read_kernel
 
 LIBRARIES = ("transformers", "accelerate", "peft", "trl", "deepspeed", "datasets", "bitsandbytes", "torchvision")
-OWNERS = (*LIBRARIES, "torchaudio", "xformers", "vllm")  # each of the last three pins the torch that it was built for
+# torchaudio, xformers and vLLM each pin the torch that they were built for.
+OWNERS = (*LIBRARIES, "torchaudio", "xformers", "vllm", "llamafactory")
 TARGETS = (*LIBRARIES, "torch", "tokenizers", "huggingface-hub", "safetensors", "numpy", "pydantic", "pyarrow")
 # transformers checks these against its own table when it is imported [dependency_versions_check.py].
 ENFORCED = ("tokenizers", "huggingface-hub", "safetensors", "numpy", "accelerate")
@@ -69,6 +70,8 @@ def _unmet(owner: str, python: PythonEnv) -> Iterator[Unmet]:
     enforced = []
     if owner == "transformers":
         enforced = _enforced_by_transformers(package.metadata.parent)
+    elif owner == "llamafactory":
+        enforced = _enforced_by_llama_factory(package.metadata.parent, python)
     for line in dict.fromkeys(enforced or _declared(package.metadata)):
         parts = re.fullmatch(r"([\w.-]+)(?:\[.*\])? *\(?([^()]*)\)? *", line)
         if parts is None:
@@ -94,6 +97,18 @@ def _enforced_by_transformers(site: Path) -> list[str]:
     table = _start(site / "transformers/dependency_versions_table.py")
     rows = re.findall(r'(?m)^ +"([\w-]+)": "(.+)",', table)
     return [requirement for name, requirement in rows if name in ENFORCED]
+
+
+def _enforced_by_llama_factory(site: Path, python: PythonEnv) -> list[str]:
+    """Return what its check_dependencies() demands. It is usually installed as a checkout."""
+    from preflight.job.editable import editable_packages
+
+    checkout = editable_packages(python.site_packages).get("llamafactory")
+    folders = [checkout] if checkout else [path / "llamafactory" for path in (site, *python.paths)]
+    for folder in folders:
+        if body := re.search(r"(?m)^def check_dependencies\(.*((?:\n    .*|\n$)*)", _start(folder / "extras/misc.py")):
+            return re.findall(r'(?m)^    (?:check|require)_version\(\s*"([^"]+)"', body[1])
+    return []
 
 
 def _start(path: Path) -> str:

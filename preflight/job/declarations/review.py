@@ -48,6 +48,10 @@ def review(
     if script:
         problems += missing_names(installed, script.imported, until, certain=not script.may_shadow_libraries)
         problems += trainer.evaluation_without_data(installed, script, training)
+    if script and script.trainer_methods:
+        from preflight.job.declarations.overrides import stale_overrides
+
+        problems += stale_overrides(installed, script)
 
     deepspeed_problems: list[Problem] = []
     if training.deepspeed and _is_the_users_config(job, training):

@@ -1,5 +1,6 @@
-"""Signs of the mistakes that a script makes only on several GPUs, or only under ZeRO."""
+"""Signs of the mistakes that a script makes with its libraries, on several GPUs, or under ZeRO."""
 
+import ast
 import re
 
 from preflight.job.script import values
@@ -111,6 +112,72 @@ def models_prepared_together(evidence: ScriptEvidence) -> str | None:
         models = [each for each in objects if each in loaded or re.fullmatch(TORCH_MODULE, each.name)]
         if len(models) > 1:
             return call.where
+    return None
+
+
+def adapted_twice(evidence: ScriptEvidence) -> str | None:
+    """Where the trainer surely gets a peft_config, and a model that get_peft_model gave."""
+    trainer = evidence.trainer
+    if trainer is None or not trainer.reach.certain or not values.truth(trainer.get("peft_config")):
+        return None
+    if evidence.reader.modules.mention(b"unload(") or _own_class(trainer):
+        return None
+    model = trainer.get("model", 0)
+    is_adapted = any(call.reach.certain and call.result is model for call in evidence.named("get_peft_model"))
+    # The reader takes the wrapper for the model that it wraps, so only the variable's name tells them apart.
+    keywords = evidence.reader.keyword_nodes.get(trainer.where, ())
+    names = [ast.unparse(keyword.value) for keyword in keywords if keyword.arg == "model"]
+    assignments = [f"{before}{name} = get_peft_model(".encode() for name in names for before in " \t\n"]
+    if is_adapted and evidence.reader.modules.mention(*assignments):
+        return trainer.where
+    return None
+
+
+def early_evaluation(evidence: ScriptEvidence) -> str | None:
+    """Where the Trainer surely evaluates or predicts before any call of train()."""
+    trainer = evidence.trainer
+    if trainer is None or evidence.reader.unread or _own_class(trainer):
+        return None
+    for call in evidence.named("train", "evaluate", "predict"):
+        if call.target.owner is not trainer.result:
+            continue
+        if call.name == "train":
+            return None
+        if call.reach.certain:
+            return call.where
+    return None
+
+
+def applies_liger(evidence: ScriptEvidence) -> bool:
+    """Whether Liger surely loads or patches the model, which by default fuses the loss."""
+    calls = [call for call in evidence.calls if call.library == "liger_kernel" and call.reach.certain]
+    return any(call.name == "from_pretrained" or call.name.startswith("apply_liger_kernel_to_") for call in calls)
+
+
+def trainer_methods(evidence: ScriptEvidence) -> dict[str, str]:
+    """The methods of the script's subclass of the Trainer, if that surely trains, each with its parameters."""
+    trainer = evidence.trainer
+    cls = _own_class(trainer) if trainer else None
+    if trainer is None or cls is None or len(cls.library_bases) != 1:
+        return {}
+    trains = any(call.target.owner is trainer.result and call.reach.certain for call in evidence.named("train"))
+    is_patched = any("Trainer" in name and "()" not in name for name in evidence.reader.assigned)
+    if not trains or is_patched or evidence.reader.unread:
+        return {}
+    methods = {}
+    for name in {name for ancestor in cls.mro for name in ancestor.members}:
+        member = cls.member(name)
+        is_plain = isinstance(member, values.Function) and not getattr(member.node, "decorator_list", None)
+        if is_plain and name not in trainer.result.attrs:
+            methods[name] = ast.unparse(member.node.args)
+        else:
+            methods[name] = "*args, **kwargs"
+    return methods
+
+
+def _own_class(trainer: LibraryCall) -> values.Class | None:
+    if isinstance(trainer.result, values.LibraryObject):
+        return trainer.result.cls
     return None
 
 

@@ -107,8 +107,8 @@ ISSUES = (
     KnownIssue(
         id="bitsandbytes-imports-triton-ops",
         check="packages",
-        source="bitsandbytes, triton/int8_matmul_mixed_dequantize.py; Triton's side from reports",
-        confirmed=False,
+        source="bitsandbytes, triton/int8_matmul_mixed_dequantize.py; Triton, its list of files",
+        confirmed=True,
         versions={"bitsandbytes": "<0.45.1", "triton": ">=3.2"},
         features=("bitsandbytes",),
         error=r"No module named 'triton\.ops'",

@@ -3,6 +3,11 @@
 from preflight.core.edits import Edit
 from preflight.knowledge.issues.row import KnownIssue
 
+FLOAT_STORAGE = (
+    "In a script, give BitsAndBytesConfig the dtype that the model is loaded in:",
+    "  bnb_4bit_quant_storage=torch.bfloat16",
+)
+
 ISSUES = (
     KnownIssue(
         id="several-models-in-one-prepare",
@@ -49,5 +54,46 @@ ISSUES = (
         summary="{where} loads every rank's model onto one GPU",
         cause="accelerate refuses to train a quantised model that was loaded on another GPU than the rank's.",
         fix=("Give each rank its own:", Edit("device_map", "device")),
+    ),
+    KnownIssue(
+        id="fsdp-with-8-bit-weights",
+        check="launch",
+        source="torch, distributed/fsdp/_flat_param.py, _validate_tensors_to_flatten",
+        confirmed=True,
+        features=("fsdp_1", "eight_bit_weights"),
+        workarounds=("ignored_modules", "ignored_states"),
+        error=r"Cannot flatten integer dtype tensors|Must flatten tensors with uniform dtype .*torch\.int8",
+        error_is_common=True,
+        fault="job",
+        summary="FSDP can't shard 8-bit weights",
+        cause='It takes only floating point, and would stop with "Cannot flatten integer dtype tensors".',
+        fix=("Use 4 bits, which can be stored as that:", Edit("quantization_bits", 4), *FLOAT_STORAGE),
+    ),
+    KnownIssue(
+        id="fsdp-with-4-bit-weights-as-integers",
+        check="launch",
+        source="torch, distributed/fsdp/_flat_param.py; transformers, utils/quantization_config.py",
+        confirmed=True,
+        features=("fsdp_1", "script_loads_4_bits"),
+        workarounds=("quant_storage", "ignored_modules", "ignored_states"),
+        error=r"Cannot flatten integer dtype tensors|Must flatten tensors with uniform dtype .*torch\.uint8",
+        error_is_common=True,
+        fault="job",
+        summary="FSDP can't shard 4-bit weights that are stored as uint8",
+        cause='It takes only floating point, and would stop with "Cannot flatten integer dtype tensors".',
+        fix=FLOAT_STORAGE,
+    ),
+    KnownIssue(
+        id="fsdp-2-evaluates-before-training",
+        check="launch",
+        source="accelerate, accelerator.py, prepare; transformers, trainer.py, evaluation_loop",
+        confirmed=True,
+        versions={"accelerate": ">=1.6,<1.16"},
+        features=("fsdp_2", "evaluates_before_training", "trainer"),
+        error=r"When using FSDP2, a model and optimizer must be passed together",
+        fault="job",
+        summary="{where} evaluates before training, under FSDP 2",
+        cause="The Trainer then prepares the model alone, which accelerate refuses before 1.16 with a ValueError.",
+        fix=("Remove that call, and give the Trainer's arguments:", "  eval_on_start=True"),
     ),
 )

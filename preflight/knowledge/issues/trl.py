@@ -1,6 +1,7 @@
 """Known issues of TRL, whose trainers extend transformers' and whose metadata seldom caps it."""
 
-from preflight.knowledge.issues.row import Install, KnownIssue
+from preflight.core.edits import TrainerArgument
+from preflight.knowledge.issues.row import Found, Install, KnownIssue
 
 # Most rows differ from this one only in their conditions and their words.
 OUTGROWN = KnownIssue(
@@ -29,6 +30,78 @@ TUPLE_IS_TRUE = OUTGROWN._replace(
     cause="From 5.3 transformers' test for a package answers with a pair, which TRL takes for yes. It then imports "
     "packages that you don't need, such as mergekit or weave.",
     fix=BACK_TO_4,
+)
+UNEVEN_GROUPS = KnownIssue(
+    id="grpo-batch-holds-no-whole-groups",
+    check="launch",
+    source="TRL, trainer/grpo_config.py and grpo_trainer.py",
+    confirmed=True,
+    versions={"trl": ">=0.15"},
+    features=("grpo_trainer", "uneven_training_groups"),
+    error=r"must be (evenly )?divisible by (the number of generations per prompt|num_generations)",
+    fatal=True,
+    fault="job",
+    summary="a batch of {batch} is no multiple of num_generations {generations}",
+    detail="That batch is {factors}.",
+    cause="GRPO compares whole groups of completions, so each rank would stop with a ValueError.",
+    fix=("Use a batch that holds whole groups:", TrainerArgument("per_device_train_batch_size", Found("whole", 8))),
+)
+LIGER_UNANNOUNCED = KnownIssue(
+    id="sft-reads-ligers-logits",
+    check="packages",
+    source="TRL, trainer/sft_trainer.py, compute_loss; Liger Kernel, transformers/model/llama.py",
+    confirmed=True,
+    versions={"trl": ">=0.16,<0.29"},
+    features=("sft_trainer", "script_applies_liger"),
+    workarounds=("fused_linear_cross_entropy", "def compute_loss"),
+    error=r"'NoneType' object is not subscriptable",
+    error_is_common=True,
+    fault="job",
+    summary="TRL {trl} doesn't know that the model uses Liger",
+    cause="Liger's fused loss gives no logits, and the SFTTrainer reads them for its metrics: a TypeError at the "
+    "first step.",
+    fix=("Tell it:", TrainerArgument("use_liger_kernel", True)),
+)
+METRIC_IS_ONLY_LOGGED = KnownIssue(
+    id="sft-metric-is-only-logged",
+    check="packages",
+    source="TRL, trainer/sft_trainer.py, log; transformers, trainer.py, _determine_best_metric",
+    confirmed=True,
+    versions={"trl": ">=0.27,<1.5"},
+    features=("sft_trainer", "best_model_by_a_logged_metric"),
+    workarounds=("compute_metrics", "def log("),
+    error=r"KeyError: .*eval_(mean_token_accuracy|entropy)",
+    fault="job",
+    summary="TRL {trl} can't pick the best model by {metric}",
+    cause="It logs that metric but leaves it out of the evaluation's result: a KeyError at the first evaluation.",
+    fix=("Pick by the loss:", TrainerArgument("metric_for_best_model", "loss")),
+)
+ORPO_HANGS = KnownIssue(
+    id="orpo-gathers-logits",
+    check="packages",
+    source="TRL, trainer/orpo_trainer.py, get_batch_loss_metrics",
+    confirmed=True,
+    versions={"trl": ">=0.14,<0.17"},
+    features=("orpo_trainer", "several_ranks"),
+    workarounds=("get_batch_loss_metrics",),
+    error="",
+    summary="TRL {trl} hangs ORPO on several ranks",
+    cause="It gathers the logits of all ranks, whose lengths differ, so the first step waits until NCCL times out.",
+    fix=("Upgrade it:", Install("trl", "==0.17.0")),
+)
+ADAPTED_TWICE = KnownIssue(
+    id="trl-refuses-a-second-adapter",
+    check="launch",
+    source="TRL, trainer/sft_trainer.py, dpo_trainer.py and grpo_trainer.py, __init__",
+    confirmed=True,
+    versions={"trl": ">=0.27"},
+    features=("adapted_twice", "sft_dpo_or_grpo_trainer"),
+    error=r"You passed a `PeftModel` instance together with a `peft_config`",
+    fatal=True,
+    fault="job",
+    summary="{where} passes both a PEFT model and a peft_config",
+    cause="From TRL 0.27 the trainer refuses that with a ValueError.",
+    fix=("The model has its adapter already, so pass the trainer:", "  peft_config=None"),
 )
 
 ISSUES = (
@@ -105,8 +178,8 @@ ISSUES = (
     KnownIssue(
         id="trl-imports-guided-decoding",
         check="packages",
-        source="TRL, trainer/grpo_trainer.py; the notice in vLLM's sampling_params.py",
-        confirmed=False,
+        source="TRL, trainer/grpo_trainer.py; vLLM, sampling_params.py",
+        confirmed=True,
         versions={"trl": ">=0.18,<0.27", "vllm": ">=0.12"},
         features=("grpo_trainer",),
         workarounds=("GuidedDecodingParams",),
@@ -114,5 +187,81 @@ ISSUES = (
         summary="TRL {trl} can't import GRPO beside vLLM {vllm}",
         cause="It imports GuidedDecodingParams, which vLLM dropped in 0.12.",
         fix=("Upgrade it:", Install("trl", ">=0.29")),
+    ),
+    KnownIssue(
+        id="trl-restores-renamed-hooks",
+        check="packages",
+        source="TRL, models/utils.py, add_hooks; DeepSpeed, runtime/zero/parameter_offload.py",
+        confirmed=True,
+        versions={"trl": ">=0.12,<0.16", "deepspeed": ">=0.16.4"},
+        features=("generating_trainer", "zero3"),
+        workarounds=("_register_hooks_recursively", "_register_deepspeed_module", "ds3_gather_for_generation"),
+        error=r"has no attribute '_register_hooks_recursively'",
+        summary="TRL {trl} can't generate under DeepSpeed {deepspeed}",
+        cause="After each generation it calls ZeRO-3's _register_hooks_recursively, which was renamed in 0.16.4.",
+        fix=("Take the last that has it:", Install("deepspeed", "==0.16.3")),
+    ),
+    KnownIssue(
+        id="ppo-makes-its-own-accelerator",
+        check="packages",
+        source="TRL, trainer/ppo_trainer.py and rloo_trainer.py; accelerate, accelerator.py, __init__",
+        confirmed=True,
+        versions={"trl": ">=0.12,<0.22", "accelerate": ">=1,<1.9"},
+        features=("ppo_or_rloo_trainer", "deepspeed"),
+        workarounds=("Accelerator(",),
+        error=r"Please make sure to properly initialize your accelerator via",
+        error_is_common=True,
+        summary="accelerate {accelerate} stops this trainer under DeepSpeed",
+        cause="It takes the trainer's Accelerator for a second one, and finds no state of a first: a ValueError.",
+        fix=("Upgrade it:", Install("accelerate", ">=1.9,<2")),
+    ),
+    KnownIssue(
+        id="grpo-liger-loss-under-zero3",
+        check="packages",
+        source="TRL, trainer/grpo_trainer.py, compute_liger_loss",
+        confirmed=True,
+        versions={"trl": ">=0.17,<0.18"},
+        features=("grpo_trainer", "liger_loss", "zero3"),
+        error=r"size mismatch, got input",
+        error_is_common=True,
+        fault="job",
+        summary="TRL {trl} can't use Liger's loss under ZeRO-3",
+        cause="It reads the head's weight outside the model's forward pass, where that is partitioned and so empty.",
+        fix=("Do without it:", TrainerArgument("use_liger_loss", False)),
+    ),
+    UNEVEN_GROUPS,
+    UNEVEN_GROUPS._replace(
+        id="grpo-evaluation-holds-no-whole-groups",
+        features=("grpo_trainer", "uneven_evaluation_groups"),
+        error=r"global eval batch size .* must be (evenly )?divisible by",
+        summary="an evaluation batch of {batch} is no multiple of num_generations {generations}",
+        fix=("Use a batch that holds whole groups:", TrainerArgument("per_device_eval_batch_size", Found("whole", 8))),
+    ),
+    LIGER_UNANNOUNCED,
+    LIGER_UNANNOUNCED._replace(
+        id="sft-0.15-reads-ligers-logits",
+        versions={"trl": ">=0.15,<0.16"},
+        fix=("Take a release that reads no logits:", Install("trl", "==0.14.0")),
+    ),
+    METRIC_IS_ONLY_LOGGED,
+    METRIC_IS_ONLY_LOGGED._replace(id="old-sft-metric-is-only-logged", versions={"trl": ">=0.15,<0.22"}),
+    ORPO_HANGS,
+    ORPO_HANGS._replace(
+        id="axolotl-orpo-gathers-logits",
+        source="TRL, trainer/orpo_trainer.py; axolotl, core/trainers/trl.py",
+        versions={"trl": ">=0.14,<0.17", "axolotl": "<0.8"},
+        features=("axolotl_orpo", "several_ranks"),
+        fix=("Take an axolotl that mends it:", Install("axolotl", ">=0.8")),
+    ),
+    ADAPTED_TWICE,
+    ADAPTED_TWICE._replace(
+        id="trl-merges-a-partitioned-adapter",
+        source="TRL, trainer/dpo_trainer.py and online_dpo_trainer.py, __init__",
+        versions={"trl": ">=0.13,<0.18"},
+        features=("adapted_twice", "merging_trainer", "partitioned_load"),
+        error=r"The size of tensor a \(0\) must match",
+        error_is_common=True,
+        fatal=False,
+        cause="The trainer then merges the first adapter, whose weights ZeRO-3 has partitioned: a mismatch of sizes.",
     ),
 )

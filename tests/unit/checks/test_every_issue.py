@@ -17,7 +17,7 @@ from preflight.facts.model import Model
 from preflight.facts.nccl import NcclLibrary, NcclSearch, NcclSettings
 from preflight.facts.packages import Requirements
 from preflight.facts.python import Package, PythonEnv, Torch
-from preflight.facts.training import DeepSpeed, Dialect, Setting, Source, Training
+from preflight.facts.training import DeepSpeed, Dialect, Fsdp, Setting, Source, Training
 from preflight.knowledge.issues import ISSUES
 from preflight.knowledge.issues.row import Found, Install
 from preflight.probes.packages import requirements
@@ -30,6 +30,10 @@ LIBRARIES = frozenset(("trl", "datasets", "diffusers", "vllm", "torchaudio"))
 # What a job needs for each feature, beyond what `world_of` gives to all.
 NEEDS = {
     "accumulates_sharded_gradients": {"strategy": "zero2", "gradient_accumulation": 2},
+    "adapted_twice": {"adapted_twice": "train.py:1"},
+    "adapter_under_the_trainers_scheduler": {"tuning": "lora"},
+    "axolotl_orpo": {"framework": "axolotl", "objective": "orpo"},
+    "best_model_by_a_logged_metric": {"metric_for_best_model": "mean_token_accuracy"},
     "bitsandbytes": {"tuning": "qlora"},
     "config_filled_by_accelerate": {"uses_trainer": False, "reader": "accelerate"},
     "data_seed": {"data_seed": 1},
@@ -37,31 +41,52 @@ NEEDS = {
     "download_without_hf_transfer": {"HF_HUB_ENABLE_HF_TRANSFER": "1", "origin": "hub"},
     "dpo_or_grpo_trainer": {"trainer": "trl.DPOTrainer"},
     "dpo_trainer": {"trainer": "trl.DPOTrainer"},
+    "eight_bit_weights": {"tuning": "qlora", "quantization_bits": 8},
+    "evaluates_before_training": {"early_evaluation": "train.py:1"},
     "flash_attention_2": {"attention": "flash"},
     "forced_offload_optimizer": {"zero_optimization.offload_optimizer.device": "cpu"},
     "fp8": {"mixed_precision": "fp8"},
     "fractional_auto_bucket": {BUCKET: "auto"},
     "fractional_bucket": {BUCKET: 1.5},
+    "fsdp_1": {"strategy": "fsdp"},
+    "fsdp_2": {"strategy": "fsdp", "fsdp": Fsdp(version=2)},
+    "generating_trainer": {"trainer": "trl.GRPOTrainer"},
     "grouped_gemm": {"moe_grouped_gemm": True},
     "grpo_trainer": {"trainer": "trl.GRPOTrainer"},
     "liger": {"use_liger_kernel": True},
+    "liger_loss": {"use_liger_loss": True},
+    "llama_factory_with_gpt_oss": {"framework": "llama-factory", "model_type": "gpt_oss"},
     "lora": {"tuning": "lora"},
     "low_cpu_mem_usage": {"low_cpu_mem_usage": True},
+    "merging_trainer": {"trainer": "trl.OnlineDPOTrainer"},
     "one_device_for_every_rank": {"fixed_device": "train.py:1"},
+    "orpo_trainer": {"trainer": "trl.ORPOTrainer"},
     "own_optimizer": {"own_optimizer": "train.py:1", "reader": "deepspeed"},
+    "ppo_or_rloo_trainer": {"trainer": "trl.PPOTrainer"},
     "preference_trainer": {"trainer": "trl.KTOTrainer"},
     "prepares_several_models": {"models_prepared_together": "train.py:1"},
     "quantizes_on_one_device": {"tuning": "qlora", "fixed_device_map": "train.py:1"},
+    "qwen_vl": {"model_type": "qwen2_5_vl"},
     "resumes": {"resume_from_checkpoint": "out/checkpoint-5"},
+    "script_applies_liger": {"applies_liger": True, "arguments_complete": True},
+    "script_loads_4_bits": {"tuning": "qlora", "values": {"quantization_bits": None}},
+    "sft_dpo_or_grpo_trainer": {"trainer": "trl.SFTTrainer"},
     "sft_trainer": {"trainer": "trl.SFTTrainer"},
+    "shards_gradients": {"strategy": "zero2"},
     "swift_splits_the_model": {"framework": "ms-swift", "unmodelled": ("a model split across GPUs",)},
     "torchaudio_of_another_cuda": {"torchaudio": "2.5.1", "built_for": (11, 8)},
     "torchvision_of_another_cuda": {"torchvision": "0.20.1", "built_for": (11, 8)},
+    "uneven_evaluation_groups": {"num_generations": 8, "per_device_eval_batch_size": 1, "eval_strategy": "steps"},
+    "uneven_training_groups": {"num_generations": 8, "per_device_train_batch_size": 1},
     "ungathered_adapter": {"tuning": "lora", "zero_optimization.stage": 3},
+    "unsloth": {"imports": {"unsloth"}},
     "verl": {"framework": "verl"},
+    "zero3": {"strategy": "zero3"},
 }
 # The cures that are not one edit or one range of versions.
 CURES = {
+    "fsdp-2-evaluates-before-training": {"early_evaluation": None},
+    "fsdp-with-4-bit-weights-as-integers": {"workarounds": frozenset({"quant_storage"})},
     "nccl-of-cuda-13-before-turing": {"nccl-cuda": "12.8"},
     "one-device-for-every-rank": {"fixed_device": None},
     "quantised-model-on-one-device": {"fixed_device_map": None},
@@ -70,6 +95,8 @@ CURES = {
     "torchaudio-of-another-torch": {"torchaudio": "2.0.2"},
     "torchvision-of-another-cuda": {"built_for": (12, 4)},
     "torchvision-of-another-torch": {"torchvision": "0.15.2"},
+    "trl-merges-a-partitioned-adapter": {"adapted_twice": None},
+    "trl-refuses-a-second-adapter": {"adapted_twice": None},
 }
 
 
@@ -99,7 +126,7 @@ def world_of(issue):
 
 def deepspeed_of(world):
     config = {}
-    for key in (key for key in world if key.startswith("zero_")):
+    for key in (key for key in world if key.startswith(("zero_", "optimizer"))):
         *sections, name = key.split(".")
         table = config
         for section in sections:
@@ -122,18 +149,19 @@ def facts_of(world, issue):
     accelerate = AccelerateSettings(mixed_precision=world.get("mixed_precision"))
     capability = divmod(max(issue.gpus or [89]), 10)
     cards = tuple(Gpu(index=index, name="NVIDIA GeForce RTX 4090", capability=capability) for index in range(4))
-    config = {"hidden_size": 4096, "model_type": "llama", "vocab_size": 128256, "transformers_version": "4.43.0"}
+    config = {"hidden_size": 4096, "vocab_size": 128256, "transformers_version": "4.43.0"}
+    config["model_type"] = world.get("model_type", "llama")
     builds = dict.fromkeys(("torchvision", "torchaudio"), world["built_for"])
     script = {name: value for name, value in fields_of(SCRIPT).items() if name != "deepspeed"}
     library = NcclLibrary(version=numbers(world["nccl"])[:3], cuda=numbers(world["nccl-cuda"])[:2])
     return {
         "cuda": CudaDriver(version=(13, 0), error=0),
         "gpus": Gpus(devices=cards, driver=world["driver"], cuda=(13, 0)),
-        "job": replace(JOB, env=variables, accelerate=accelerate, program=Program(script="train.py")),
+        "job": replace(JOB, nproc_per_node=3, env=variables, accelerate=accelerate, program=Program(script="train.py")),
         "model": Model(name="model", origin=world["origin"], config=config, format="bin"),
         "python": PythonEnv(executable=Path("py"), prefix=Path("/env"), python=(3, 11), packages=packages),
         "requirements": Requirements(present=frozenset(packages), cuda_builds=builds, old_unwrap_model=True),
-        "script": SCRIPT._replace(imports=LIBRARIES, **script),
+        "script": SCRIPT._replace(**{"imports": LIBRARIES} | script),
         "search": NcclSearch(library=library),
         "settings": NcclSettings(values=variables),
         "torch": Torch(version="2.5.1", folder=Path("torch"), cuda=numbers(world["torch-cuda"])[:2]),

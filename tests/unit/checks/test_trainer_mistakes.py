@@ -1,0 +1,211 @@
+"""Mistakes with a trainer, read from scripts, each beside a healthy twin."""
+
+import pytest
+
+from preflight.probes.packages import requirements
+from preflight_checks._issues import reporter
+from preflight_checks.packages import versions_fit
+from tests.support.scripts import HEAD, LOAD, TRAIN, Project
+
+INSTALLED_TRAINER = """
+class Trainer:
+    def _inner_training_loop(self):
+        loss = self.training_step(model, inputs, num_items_in_batch)
+
+    def training_step(self, model: Module, inputs: dict, num_items_in_batch=None):
+        return self.compute_loss(model, inputs, num_items_in_batch=num_items_in_batch)
+
+    def compute_loss(self, model: Module, inputs: dict, return_outputs: bool = False, num_items_in_batch=None): ...
+
+    def _maybe_log_save_evaluate(self):
+        self.log(logs, start_time)
+        self._save_checkpoint(model, trial)
+
+    def log(self, logs, start_time=None): ...
+
+    def _save_checkpoint(self, model, trial): ...
+
+    def get_train_dataloader(self):
+        return self._get_dataloader(sampler_fn=self._get_train_sampler)
+
+    def _get_dataloader(self, sampler_fn):
+        return sampler_fn(dataset)
+
+    def _get_train_sampler(self, train_dataset=None): ...
+"""
+OLD_LOSS = "def compute_loss(self, model, inputs, return_outputs=False): ..."
+
+
+def statuses(project):
+    return [finding.status.value for finding in project.judge(reporter("launch"), reporter("packages"))]
+
+
+def stale_methods(tmp_path, *methods, last="Mine(model=model, args=training).train()"):
+    project = Project(tmp_path)
+    project.write(project.site / "transformers/trainer.py", INSTALLED_TRAINER)
+    body = "".join(f"    {line}\n" for line in methods)
+    return project.read(HEAD, LOAD, f"class Mine(Trainer):\n{body}{last}\n").review().problems
+
+
+@pytest.mark.parametrize(
+    ("method", "certain", "says"),
+    [
+        (OLD_LOSS, True, "no keyword num_items_in_batch"),
+        ("def training_step(self, model, inputs, **others): ...", True, "no place for num_items_in_batch"),
+        ("def log(self, logs): ...", False, "no place for start_time"),
+        ("def _save_checkpoint(self, model, trial, metrics): ...", False, "gets no metrics"),
+        ("def _get_train_sampler(self): ...", False, "no place for dataset"),
+    ],
+)
+def test_a_stale_override_is_found_and_its_fix_clears_it(tmp_path, method, certain, says):
+    [problem] = stale_methods(tmp_path, method)
+    assert problem.certain == certain
+    assert says in problem.cause
+    assert stale_methods(tmp_path, problem.fix.splitlines()[-1].strip() + " ...") == ()
+
+
+@pytest.mark.parametrize(
+    "methods",
+    [
+        ["def compute_loss(self, model, inputs, **others): ..."],
+        ["def compute_loss(self, model, inputs, *, num_items_in_batch): ..."],
+        ["def training_step(self, *given): ..."],
+        ["def _save_checkpoint(self, model, trial, metrics=None): ..."],
+        [OLD_LOSS, "def training_step(self, model, inputs, items=None): ..."],
+        ["@torch.compile", OLD_LOSS],
+    ],
+)
+def test_an_override_that_fits_or_may_not_be_called_is_left_alone(tmp_path, methods):
+    assert stale_methods(tmp_path, *methods) == ()
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        "Mine(model=model, args=training).predict([])",
+        "Trainer.training_step = print\nMine(model=model, args=training).train()",
+        "import unsloth\nMine(model=model, args=training).train()",
+    ],
+)
+def test_a_trainer_that_is_patched_or_never_trains_is_left_alone(tmp_path, last):
+    assert stale_methods(tmp_path, OLD_LOSS, last=last) == ()
+
+
+GRPO = """
+from trl import GRPOConfig, GRPOTrainer
+GRPOTrainer(model="a/b", args=GRPOConfig(output_dir="out", {})).train()
+"""
+
+
+@pytest.mark.parametrize(
+    ("trl", "keywords", "expected"),
+    [
+        ("1.20.0", "per_device_train_batch_size=3", ["fail"]),
+        ("1.20.0", "per_device_train_batch_size=3, num_generations=6", []),
+        ("1.20.0", "per_device_train_batch_size=1, gradient_accumulation_steps=4", []),
+        ("0.16.0", "per_device_train_batch_size=1, gradient_accumulation_steps=4", ["fail"]),
+        ("0.14.0", "per_device_train_batch_size=3", []),
+        ("1.20.0", "per_device_train_batch_size=3, steps_per_generation=4", []),
+        ("1.20.0", "per_device_train_batch_size=3, num_generations=int(input())", []),
+        ("1.20.0", "per_device_train_batch_size=3, **eval(input())", []),
+        ("1.20.0", "per_device_eval_batch_size=1, eval_strategy='steps'", ["fail"]),
+        ("1.20.0", "per_device_eval_batch_size=1, eval_strategy='steps', num_generations_eval=2", []),
+        ("1.20.0", "per_device_eval_batch_size=1", []),
+    ],
+)
+def test_grpo_needs_whole_groups(tmp_path, trl, keywords, expected):
+    assert statuses(Project(tmp_path, trl=trl).read(GRPO.format(keywords))) == expected
+
+
+def test_a_subclass_may_have_another_number_of_generations(tmp_path):
+    script = """
+        import dataclasses, trl
+        @dataclasses.dataclass
+        class Config(trl.GRPOConfig):
+            num_generations: int = 6
+        trl.GRPOTrainer(model="a/b", args=Config(output_dir="out", per_device_train_batch_size=3)).train()
+    """
+    assert statuses(Project(tmp_path, trl="1.20.0").read(script)) == []
+
+
+@pytest.mark.parametrize(("batch", "whole"), [(1, 4), (3, 4), (9, 8)])
+def test_the_offered_batch_holds_whole_groups(tmp_path, batch, whole):
+    project = Project(tmp_path, trl="1.20.0").read(GRPO.format(f"per_device_train_batch_size={batch}"))
+    [finding] = project.judge(reporter("launch"))
+    assert f"per_device_train_batch_size to {whole}" in finding.fix
+
+
+@pytest.mark.parametrize(
+    ("line", "config", "expected"),
+    [
+        ("model = get_peft_model(model, lora)", "lora", ["fail"]),
+        ("model = get_peft_model(model, lora)", "None", []),
+        ("adapted = get_peft_model(model, lora)", "lora", []),
+        ("model = get_peft_model(model, lora).merge_and_unload()", "lora", []),
+        ("if input():\n    model = get_peft_model(model, lora)", "lora", []),
+    ],
+)
+def test_a_model_that_is_adapted_twice(tmp_path, line, config, expected):
+    head = "from peft import LoraConfig, get_peft_model\nfrom trl import SFTTrainer\nlora = LoraConfig()\n"
+    train = f"\nSFTTrainer(model=model, args=training, peft_config={config}).train()\n"
+    assert statuses(Project(tmp_path, trl="1.20.0").read(HEAD, head, LOAD, line, train)) == expected
+
+
+@pytest.mark.parametrize(
+    ("keywords", "line", "expected"),
+    [
+        ("load_in_8bit=True", "--fsdp full_shard", ["warn"]),
+        ("load_in_4bit=True", "--fsdp full_shard", ["warn"]),
+        ("load_in_4bit=True, bnb_4bit_quant_storage=torch.bfloat16", "--fsdp full_shard", []),
+        ("load_in_8bit=True", "", []),
+    ],
+)
+def test_quantized_weights_under_fsdp(tmp_path, keywords, line, expected):
+    load = f"""
+        import peft
+        bits = transformers.BitsAndBytesConfig({keywords})
+        model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained("a/b", quantization_config=bits), None)
+    """
+    assert statuses(Project(tmp_path).read(HEAD, load, TRAIN, line=line)) == expected
+
+
+@pytest.mark.parametrize(
+    ("lines", "found"),
+    [
+        ("trainer.evaluate()\ntrainer.train()", True),
+        ("trainer.train()\ntrainer.evaluate()", False),
+        ("if input():\n    trainer.train()\ntrainer.evaluate()", False),
+        ("model.train()\ntrainer.predict([])", True),
+    ],
+)
+def test_an_evaluation_before_training(tmp_path, lines, found):
+    script = Project(tmp_path).read(HEAD, LOAD, "trainer = Trainer(model=model, args=training)\n", lines).script
+    assert bool(script.early_evaluation) == found
+
+
+@pytest.mark.parametrize(("keywords", "expected"), [("", ["warn"]), ("use_liger_kernel=True", [])])
+def test_liger_that_the_trainer_is_not_told_of(tmp_path, keywords, expected):
+    script = f"""
+        from liger_kernel.transformers import AutoLigerKernelForCausalLM
+        from trl import SFTConfig, SFTTrainer
+        model = AutoLigerKernelForCausalLM.from_pretrained("a/b")
+        SFTTrainer(model=model, args=SFTConfig(output_dir="out", {keywords})).train()
+    """
+    assert statuses(Project(tmp_path, trl="0.19.0", liger_kernel="0.6.0").read(script)) == expected
+
+
+@pytest.mark.parametrize(
+    ("newest", "variables", "summaries"),
+    [
+        ("4.45.0", {}, ["llamafactory needs transformers>=4.41,<=4.45.0, not 4.46.3"]),
+        ("4.45.0", {"DISABLE_VERSION_CHECK": "1"}, []),
+        ("4.49.0", {}, []),
+    ],
+)
+def test_llama_factorys_own_test_of_versions(tmp_path, newest, variables, summaries):
+    project = Project(tmp_path, llamafactory="0.9.2")
+    code = f'\ndef check_dependencies() -> None:\n    check_version("transformers>=4.41,<={newest}")\n'
+    project.write(project.site / "llamafactory/extras/misc.py", code)
+    project.read(HEAD, framework="llama-factory", env=variables)
+    findings = project.judge(versions_fit, requirements=requirements(project.python))
+    assert [finding.summary for finding in findings] == summaries
