@@ -33,6 +33,7 @@ class AxolotlInputConfig(Old, BaseModel):
     plugins: list[str] | None = None
     lora_alpha: int | None = None
     adapter: str | None = None
+    sample_packing: bool | None = None
     rl: RLType | None = None
     trl: Trl | None = None
     fsdp_config: Fsdp | None = None
@@ -132,7 +133,6 @@ class Alpaca(DataModule):
 class JSON(DataModule):
     json_path: Path
 """,
-    "torchtune/__init__.py": "from torchtune import models\n",
     "torchtune/models/__init__.py": "from ._builders import lora_llama, qlora_llama\n",
     "torchtune/models/_builders.py": """
 def lora_llama(lora_rank: int = 8, quantize_base: bool = False):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 WHOLE = ""  # stands for the config itself, where a name may else stand for one of its keys
 DEEPEST_CALL = 6
+KEY_CONSTANTS = {"PROFILER_KEY": "profiler"}
 Names = dict[str, str]
 
 
@@ -89,8 +90,14 @@ def _key(node: ast.expr, names: Names) -> str | None:
     if isinstance(node, ast.Attribute) and _key(node.value, names) == WHOLE:
         return node.attr
     if isinstance(node, ast.Call) and _key(node.func, names) == "get" and node.args:
-        return str(node.args[0].value) if isinstance(node.args[0], ast.Constant) else None
+        return _key_named_by(node.args[0])
     return None
+
+
+def _key_named_by(node: ast.expr) -> str | None:
+    if isinstance(node, ast.Constant):
+        return str(node.value)
+    return KEY_CONSTANTS.get(ast.unparse(node))
 
 
 def _branches(statement: ast.If, names: Names) -> list[list[ast.stmt]]:

@@ -92,6 +92,15 @@ def test_axolotl_takes(alarms, config):
     assert alarms("axolotl train c.yaml", f"base_model: m\n{config}") == []
 
 
+def test_axolotls_command_takes_flags_only_with_hyphens(alarms):
+    assert alarms("axolotl train c.yaml --lora_alpha 4", "rl: dpo") == [
+        (WARN, ["# remove --lora_alpha", "--lora-alpha 4"])
+    ]
+    assert alarms("axolotl train c.yaml --sample_packing false", "rl: dpo")[0][1][-1] == "--no-sample-packing"
+    assert alarms("axolotl train c.yaml --lora-alpha 4 --no-bf16 --num-processes 1", "rl: dpo") == []
+    assert alarms("python -m axolotl.cli.train c.yaml --lora_alpha 4", "rl: dpo") == []
+
+
 def test_axolotl_judges_the_flag_that_overrules_its_file(alarms):
     assert alarms("axolotl train c.yaml --rl dpo", "rl: gpro") == []
     assert alarms("axolotl train c.yaml --rl gpro", "rl: dpo") == [(FAIL, ["--rl grpo"])]
@@ -165,6 +174,7 @@ def test_litgpt_takes(alarms, flags, config):
         ("model=torchtune.modles.lora_llama", FAIL, "model._component_=torchtune.models.lora_llama"),
         ("optimizer=torchtune.models.Adam", FAIL, "optimizer._component_=torchtune.training.Adam"),
         ("optimizer=torchtune.training.Paged", FAIL, "'~optimizer.fused'"),
+        ("model=trochtune.models.lora_llama", WARN, "model._component_=torchtune.models.lora_llama"),
         ("teacher._component_=torchtune.models.lora_llama teacher.lora_ran=1", WARN, "teacher.lora_rank=1"),
     ],
 )
@@ -196,6 +206,7 @@ def test_torchtune_corrects_the_users_own_file(alarms):
     [
         ("config.instantiate(cfg.a); [config.instantiate(each) for each in cfg.b]", {"a", "b"}),
         ("if x:\n  config.instantiate(cfg.a)\n  config.instantiate(cfg.b)\n else:\n  config.instantiate(cfg.a)", {"a"}),
+        ("config.instantiate(cfg.get(PROFILER_KEY, None))", {"profiler"}),
         ("if x: return\n config.instantiate(cfg.a)", set()),
         ("try:\n  config.instantiate(cfg.a)\n except Exception: pass", set()),
         ("y = config.instantiate(cfg.a) if x else None", set()),

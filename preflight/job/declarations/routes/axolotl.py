@@ -1,9 +1,10 @@
 """axolotl's pydantic schema [0.9 to 0.19]. It refuses values, but drops a key that it doesn't declare, in silence."""
 
+import ast
 import re
 from collections.abc import Iterator
 
-from preflight.core.edits import AnyEdit, SpelledEdit
+from preflight.core.edits import AnyEdit, SpelledEdit, Spelling
 from preflight.core.text import closest, listing, shorten
 from preflight.facts.command import Problem
 from preflight.facts.declarations import Handover
@@ -39,6 +40,8 @@ def compare(handover: Handover, around: Surroundings) -> Comparison | None:
     handover = handover._replace(others=frozenset(_keys_of_plugins(installed, plugins)))
 
     problems = list(_section_problems(installed, handover, schema, 0))
+    if around.job.framework:  # its own command, and not the module, whose parser takes either spelling
+        problems += _misspelt_flags(installed, handover, schema)
     for name in FORWARDED:
         problems += _forwarded_problems(installed, handover, schema, name)
     if not any(_may_add_adapters(installed, plugin) for plugin in plugins):
@@ -129,6 +132,41 @@ def _dropped_keys(handover: Handover, model: Declared) -> Iterator[Problem]:
         fix=["Use the nearest key that it has:", *edits],
         certain=False,
     )
+
+
+def _misspelt_flags(installed: Installed, handover: Handover, schema: Declared) -> Iterator[Problem]:
+    """Warn of flags that are nearly its own. It has one for each key, with hyphens only."""
+    command_line = installed.code("axolotl.cli.args") + installed.code("axolotl.cli.main")
+    typed_flags: list[str] = []
+    edits: list[SpelledEdit] = []
+    for name, setting in handover.settings.items():
+        spelling = setting.spelling
+        if spelling is None or spelling.form != "flag" or spelling.name.startswith(("--no-", "--no_")):
+            continue
+        meant = closest(name, schema.fields, SLIP)
+        if meant is None or _differs_by_a_word(name, meant) or (meant != name and name in command_line):
+            continue
+        if spelling.name != _flag(meant):
+            typed_flags.append(spelling.name)
+            edits += [SpelledEdit(name, None, spelling), _flag_edit(meant, schema.fields[meant], setting.value)]
+    if edits:
+        yield Problem(
+            summary=f"the installed {handover.receiver} has no {listing(typed_flags, 2)}",
+            cause="It refuses such a flag or hands it to the launcher, so the setting would not reach the job.",
+            fix=["Use the nearest flag that it has:", *edits],
+            certain=False,
+        )
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _flag_edit(name: str, field: Field, value: object) -> SpelledEdit:
+    """Set a key by its flag. That of a plain bool takes no value, and has a --no- form."""
+    if [ast.unparse(member) for member in typed.members_of_type(field)] != ["bool"]:
+        return SpelledEdit(name, value, Spelling("flag", _flag(name)))
+    return SpelledEdit(name, True, Spelling("switch", _flag(name if value else f"no_{name}")))
 
 
 def _differs_by_a_word(name: str, other: str) -> bool:

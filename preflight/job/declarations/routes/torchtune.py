@@ -1,5 +1,6 @@
 """torchtune's components [0.3 to 0.6: config/_instantiate.py]: `_component_` is imported, and called with the rest."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -26,9 +27,9 @@ def compare(handover: Handover, around: Surroundings) -> Comparison | None:
     if installed.module("torchtune") is None or "instantiate(" not in recipe.code:
         return None
     sure = surely_instantiated(recipe.code)
-    changed = "\n".join(line for line in recipe.code.splitlines() if re.search(r"\.pop\(|\bdel ", line))
+    changed = "\n".join(line for line in recipe.code.splitlines() if re.search(r"\.pop\(|^ *del ", line))
     dropped = frozenset(re.findall(r"\w+", changed))  # the recipe may take these out before the call
-    used = strings_in(recipe.code) | set(re.findall(r"\bcfg\.(\w+)", recipe.code))
+    used = sure | strings_in(recipe.code) | set(re.findall(r"\bcfg\.(\w+)", recipe.code))
 
     problems, checked, unchecked = [], [], []
     for key, section in _components(handover.settings):
@@ -39,6 +40,9 @@ def compare(handover: Handover, around: Surroundings) -> Comparison | None:
         name = path.rpartition(".")[2]
         if missing := _first_missing(installed, path, around.until):
             problems.append(_no_component(installed, key, component, missing, certain=key in sure))
+            continue
+        if meant := _in_another_package(around, path):
+            problems.append(_no_package(key, component, meant))
             continue
         definition = installed.definition(path)
         declared = read_class(installed, definition) if definition else None
@@ -72,10 +76,38 @@ def _first_missing(installed: Installed, path: str, until: float) -> tuple[Modul
         if module is None:
             return None
         child = installed.module(f"{module.name}.{part}")
-        if child is None and lacks(installed, module, part, until):
+        if child is None and (_is_bare_folder_without(module, part) or lacks(installed, module, part, until)):
             return module, part
         module = child
     return None
+
+
+def _is_bare_folder_without(module: Module, name: str) -> bool:
+    """Say whether a package has no code of its own, as torchtune.models, and no file or folder of this name."""
+    if not module.is_package or module.code.strip() or not os.access(module.path, os.R_OK):
+        return False
+    entries = {entry.name.partition(".")[0] for entry in module.path.parent.glob("*")}
+    return bool(entries) and name not in entries
+
+
+def _in_another_package(around: Surroundings, path: str) -> str | None:
+    """Return the path that was meant, where its package is not found and is nearly torch or torchtune."""
+    top, _, rest = path.partition(".")
+    meant = closest(top, ("torch", "torchtune"), 0.8)
+    is_found = around.installed.module(top) or any(around.environ.cwd.glob(f"{top}*"))
+    if meant and not is_found and around.installed.definition(f"{meant}.{rest}"):
+        return f"{meant}.{rest}"
+    return None
+
+
+def _no_package(key: str, component: Setting, meant: str) -> Problem:
+    edits = [SpelledEdit(key, meant, component.spelling)] if component.spelling else []
+    return Problem(
+        summary=f"no package {component.value.partition('.')[0]} was found",
+        cause=f"The recipe would stop with an InstantiationError as it builds {key}.",
+        fix=["Use the nearest:", *edits],
+        certain=False,  # a hook of Python's may yet supply it
+    )
 
 
 def _no_component(
