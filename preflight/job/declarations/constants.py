@@ -1,6 +1,7 @@
 """The names that a class or a variable holds as constants."""
 
 import ast
+import re
 
 from preflight.job.declarations.choices import Choices, constants
 from preflight.job.declarations.classes import read_members
@@ -22,7 +23,7 @@ def class_constants(installed: Installed, dotted: str, value: str) -> Choices | 
     if value not in names:
         for path in definition.module.path.parent.rglob("*.py"):
             text = read_if_possible(path)
-            if any(f"Meta({quote}{value}{quote}" in "".join(text.split()) for quote in "'\"" if value in text):
+            if value in text and re.search(rf"""(Meta\(\s*|_type=)["']{re.escape(value)}["']""", text):
                 return None
     return Choices(names, enforced=True)
 

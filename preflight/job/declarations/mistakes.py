@@ -30,9 +30,9 @@ def unknown_names(
     moves = ""
     for name in refused[:MOST_CORRECTED]:
         target, new_name = handover, _new_name(name, known, handover)
-        if new_name:
+        if new_name and not handover.synonyms:  # a framework renames many at once, and the fix lists them
             moves += f" Its name for {name} is {new_name}."
-        elif config and (new_name := _name_in(config[1], name)):
+        elif not new_name and config and (new_name := _name_in(config[1], name)):
             target = config[0]
             moves += f" {new_name} belongs to the Trainer's args."
         edits += correction(handover, name, target, new_name or _nearest_name(name, known))

@@ -27,6 +27,8 @@ FIELDS: dict[str, tuple[tuple[str, ...], Any]] = {
     "output_dir": (("save_path", "ckpt.output_dir"), "./ckpt"),
 }
 OTHER_RENAMED = (
+    ("dataset", "data.dataset"),
+    ("dataset_split", "data.dataset_split"),
     ("train_batch_size", "train.batch_size"),
     ("learning_rate", "adam.lr"),
     ("use_wandb", "logger.wandb.key"),
