@@ -52,7 +52,7 @@ def resume(
     if not resume.sets_rank:
         chosen = chosen._replace(lora_rank=None)
     name = environ.shown(chosen.path)
-    obstacle = next(_obstacles(chosen, job, training, model, python), None)
+    obstacle = max(_obstacles(chosen, job, training, model, python), key=lambda each: each.certain, default=None)
     if obstacle is None:
         yield passed(f"{name} is whole, and fits the job", data={"checkpoint": str(chosen.path)})
         return
@@ -70,6 +70,8 @@ def resume(
 def _fix(resume: Resume, name: str, obstacle: Obstacle, other: str | None) -> Fix:
     if obstacle.advice and not other:
         return obstacle.advice
+    if obstacle.advice and not resume.newest:
+        return [obstacle.advice, "Or resume from the newest one that fits:", TrainerArgument(ARGUMENT, other)]
     if resume.newest:
         then = f"so that the job takes an older one; {other} is whole" if other else "since no whole one is there"
         return f"Move it aside, {then}:\n  mv {quote(name)} {quote(name + '.unused')}"
@@ -82,14 +84,14 @@ def _obstacles(
     checkpoint: Checkpoint, job: Job, training: Training, model: Model | None, python: PythonEnv | None
 ) -> Iterator[Obstacle]:
     """Yield what stands in the way, the most basic first."""
+    if checkpoint.is_export:
+        yield _export(checkpoint, training, python)
+        return
     uses_deepspeed = training.deepspeed is not None
-    damage = list(checkpoint.damage)
-    if not uses_deepspeed:
-        damage += checkpoint.plain_damage
-    elif not _converts(training):
-        damage += checkpoint.deepspeed_damage
-    if damage:
-        yield _damaged(checkpoint, damage, python)
+    if damage := _damage_met(checkpoint, job, training):
+        yield _damaged(checkpoint, damage, job, training, python)
+    if not (checkpoint.weights or checkpoint.fsdp or checkpoint.deepspeed):
+        yield Obstacle("holds no weights", certain=not training.unmodelled)
     # A job whose sharding is only a guess may well be the one that wrote the checkpoint.
     sharding_is_seen = training.seen("strategy") and not training.unmodelled
     if uses_deepspeed and sharding_is_seen:
@@ -98,8 +100,6 @@ def _obstacles(
         yield from _against_fsdp(checkpoint, training)
     elif sharding_is_seen:
         yield from _against_plain(checkpoint, training)
-    if not (checkpoint.weights or checkpoint.fsdp or checkpoint.deepspeed):
-        yield Obstacle("holds no weights", certain=not training.unmodelled)
     yield from _against_model(checkpoint, training, model)
     keeps_optimizer = not training.save_only_model and not training.unmodelled
     if keeps_optimizer and not checkpoint.has_optimizer and not checkpoint.deepspeed:
@@ -107,18 +107,57 @@ def _obstacles(
         yield Obstacle("lacks optimizer.pt or scheduler.pt", cause, certain=False)
 
 
-def _damaged(checkpoint: Checkpoint, damage: list[Damage], python: PythonEnv | None) -> Obstacle:
+def _export(checkpoint: Checkpoint, training: Training, python: PythonEnv | None) -> Obstacle:
+    """Explain that what save_pretrained wrote is something to start from, not to resume."""
+    if checkpoint.weights == "model":
+        how = "name it as the model"
+    elif training.dialect.framework:
+        how = "name it as the adapter to load"
+    else:
+        how = "load it with PeftModel.from_pretrained(model, FOLDER, is_trainable=True)"
+    return Obstacle(
+        f"is a saved {checkpoint.weights}, not a checkpoint",
+        f"It has weights, but no trainer_state.json and no optimizer to go on from. {STOPS}",
+        certain=versions.RESUMING_NEEDS_THE_STATE.holds_for(python),
+        advice=f"To train it further from step 0, {how}, and leave {ARGUMENT} out.",
+    )
+
+
+def _damage_met(checkpoint: Checkpoint, job: Job, training: Training) -> list[Damage]:
+    """List the damage to those files that this job loads."""
+    damage = list(checkpoint.damage)
+    if training.deepspeed is None:
+        damage += checkpoint.fsdp_damage if checkpoint.fsdp else checkpoint.plain_damage
+    elif not _converts(training):
+        damage += checkpoint.deepspeed_damage
+        leaves_it_to_the_trainer = not training.deepspeed.get("optimizer") and not training.deepspeed.get("scheduler")
+        if checkpoint.deepspeed and leaves_it_to_the_trainer and training.seen("deepspeed"):
+            damage += checkpoint.scheduler_damage
+    random_states = {f"rng_state_{rank}.pth" for rank in range(job.world_size or 1)}
+    if job.world_size == 1:
+        random_states = {"rng_state.pth"}
+    return damage + [each for each in checkpoint.rng_damage if each.path.name in random_states]
+
+
+def _damaged(
+    checkpoint: Checkpoint, damage: list[Damage], job: Job, training: Training, python: PythonEnv | None
+) -> Obstacle:
     if damage[0].path == checkpoint.path and checkpoint.path.name.lower() == "true":
         return Obstacle(damage[0].detail, f"The flag --{ARGUMENT} takes a path, so its word is taken for one. {STOPS}")
     if damage[0].path == checkpoint.path:
         return Obstacle(damage[0].detail)
     faults = [f"{each.path.relative_to(checkpoint.path)} {each.detail}" for each in damage]
-    only_lacks_state = faults == ["trainer_state.json is missing"]
-    return Obstacle(
-        "is no whole checkpoint",
-        f"{listing(faults, 3)}. {STOPS}",
-        certain=not only_lacks_state or versions.RESUMING_NEEDS_THE_STATE.holds_for(python),
-    )
+    missing = [each.path for each in damage if each.kind == "missing"]
+    dispensable = []
+    if not versions.RESUMING_NEEDS_THE_STATE.holds_for(python):
+        dispensable += [path for path in missing if path.name in ("trainer_state.json", "scheduler.pt")]
+    if job.nnodes > 1:  # another node may have them on a disk of its own
+        dispensable += [path for path in missing if path.suffix == ".distcp"]
+    if training.fsdp.version == 1:  # for which accelerate 1.16 reads only some of the optimizer's files
+        dispensable += [each.path for each in damage if each.path.match("optimizer_0/*.distcp")]
+    certain = any(each.path not in dispensable for each in damage)
+    effect = STOPS if certain else "The job may stop there, or go on without that."
+    return Obstacle("is no whole checkpoint", f"{listing(faults, 3)}. {effect}", certain)
 
 
 def _converts(training: Training) -> bool:
@@ -128,10 +167,17 @@ def _converts(training: Training) -> bool:
 
 def _against_deepspeed(checkpoint: Checkpoint, job: Job, training: Training) -> Iterator[Obstacle]:
     if not checkpoint.deepspeed:
-        cause = "DeepSpeed resumes only from the global_step folder that it writes itself."
-        yield Obstacle("was not written by DeepSpeed", cause, advice=_as_before("without DeepSpeed"))
+        cause = "DeepSpeed resumes only from its global_step folder, which it doesn't write under save_only_model."
+        yield Obstacle("holds no state of DeepSpeed's", cause, advice=_as_before("without DeepSpeed"))
         return
-    if _converts(training) or not checkpoint.zero_ranks or not training.strategy.startswith("zero"):
+    if _converts(training):
+        return
+    if not training.strategy.startswith("zero"):
+        yield from _against_stage_0(checkpoint, training)
+        return
+    if not checkpoint.zero_ranks:
+        cause = f"It was written without ZeRO, or its *_optim_states.pt files were removed. {STOPS}"
+        yield Obstacle("holds no state of ZeRO's", cause, advice=_as_before("without ZeRO"))
         return
     if checkpoint.zero3 != (training.strategy == "zero3"):
         stage = "ZeRO-3" if checkpoint.zero3 else "ZeRO-1 or 2"
@@ -139,7 +185,13 @@ def _against_deepspeed(checkpoint: Checkpoint, job: Job, training: Training) -> 
             f"is of {stage}, and the job of ZeRO-{training.strategy[-1]}", advice=_as_before(f"with {stage}")
         )
     on_each_node = job.nnodes > 1 and checkpoint.zero_ranks == job.nproc_per_node  # with a disk of its own
-    if job.world_size and job.world_size != checkpoint.zero_ranks and not on_each_node:
+    if not job.world_size or on_each_node:
+        return
+    is_other_number = job.world_size != checkpoint.zero_ranks
+    if checkpoint.zero_gaps and (is_other_number or checkpoint.zero_gaps[0] < job.world_size):
+        cause = f"ZeRO's state of rank {listing(map(str, checkpoint.zero_gaps), 3)} is missing. {STOPS}"
+        yield Obstacle("is no whole checkpoint", cause, certain=job.min_nodes == job.nnodes)
+    elif is_other_number:
         ranks = count(checkpoint.zero_ranks, "rank")
         yield Obstacle(
             f"holds the state of {ranks}, and the job has {job.world_size}",
@@ -149,12 +201,29 @@ def _against_deepspeed(checkpoint: Checkpoint, job: Job, training: Training) -> 
         )
 
 
+def _against_stage_0(checkpoint: Checkpoint, training: Training) -> Iterator[Obstacle]:
+    stage = training.deepspeed.get("zero_optimization.stage") if training.deepspeed else None
+    if stage not in (0, None) or not training.seen("deepspeed"):
+        return
+    is_partitioned_anyway = training.precision == "bf16" or not training.seen("precision")  # by DeepSpeed's optimizer
+    if checkpoint.zero3 or (checkpoint.zero_ranks and not is_partitioned_anyway):
+        yield Obstacle("is of ZeRO, and the job has none", certain=checkpoint.zero3, advice=_as_before("with ZeRO"))
+
+
 def _against_fsdp(checkpoint: Checkpoint, training: Training) -> Iterator[Obstacle]:
-    on_cpu = bool(training.arguments.get("use_cpu"))  # where the Trainer doesn't engage FSDP
-    if not checkpoint.fsdp and checkpoint.weights == "model" and not on_cpu and not training.save_only_model:
-        cause = "Under FSDP the Trainer loads pytorch_model_fsdp, which only FSDP writes."
-        yield Obstacle("was not written under FSDP", cause, certain=False, advice=_as_before("without FSDP"))
-    elif checkpoint.fsdp and checkpoint.fsdp != training.fsdp.state_dict_type and training.seen("fsdp"):
+    if training.arguments.get("use_cpu"):  # where the Trainer doesn't engage FSDP
+        return
+    if not checkpoint.fsdp:
+        # An adapter, or a model in shards, takes another way, which may get through if no optimizer is loaded.
+        must_stop = checkpoint.in_one_file or checkpoint.has_optimizer or not checkpoint.weights
+        if must_stop or not training.save_only_model:
+            yield Obstacle(
+                "holds no state of FSDP's",
+                "Under FSDP the Trainer loads pytorch_model_fsdp, which only FSDP writes, unless save_only_model.",
+                certain=must_stop and not training.dialect.framework,
+                advice=_as_before("without FSDP"),
+            )
+    elif checkpoint.fsdp != training.fsdp.state_dict_type and training.seen("fsdp"):
         kind = f"{checkpoint.fsdp.upper()}_STATE_DICT"
         cause = f"The job would look for the files of a {training.fsdp.state_dict_type} state dict."
         yield Obstacle(f"is a {kind}", cause, certain=False, advice=f"Set FSDP's state_dict_type to {kind}.")
@@ -180,6 +249,10 @@ def _against_model(checkpoint: Checkpoint, training: Training, model: Model | No
         elif checkpoint.lora_rank not in (None, training.lora_rank) and training.seen("lora_rank"):
             detail = f"has LoRA's rank {checkpoint.lora_rank}, and the job {training.lora_rank}"
             yield Obstacle(detail, certain=False, advice=f"Set the rank to {checkpoint.lora_rank}, or start afresh.")
+    if checkpoint.lacks_adapter and training.seen("tuning") and training.tuning != "full":
+        cause = "The Trainer would stop at its optimizer's state, or else go on in silence without its weights."
+        advice = _as_before("without LoRA")
+        yield Obstacle("holds a whole model, and the job trains an adapter", cause, certain=False, advice=advice)
     width = model.config.get("hidden_size") if model and training.seen("model") else None
     if checkpoint.weights == "model" and checkpoint.hidden_size and width and width != checkpoint.hidden_size:
         cause = f"Its hidden_size is {checkpoint.hidden_size}, and that of {training.model} is {width}. {STOPS}"
@@ -187,4 +260,4 @@ def _against_model(checkpoint: Checkpoint, training: Training, model: Model | No
 
 
 def _as_before(how: str) -> str:
-    return f"Resume {how}, as before. Or start a new run with its weights as the model, and no {ARGUMENT}."
+    return f"Resume {how}, if it was written so. Or start a new run with its weights as the model, and no {ARGUMENT}."

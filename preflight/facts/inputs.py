@@ -133,13 +133,20 @@ class Checkpoint(NamedTuple):
 
     path: Path
     damage: tuple[Damage, ...] = ()  # of what any job loads
+    rng_damage: tuple[Damage, ...] = ()  # of the random states, of which each rank loads its own
     weights: str = ""  # "model" or "adapter", where they are there in the plain form
-    plain_damage: tuple[Damage, ...] = ()  # of those and of the optimizer's file, which DeepSpeed doesn't load
+    in_one_file: bool = False  # those of a model
+    lacks_adapter: bool = False  # the model's tensors were seen, and none is an adapter's
+    is_export: bool = False  # it has such weights, and neither a checkpoint's name nor any state of a training run
+    plain_damage: tuple[Damage, ...] = ()  # of what a job loads without FSDP or DeepSpeed
     has_optimizer: bool = False  # in a form other than DeepSpeed's
     fsdp: str = ""  # "full" or "sharded"
+    fsdp_damage: tuple[Damage, ...] = ()
     deepspeed: bool = False
     deepspeed_damage: tuple[Damage, ...] = ()
+    scheduler_damage: tuple[Damage, ...] = ()  # of scheduler.pt, which may be missing
     zero_ranks: int = 0  # how many ranks left their part of ZeRO's state
+    zero_gaps: tuple[int, ...] = ()  # the ranks that are seen to have run, and left none
     zero3: bool = False
     hidden_size: int | None = None
     lora_rank: int | None = None

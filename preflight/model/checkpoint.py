@@ -1,4 +1,4 @@
-"""Reads a checkpoint as the Trainer would pick from it [transformers 4.46 to 5.27: trainer.py]. No pickle is opened."""
+"""Reads a checkpoint as the Trainer would pick from it [transformers 4.46 to 5.27: trainer.py]. No pickle is loaded."""
 
 import os
 import re
@@ -6,17 +6,25 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from preflight.core.plugins import Unavailable
+from preflight.core.text import MiB
 from preflight.facts.inputs import Checkpoint, Checkpoints, Resume
 from preflight.facts.model import Damage
 from preflight.facts.request import Environ
 from preflight.model.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder
-from preflight.model.headers import Damaged, absence, read_shard
+from preflight.model.headers import ZIP_END, ZIP_START, Damaged, absence, read_shard
+from preflight.model.modules import tensor_names
 from preflight.model.weights import ENTRY_FILES
-from preflight.system.files import read_if_possible
+from preflight.system.files import BadFile, read_if_possible, read_json
 
 STATE = "trainer_state.json"
+SCHEDULER = "scheduler.pt"
+FSDP_WEIGHTS = "pytorch_model_fsdp.bin"
+FSDP_PARTS = "pytorch_model_fsdp_0"
+NUMBERED = r"checkpoint-[0-9]{1,18}"
 MOST_OTHERS = 5  # that are read for one to offer
-MOST_SHARDS = 64  # of ZeRO's, whose ends are read
+MOST_SHARDS = 64  # of the ranks' files of one kind, whose ends are read
+INDEX_LIMIT = 16 * MiB  # of a .metadata, in which the names of files are sought
+ZIP_RECORD = 22
 STATE_TAIL = 64
 
 
@@ -48,32 +56,45 @@ def read_checkpoint(path: Path) -> Checkpoint:
     names = folder.names
     weights, weight_damage = _plain_weights(folder)
     optimizers = [name for name in sorted(names) if re.fullmatch(r"optimizer(\.pt|\.bin|_0)", name)]
-    has_optimizer = bool(optimizers) and "scheduler.pt" in names  # the Trainer loads both or neither
-    plain = [name for name in names if name == "pytorch_model_fsdp.bin"]
+    has_optimizer = bool(optimizers) and SCHEDULER in names  # the Trainer loads both or neither
+    scheduler_damage = _damage_of(path, [SCHEDULER])
+
+    plain_damage = [*weight_damage, *_config_damage(path)]
+    fsdp_damage = _config_damage(path) + _damage_of(path, names & {FSDP_WEIGHTS}) + _parts_damage(path / FSDP_PARTS)
     if has_optimizer:
-        plain += [name for name in optimizers if "." in name]
-    small = [name for name in sorted(names) if re.fullmatch(r"scheduler\.pt|rng_state(_0)?\.pth", name)]
+        plain_damage += scheduler_damage + _damage_of(path, names & {"optimizer.pt"})
+        fsdp_damage += scheduler_damage + _damage_of(path, names & {"optimizer.bin"})
+        fsdp_damage += _parts_damage(path / "optimizer_0")
+
+    random_states = [name for name in sorted(names) if re.fullmatch(r"rng_state(_\d+)?\.pth", name)]
+    has_run_state = bool(optimizers or random_states) or not names.isdisjoint({STATE, SCHEDULER, "latest"})
     hidden_size = Folder(path).json("config.json").get("hidden_size")
     adapter = Folder(path).json(ADAPTER_CONFIG)
     lora_rank = adapter.get("r") if adapter.get("peft_type", "LORA") == "LORA" else None  # OFT's r means another thing
     checkpoint = Checkpoint(
         path,
-        damage=(*_state_damage(path / STATE), *_damage_of(path, small)),
+        damage=tuple(_state_damage(path / STATE)),
+        rng_damage=tuple(_damage_of(path, random_states[:MOST_SHARDS])),
         weights=weights,
-        plain_damage=(*weight_damage, *_damage_of(path, plain), *_sharded_damage(path)),
+        in_one_file=not names.isdisjoint({"model.safetensors", "pytorch_model.bin"}),
+        lacks_adapter=weights == "model" and ADAPTER_CONFIG not in names and _lacks_adapter(path),
+        is_export=bool(weights) and not has_run_state and not re.fullmatch(NUMBERED, path.name),
+        plain_damage=tuple(plain_damage),
         has_optimizer=has_optimizer,
         fsdp=_fsdp_form(names),
+        fsdp_damage=tuple(fsdp_damage),
+        scheduler_damage=tuple(scheduler_damage),
         hidden_size=hidden_size if isinstance(hidden_size, int) else None,
         lora_rank=lora_rank if isinstance(lora_rank, int) else None,
     )
     if any(name.startswith("global_step") for name in names):
-        return _with_deepspeed(checkpoint)
+        return _with_deepspeed(checkpoint, _ranks(r"rng_state_(\d+)\.pth", names))
     return checkpoint
 
 
 def _numbered(folder: Path) -> list[Path]:
     """List the checkpoints in a folder, the newest first."""
-    names = [name for name in _names(folder) if re.fullmatch(r"checkpoint-[0-9]{1,18}", name)]
+    names = [name for name in _names(folder) if re.fullmatch(NUMBERED, name)]
     names.sort(key=lambda name: int(name.partition("-")[2]), reverse=True)
     return [folder / name for name in names if os.path.isdir(folder / name)]
 
@@ -116,25 +137,65 @@ def _plain_weights(folder: Folder) -> tuple[str, tuple[Damage, ...]]:
 
 
 def _fsdp_form(names: set[str]) -> str:
-    if "pytorch_model_fsdp.bin" in names:
+    if FSDP_WEIGHTS in names:
         return "full"
     if any(name.startswith("pytorch_model_fsdp") for name in names):
         return "sharded"
     return ""
 
 
-def _sharded_damage(path: Path) -> list[Damage]:
-    """torch.distributed.checkpoint writes .metadata last, once every rank has written its part."""
-    damage = []
-    for part in ("pytorch_model_fsdp_0", "optimizer_0"):
-        names = _names(path / part)
-        if any(name.endswith(".distcp") for name in names) and ".metadata" not in names:
-            damage.append(Damage("missing", path / part / ".metadata", "is missing"))
+def _config_damage(folder: Path) -> list[Damage]:
+    """The Trainer parses config.json, if it is there, to compare versions."""
+    path = folder / "config.json"
+    try:
+        if os.path.isfile(path):
+            read_json(path)
+    except BadFile as fault:
+        return [Damage("corrupt", path, str(fault))]
+    except Unavailable:
+        pass
+    return []
+
+
+def _lacks_adapter(folder: Path) -> bool:
+    tensors = tensor_names(folder)
+    return bool(tensors) and not any("lora" in name or "base_layer" in name or "adapter" in name for name in tensors)
+
+
+def _parts_damage(folder: Path) -> list[Damage]:
+    """Look at a folder of torch.distributed.checkpoint. Its .metadata is written last, and names the ranks' files."""
+    names = _names(folder)
+    index = folder / ".metadata"
+    if index.name not in names:
+        has_parts = any(name.endswith(".distcp") for name in names)
+        return [Damage("missing", index, "is missing")] if has_parts else []
+    try:
+        if not _ends_of(index)[1].endswith(b"."):  # as a pickle does
+            return [Damage("truncated", index, "is cut short")]
+        with open(index, "rb") as file:
+            parts = sorted({part.decode() for part in re.findall(rb"__\d+_\d+\.distcp", file.read(INDEX_LIMIT))})
+        damage = [Damage("missing", folder / part, "is missing") for part in parts if part not in names]
+        for part in [part for part in parts if part in names][:MOST_SHARDS]:
+            start, end = _ends_of(folder / part)
+            if not start or (start.startswith(ZIP_START) and not end.startswith(ZIP_END)):  # it is a row of archives
+                damage.append(Damage("truncated", folder / part, "is cut short"))
+    except OSError:
+        return []
     return damage
 
 
-def _with_deepspeed(checkpoint: Checkpoint) -> Checkpoint:
-    """Add what DeepSpeed wrote, in the folder that the file `latest` names."""
+def _ends_of(path: Path) -> tuple[bytes, bytes]:
+    """Read the first and the last bytes of a regular file, as many as a zip archive's last record has."""
+    if not os.path.isfile(path):
+        raise FileNotFoundError(path)
+    with open(path, "rb") as file:
+        start = file.read(ZIP_RECORD)
+        file.seek(max(file.seek(0, os.SEEK_END) - ZIP_RECORD, 0))
+        return start, file.read(ZIP_RECORD)
+
+
+def _with_deepspeed(checkpoint: Checkpoint, running: set[int]) -> Checkpoint:
+    """Add what DeepSpeed wrote, in the folder that the file `latest` names. `running` are ranks that left a trace."""
     checkpoint = checkpoint._replace(deepspeed=True)
     tag = read_if_possible(checkpoint.path / "latest").strip()
     folder = checkpoint.path / tag
@@ -142,16 +203,25 @@ def _with_deepspeed(checkpoint: Checkpoint) -> Checkpoint:
         lacking = folder if tag else checkpoint.path / "latest"
         return checkpoint._replace(deepspeed_damage=(Damage("missing", lacking, "is missing"),))
     names = [name for name in _names(folder) if name.endswith("_states.pt")]
-    matches = (re.search(r"zero_pp_rank_(\d+)_mp_rank_00_optim_states", name) for name in names)
-    ranks = {int(match[1]) for match in matches if match}
+    ranks = _ranks(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_00_optim_states\.pt", names)
+    with_model = _ranks(r"zero_pp_rank_(\d+)_mp_rank_00_model_states\.pt", names)
     damage = _damage_of(folder, names[:MOST_SHARDS])
     if not any(name.endswith("model_states.pt") for name in names):
         damage.append(Damage("missing", folder, "holds no model states"))
+    elif with_model:  # under ZeRO-3, each rank writes both
+        damage += _damage_of(folder, (f"zero_pp_rank_{n}_mp_rank_00_model_states.pt" for n in ranks - with_model))
     return checkpoint._replace(
         deepspeed_damage=tuple(damage),
         zero_ranks=len(ranks),
-        zero3=any(re.fullmatch(r"zero_pp_rank_.*_model_states\.pt", name) for name in names),
+        zero_gaps=tuple(sorted((running | with_model | set(range(max(ranks, default=0)))) - ranks)),
+        zero3=bool(with_model),
     )
+
+
+def _ranks(pattern: str, names: Iterable[str]) -> set[int]:
+    """Collect the numbers in the names that match."""
+    matches = (re.fullmatch(pattern, name) for name in names)
+    return {int(match[1]) for match in matches if match and len(match[1]) <= 6}
 
 
 def _damage_of(folder: Path, names: Iterable[str]) -> list[Damage]:

@@ -16,7 +16,7 @@ def read_module_names(folder: Path) -> ModuleNames:
     """Read them from the one safetensors file or from an index. There are none where neither can be read."""
     weighted: set[str] = set()
     every: set[str] = set()
-    for tensor in _tensor_names(folder):
+    for tensor in tensor_names(folder):
         *modules, _ = tensor.split(".")
         every.update(modules)
         if not re.search(r"norm|\.ln_", tensor.lower()) and any(map(str.isdigit, modules)):
@@ -24,7 +24,7 @@ def read_module_names(folder: Path) -> ModuleNames:
     return ModuleNames(frozenset(weighted), frozenset(every))
 
 
-def _tensor_names(folder: Path) -> list[str]:
+def tensor_names(folder: Path) -> list[str]:
     if os.path.isfile(folder / "model.safetensors"):
         try:
             return list(read_shard(folder / "model.safetensors")[1])

@@ -1,7 +1,9 @@
 """Judges a script's or a framework's data, tokenizer and checkpoint, with the real readers and probes."""
 
+import io
 import json
 import shlex
+import zipfile
 from dataclasses import replace
 
 from preflight.catalog import Catalog
@@ -29,6 +31,14 @@ from transformers import (AutoModelForCausalLM, AutoTokenizer, DataCollatorForLa
 from trl import DPOTrainer, SFTConfig, SFTTrainer
 """
 CHAT = {"messages": [{"role": "user", "content": "a"}]}
+
+
+def archive():
+    """What torch.save writes, in outline."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as file:
+        file.writestr("data.pkl", "x" * 100)
+    return content.getvalue()
 
 
 def lines(*rows):

@@ -1,19 +1,9 @@
-import io
-import zipfile
-
 import pytest
 
-from tests.support.inputs import Folder, loud
+from tests.support.inputs import Folder, archive, loud
 from tests.support.storage import write_shard
 
 ZERO = "global_step2/bf16_zero_pp_rank_{}_mp_rank_00_optim_states.pt"
-
-
-def archive():
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w") as file:
-        file.writestr("data.pkl", "x" * 100)
-    return content.getvalue()
 
 
 def code(resume, arguments=""):
@@ -89,7 +79,7 @@ def test_zero_needs_its_ranks_and_its_stage(folder):
         script = code("'out/checkpoint-2'", "deepspeed='ds.json'")
         return loud(folder.of_script("resume", script, nproc_per_node=ranks))
 
-    assert judge(2, 2) == ["fail: out/checkpoint-2 was not written by DeepSpeed"]
+    assert judge(2, 2) == ["fail: out/checkpoint-2 holds no state of DeepSpeed's"]
     folder.write("out/checkpoint-2/latest", "global_step2")
     for name in (ZERO.format(0), ZERO.format(1), "global_step2/mp_rank_00_model_states.pt"):
         folder.write(f"out/checkpoint-2/{name}", archive())
@@ -139,3 +129,12 @@ def test_the_rank_counts_only_for_a_new_lora_adapter(folder):
     assert loud(folder.of_framework("resume", f"{command} --adapter_name_or_path out/checkpoint-10")) == []
     folder.write(checkpoint / "adapter_config.json", '{"peft_type": "OFT", "r": 0}')
     assert loud(folder.of_framework("resume", f"{command} --finetuning_type oft")) == []
+
+
+def test_a_saved_adapter_is_no_checkpoint(folder):
+    folder.write("adapter/adapter_config.json", '{"r": 8}')
+    write_shard(folder.folder / "adapter/adapter_model.safetensors", {"w": ("F32", [9])})
+    (finding,) = folder.of_script("resume", code("'adapter'"))
+    assert loud([finding]) == ["fail: adapter is a saved adapter, not a checkpoint"]
+    assert "is_trainable=True" in finding.fix
+    assert 'resume_from_checkpoint="out/checkpoint-10"' in finding.fix
