@@ -217,7 +217,9 @@ def eight_bit_weights(training: Training) -> FeatureMatch | None:
 
 
 def script_loads_4_bits(training: Training, script: Script) -> FeatureMatch | None:
-    """The script itself says how the weights are quantised. A framework or a helper of TRL's sets their storage."""
+    """The script quantises to 4 bits, and no argument names their storage. The frameworks set that themselves."""
+    if any("quant_storage" in name for name in training.arguments):
+        return None
     return surely_if(_is_quantized_to(4, training) and "quantization_bits" in script.values and not script.unread)
 
 

@@ -1,6 +1,7 @@
 """Which parts of the libraries a job reaches. These are features too: see `_features`."""
 
 import math
+from collections.abc import Mapping
 
 from packaging.version import Version
 
@@ -8,8 +9,9 @@ from preflight.facts.job import Job
 from preflight.facts.model import Model
 from preflight.facts.packages import Requirements
 from preflight.facts.python import PythonEnv, Torch
+from preflight.facts.recipe import Recipe
 from preflight.facts.script import Script
-from preflight.facts.training import Training
+from preflight.facts.training import Setting, Training
 from preflight.knowledge.versions import release, spell
 
 from ._features import FeatureMatch, surely_if
@@ -184,33 +186,40 @@ def merging_trainer(training: Training, script: Script | None) -> FeatureMatch |
     return _trl_trainer(training, script, "dpo", "onlinedpo")
 
 
-def uneven_training_groups(job: Job, training: Training, python: PythonEnv) -> FeatureMatch | None:
+def uneven_training_groups(
+    job: Job, training: Training, python: PythonEnv, recipe: Recipe | None
+) -> FeatureMatch | None:
     """GRPO generates for a batch that holds no whole number of groups."""
     version = python.settled("trl")
-    if version is None or training.arguments.keys() & {"generation_batch_size", "steps_per_generation"}:
+    given, _ = _all_settings(training, recipe)
+    if version is None or given.keys() & {"generation_batch_size", "steps_per_generation"}:
         return None
     names = ["per_device_train_batch_size"]
     if version >= Version("0.17"):
         names.append("gradient_accumulation_steps")
-    return _if_groups_are_uneven(job, training, names)
+    return _if_groups_are_uneven(job, training, recipe, names)
 
 
-def uneven_evaluation_groups(job: Job, training: Training) -> FeatureMatch | None:
+def uneven_evaluation_groups(job: Job, training: Training, recipe: Recipe | None) -> FeatureMatch | None:
     strategy = training.argument("eval_strategy")
     evaluates = strategy is not None and strategy.certain and strategy.value in ("steps", "epoch")
-    if not evaluates or "num_generations_eval" in training.arguments:
+    given, _ = _all_settings(training, recipe)
+    if not evaluates or "num_generations_eval" in given:
         return None
-    return _if_groups_are_uneven(job, training, ["per_device_eval_batch_size"])
+    return _if_groups_are_uneven(job, training, recipe, ["per_device_eval_batch_size"])
 
 
-def _if_groups_are_uneven(job: Job, training: Training, names: list[str]) -> FeatureMatch | None:
+def _if_groups_are_uneven(job: Job, training: Training, recipe: Recipe | None, names: list[str]) -> FeatureMatch | None:
     """Match a batch, the product of the ranks and of these arguments, that num_generations doesn't divide."""
-    generations = _count(training, "num_generations")
-    command = " ".join([job.program.script or "", *job.program.arguments[:1]])
-    is_rloo = training.dialect.framework == "trl" and "rloo" in command  # read as GRPO, but with another default
-    if "num_generations" not in training.arguments and training.arguments_complete and not is_rloo:
+    given, complete = _all_settings(training, recipe)
+    deciding = ("num_generations", "generation_batch_size", "steps_per_generation", *names)
+    is_abbreviated = any(name != word and name.startswith(word) for word in given for name in deciding)
+    if is_abbreviated:
+        return None
+    generations = _count(given.get("num_generations"))
+    if "num_generations" not in given and complete:
         generations = GRPO_GENERATIONS
-    factors = {name: _count(training, name) for name in names} | {"ranks": job.world_size or 0}
+    factors = {name: _count(training.argument(name)) for name in names} | {"ranks": job.world_size or 0}
     batch = math.prod(factors.values())
     if not generations or batch % generations == 0:
         return None
@@ -225,12 +234,20 @@ def _if_groups_are_uneven(job: Job, training: Training, names: list[str]) -> Fea
     }
     is_elastic = job.min_nodes < job.nnodes
     # An argument that was not seen, such as generation_batch_size, may set the batch.
-    return FeatureMatch(training.arguments_complete and not is_elastic, found)
+    return FeatureMatch(complete and not is_elastic, found)
 
 
-def _count(training: Training, name: str) -> int:
-    """Return an argument that is surely a positive whole number, or 0."""
-    setting = training.argument(name)
+def _all_settings(training: Training, recipe: Recipe | None) -> tuple[Mapping[str, Setting], bool]:
+    """Return what GRPO's config is given, and whether that is surely all. `trl rloo` has other defaults."""
+    if recipe is None:
+        return training.given, training.arguments_complete
+    if recipe.handover and recipe.handover.receiver == "trl grpo":
+        return recipe.handover.settings, recipe.handover.complete
+    return {}, False
+
+
+def _count(setting: Setting | None) -> int:
+    """Return a value that is surely a positive whole number, or 0."""
     if setting and setting.certain and isinstance(setting.value, int) and 0 < setting.value < 2**31:
         return setting.value
     return 0

@@ -157,6 +157,7 @@ def test_a_model_that_is_adapted_twice(tmp_path, line, config, expected):
         ("load_in_8bit=True", "--fsdp full_shard", ["warn"]),
         ("load_in_4bit=True", "--fsdp full_shard", ["warn"]),
         ("load_in_4bit=True, bnb_4bit_quant_storage=torch.bfloat16", "--fsdp full_shard", []),
+        ("load_in_4bit=True", "--fsdp full_shard --bnb_4bit_quant_storage bfloat16", []),
         ("load_in_8bit=True", "", []),
     ],
 )
