@@ -94,7 +94,8 @@ def _in_another_package(around: Surroundings, path: str) -> str | None:
     """Return the path that was meant, where its package is not found and is nearly torch or torchtune."""
     top, _, rest = path.partition(".")
     meant = closest(top, ("torch", "torchtune"), 0.8)
-    is_found = around.installed.module(top) or any(around.environ.cwd.glob(f"{top}*"))
+    is_users_own = any(os.path.exists(around.environ.path(name)) for name in (top, f"{top}.py"))
+    is_found = is_users_own or around.installed.module(top)
     if meant and not is_found and around.installed.definition(f"{meant}.{rest}"):
         return f"{meant}.{rest}"
     return None
