@@ -68,6 +68,10 @@ class Expressions(Flow):
                 function = self.value(target, scope)
                 if isinstance(function, LibraryObject) and function.name == "builtins.super":
                     return self._named("super()", scope)
+                if isinstance(function, LibraryObject) and function.name == "builtins.globals":
+                    return LibraryObject(values.ATTRIBUTES, owner=scope.module())
+                if isinstance(function, LibraryObject) and function.name == "builtins.exec":
+                    self.doubt_constants(scope.module())
                 if keywords:
                     self.keyword_nodes.setdefault(scope.where(node), keywords)
                 named = self._mapping([(each.arg, each.value) for each in keywords], scope)
@@ -122,6 +126,12 @@ class Expressions(Flow):
                 function.defaults[parameter.arg] = self.value(default, scope)
         return function
 
+    def doubt_constants(self, module: Scope) -> None:
+        """Make a module's numbers and texts uncertain, since code that we can't follow may have set them anew."""
+        for name, value in list(module.names.items()):
+            if values.is_scalar(value) and name != "*" and not name.startswith("__"):
+                self.write(module.names, name, either(value, UNKNOWN), optional=False)
+
     def attribute(self, owner: Any, name: str) -> Any:
         """The value of `owner.name`."""
         if isinstance(owner, Either):
@@ -160,6 +170,8 @@ class Expressions(Flow):
             return found
         if "classmethod" in found.decorators:
             return Method(found, actual_class)
+        if getter := found.getter():
+            return self.call(getter, [receiver], {}, "")
         if found.decorators & {"property", "functools.cached_property"}:
             return self.call(found, [receiver], {}, "")
         return Method(found, receiver) if on_instance else found

@@ -8,7 +8,7 @@ from typing import Any
 from preflight.core.plugins import Unavailable
 from preflight.facts.declarations import ImportedName
 from preflight.facts.script import Import
-from preflight.job.script.modules import Modules
+from preflight.job.script.modules import FAMILIAR, Modules
 from preflight.job.script.statements import Statements
 from preflight.job.script.values import LibraryObject, Scope
 
@@ -84,6 +84,8 @@ class Imports(Statements):
             module = self._module(name, scope.where(node))
         for alias in node.names:
             if alias.name == "*":
+                if isinstance(module, LibraryObject) and module.library not in FAMILIAR:
+                    self.doubt_constants(scope)
                 scope.names |= _starred_names(module)
                 continue
             self._note_import(module, name, alias.name, scope.where(node))

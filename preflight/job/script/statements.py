@@ -67,8 +67,8 @@ class Statements(Calls):
                 return "return"
             case ast.Break() | ast.Continue():
                 return "return"
-            case ast.Raise():
-                return "raise"
+            case ast.Raise(error):
+                return self._exit() if _is_clean_exit(error) else "raise"
             case ast.For() | ast.AsyncFor() | ast.While():
                 self._loop(node, scope)
             case ast.With() | ast.AsyncWith():
@@ -107,7 +107,11 @@ class Statements(Calls):
                     self.freezes = True
                 holder = self.value(owner, scope)
                 self.note_attribute(holder, name, value, scope.where(target))
-                self.store(holder, name, value)
+                setter = _own_method(holder, name)
+                if setter and setter.getter():
+                    self.call(setter, [holder, value], {}, scope.where(target))
+                else:
+                    self.store(holder, name, value)
             case ast.Subscript(owner, key):
                 self.store(self.value(owner, scope), self.value(key, scope), value)
 
@@ -124,6 +128,9 @@ class Statements(Calls):
         if owner in (UNKNOWN, MORE, values.ABSENT):
             return
         table = _table(owner)
+        if not values.is_scalar(key) and isinstance(owner, Scope):
+            self.doubt_constants(owner)
+            return
         if not values.is_scalar(key):
             self.mark_unknown(table)
             return
@@ -152,11 +159,17 @@ class Statements(Calls):
         if not isinstance(node, ast.Call) or not self.calls:
             return None
         call = self.calls[-1]
-        if call.where != scope.where(node) or call.target.name not in EXITS:
+        if call.where != scope.where(node):
+            return None
+        if call.target.name.startswith("os.exec"):  # another program takes over
+            return self._exit()
+        if call.target.name not in EXITS:
             return None
         is_failure = call.args and values.truth(call.args[0])
-        if is_failure:
-            return "raise"
+        return "raise" if is_failure else self._exit()
+
+    def _exit(self) -> Exit:
+        """End the program without an error."""
         self.exits += 1
         return "return"
 
@@ -196,11 +209,16 @@ class Statements(Calls):
         for item in node.items:
             context = self.value(item.context_expr, scope)
             self.reach = self.reach._replace(contexts=(*self.reach.contexts, context))
+            if enter := _own_method(context, "__enter__"):
+                self.call(enter, [context], {}, scope.where(node))
             if item.optional_vars:
                 self.assign(item.optional_vars, context if isinstance(context, LibraryObject) else UNKNOWN, scope)
         lenient = any(map(_may_suppress, self.reach.contexts[len(before) :]))
         test = UNKNOWN if lenient else True
         ending = self.branch(test, "", lambda: self.block(node.body, scope), lambda: None)
+        for context in reversed(self.reach.contexts[len(before) :]):
+            if leave := _own_method(context, "__exit__"):
+                self.call(leave, [context, None, None, None], {}, scope.where(node))
         self.reach = self.reach._replace(contexts=before)
         return ending
 
@@ -241,8 +259,9 @@ class Statements(Calls):
         annotations = {each.target.id: each.annotation for each in fields if isinstance(each.target, ast.Name)}
         cls = Class([self.value(base, scope) for base in node.bases], inner.names, annotations)
         cls.scope = scope
-        if cls.base and any("dataclass" not in ast.unparse(decorator) for decorator in node.decorator_list):
-            cls.library_bases.append(UNKNOWN)  # a decorator may add or replace methods, as an unread base may
+        is_decorated = any("dataclass" not in ast.unparse(decorator) for decorator in node.decorator_list)
+        if cls.base and (is_decorated or "__new__" in inner.names):
+            cls.library_bases.append(UNKNOWN)  # either may change what its calls do, as an unread base may
         if cls.base and cls.base.library == "enum":
             cls.members = dict.fromkeys(cls.members, UNKNOWN)
         for member in inner.names.values():
@@ -286,6 +305,22 @@ def _unpacked_item(targets: list[ast.expr], index: int, whole: Any) -> Any:
     return whole[index]
 
 
+def _is_clean_exit(error: ast.expr | None) -> bool:
+    """Whether raising this ends the program with the status 0."""
+    match error:
+        case ast.Name("SystemExit") | ast.Call(ast.Name("SystemExit"), [] | [ast.Constant(0 | None)]):
+            return True
+    return False
+
+
+def _own_method(value: Any, name: str) -> Function | None:
+    """A method of one of the script's classes, given an instance."""
+    if not isinstance(value, LibraryObject) or not value.cls:
+        return None
+    found = value.cls.member(name)
+    return found if isinstance(found, Function) else None
+
+
 def _annotated(body: list[ast.stmt]) -> list[ast.AnnAssign]:
     """The fields that a class's body declares, perhaps under a condition."""
     fields = []
@@ -317,10 +352,8 @@ def _freezes_each(loop: ast.For | ast.AsyncFor) -> bool:
 
 def _may_suppress(context: Any) -> bool:
     """Whether a context manager may swallow an error of its block."""
-    if not isinstance(context, LibraryObject):
-        return False
-    leave = context.cls.member("__exit__") if context.cls else None
-    if not isinstance(leave, Function):
-        return context.short_name == "suppress"
+    leave = _own_method(context, "__exit__")
+    if leave is None:
+        return values.short_name(context) == "suppress"
     results = [node.value for node in ast.walk(leave.node) if isinstance(node, ast.Return) and node.value]
     return any(not isinstance(result, ast.Constant) or result.value for result in results)

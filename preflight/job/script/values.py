@@ -106,6 +106,10 @@ class Scope:
             scope = scope.parent
         return scope
 
+    def module(self) -> "Scope":
+        """The scope of the module that this one is in."""
+        return self.parent.module() if self.parent else self
+
     def where(self, node: ast.AST) -> str:
         """A place in the script, as in "train.py:3"."""
         return f"{self.label}:{getattr(node, 'lineno', 0)}"
@@ -124,6 +128,13 @@ class Function:
     def decorate(self, decorator: Decorator) -> None:
         self.decorators.add(decorator.value.name.removeprefix("builtins."))
         self.applied.append(decorator)
+
+    def getter(self) -> "Function | None":
+        """Of a property's setter, the function that reads that property."""
+        for decorator in self.applied:
+            if decorator.value.short_name == "setter" and isinstance(decorator.value.owner, Function):
+                return decorator.value.owner
+        return None
 
     def is_decorated_by(self, prefixes: tuple[str, ...]) -> bool:
         return any(decorator.startswith(prefixes) for decorator in self.decorators)

@@ -120,3 +120,71 @@ def test_a_subclass_that_widens_a_set_of_choices(job):
 )
 def test_a_file_that_is_written_by_a_computed_path(tmp_path, write):
     assert Project(tmp_path).read("import os, pathlib\n", write).script.written_files == {"rows.jsonl"}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "globals()['when'] = 'no'",
+        "globals().update(when='no')",
+        "def override(key, value):\n    globals()[key] = value\noverride(*input().split())",
+        "exec(open('overrides.py').read())",
+        "try:\n    from site_settings import *\nexcept ImportError:\n    pass",
+    ],
+)
+def test_a_constant_that_is_set_anew(job, change):
+    rest = "Trainer(args=TrainingArguments(eval_strategy=when))\n"
+    assert not job.script(f"when = 'steps'\n{change}\n{rest}")
+    assert job.script(f"when = 'steps'\n{rest}")
+    assert job.script(f"when = 'steps'\n{change}\n{STALE_CALL}")  # all else is still known
+
+
+@pytest.mark.parametrize(
+    ("members", "use"),
+    [
+        (" @property\n def on(self):\n  pass\n @on.setter\n def on(self, value):\n  {}", "Switch().on = False"),
+        (" @property\n def on(self):\n  {}\n @on.setter\n def on(self, value):\n  pass", "print(Switch().on)"),
+        (" def __enter__(self):\n  {}", "with Switch():\n pass"),
+        (" def __exit__(self, *error):\n  {}", "with Switch():\n pass"),
+    ],
+)
+def test_methods_that_python_calls_by_itself(job, members, use):
+    switch = "class Switch:\n" + members.format("args.eval_strategy = 'no'")
+    assert not job.script(f"{PARSED}{switch}\n{use}\n{TRAIN}", "--eval_strategy steps")
+    assert job.script(f"{PARSED}{switch}\n{TRAIN}", "--eval_strategy steps")
+
+
+def test_a_subclass_that_makes_its_instances_itself(job):
+    assert not job.script("class Mine(Trainer):\n def __new__(cls, alpha):\n  return Trainer()\nMine(alpha=1)\n")
+
+
+def test_a_flag_whose_action_sets_other_options(job):
+    script = (
+        "import argparse\n"
+        "class Quick(argparse.Action):\n def __call__(self, parser, found, *rest):\n  found.when = 'no'\n"
+        "parser = argparse.ArgumentParser()\n"
+        "parser.add_argument('--when', default='steps')\n"
+        "parser.add_argument('--quick', action=Quick, nargs=0)\n"
+        "Trainer(args=TrainingArguments(eval_strategy=parser.parse_args().when))\n"
+    )
+    assert not job.script(script, "--quick")
+    assert job.script(script)
+
+
+def test_a_default_that_is_never_made(job):
+    plan = "@dataclass\nclass Plan:\n    trainer: object = field(default_factory=make)\n"
+    assert not job.script(f"from dataclasses import dataclass, field\ndef make():\n    {STALE_CALL}{plan}Plan(1)\n")
+
+
+@pytest.mark.parametrize(
+    ("ending", "is_clean"),
+    [
+        ("raise SystemExit", True),
+        ("raise SystemExit(0)", True),
+        ("os.execv('/other/python', ['python'])", True),
+        ("raise SystemExit('no data')", False),
+    ],
+)
+def test_other_ways_to_end_before_a_stale_line(job, ending, is_clean):
+    alarms = job.script(f"import os\nif os.path.exists('done'):\n    {ending}\n{STALE_CALL}")
+    assert statuses(alarms) == ([] if is_clean else [Status.FAIL])

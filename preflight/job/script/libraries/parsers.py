@@ -15,6 +15,7 @@ from preflight.job.script.values import (
     ABSENT,
     MORE,
     UNKNOWN,
+    Class,
     LibraryObject,
     is_constant,
     same,
@@ -91,6 +92,7 @@ class Parsers:
         self.reader.declared |= parser.own_fields() | set(namespace.attrs)
 
         may_differ = not input_is_known or MORE in parser.defaults or call.get("namespace") is not None
+        may_differ |= _runs_own_action(parser, given)
         for result in (namespace, *instances):
             result.is_instance = result.parsed = True
             self._parsed.append((result, dict(result.attrs)))
@@ -139,6 +141,12 @@ class Parsers:
             return False
         may_open_config = "config" in given and call.name not in ("parse_args", "parse_args_into_dataclasses")
         return not may_open_config or arguments.document is not None
+
+
+def _runs_own_action(parser: DeclaredParser, given: dict[str, Setting]) -> bool:
+    """Whether a flag that is given has an Action of the script's, which may set any option."""
+    with_own_action = [option for option in parser.options if isinstance(option.get("action"), Class)]
+    return any(option_name(flag) in given for option in with_own_action for flag in option.args)
 
 
 def _expand_prefixes(given: dict[str, Setting], parser: DeclaredParser) -> dict[str, Setting]:

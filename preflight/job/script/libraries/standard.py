@@ -80,7 +80,8 @@ def _patch(reader: Interpreter, call: LibraryCall) -> None:
 
 def _field_default(reader: Interpreter, call: LibraryCall) -> Any:
     if factory := call.keywords.get("default_factory"):
-        return reader.call(factory, [], {}, call.where)
+        with reader.within(certain=False):  # it runs only where the field is not given
+            return reader.call(factory, [], {}, call.where)
     return call.get("default", default=UNKNOWN)
 
 
