@@ -64,6 +64,25 @@ def takes_its_flags(launch: Launch, arguments: Arguments, script: Script) -> Ite
 
 
 @check("launch")
+def takes_its_config_file(job: Job, arguments: Arguments, script: Script) -> Iterator[Finding]:
+    parser, file = script.parser, arguments.file
+    if not parser or parser.partial or not parser.certain or parser.takes_positionals:
+        return
+    if file is None or job.program.arguments[:1] != (file,):
+        return
+    if "--config" in parser.flags and "config" not in arguments.flags:
+        fix = f"Name it with its flag:\n  --config {quote(file)}"
+    else:
+        fix = "Give its settings as flags, or in the form that the script reads, such as a JSON file alone."
+    yield failed(
+        f"the script doesn't take {shorten(file, 40)} as a bare argument",
+        cause=f"The parser at {parser.where} gets it, and declares only flags. {EXITS}",
+        fix=fix,
+        data={"file": file, "parser": parser.where},
+    )
+
+
+@check("launch")
 def one_device_per_rank(job: Job, training: Training) -> Iterator[Finding]:
     spreads = training.device_map not in (None, "device") and training.certain("device_map")
     several_gpu_ranks = (job.nproc_per_node or 0) > 1 and not job.on_cpu

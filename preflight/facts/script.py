@@ -63,6 +63,7 @@ class Parser(NamedTuple):
     abbreviations: bool = True
     partial: bool = False  # a library's flags were not seen, so of those only --local_rank is listed
     generated: bool = False  # from dataclasses, by HfArgumentParser
+    takes_positionals: bool = True
 
 
 class Script(NamedTuple):

@@ -24,7 +24,7 @@ class Source:
 
     kind: Literal["option", "flag", "file", "script", "observed", "default", "guess"]
     where: str = ""  # such as "--bf16", "ds.json" or "train.py:12"
-    asked: bool = field(default=False, compare=False)  # of a guess: the user's own flag or file asks for this value
+    asked: bool = field(default=False, compare=False)  # of a guess: the user's flag, file or code asks for this value
 
 
 class Setting(NamedTuple):

@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 from preflight.facts.script import Pretrained
+from preflight.facts.training import Setting, Source
 from preflight.job import vocabulary
 from preflight.job.script import values
 from preflight.job.script.checkpointing import read_checkpointing
@@ -20,6 +21,7 @@ NOT_MODELS = ("Tokenizer", "Processor", "Config", "Extractor", "Scheduler")
 GENERATIVE = ("CausalLM", "LMHead", "ConditionalGeneration", "ImageTextToText", "Seq2Seq", "Vision2Seq", "Language")
 # A script that imports one of these patches the model's code.
 PATCH_ATTENTION = {"flash_attn", "xformers", "unsloth"}
+FUSED_ATTENTION = (b"flash_attn", b"scaled_dot_product_attention", b"memory_efficient_attention")
 FUSE_THE_LOSS = {"liger_kernel", "cut_cross_entropy", "unsloth"}
 CASTS = ("half", "bfloat16", "float", "to")
 
@@ -219,9 +221,18 @@ def _read_patches(evidence: ScriptEvidence, load: LibraryCall) -> None:
         is_unset = field not in evidence.values or evidence.values[field].value is None
         if is_unset and imported & libraries:
             evidence.take(field, load, value, sure=False)
+    if _replaces_attention(evidence) and evidence.values["attention"].value not in ("flash", "eager"):
+        evidence.values["attention"] = Setting("sdpa", Source("guess", load.where, asked=True))
     for call in evidence.calls:
         if call.library == "liger_kernel":
             evidence.take("fused_loss", call, evidence.is_likely(call, "fused_loss"))
+
+
+def _replaces_attention(evidence: ScriptEvidence) -> bool:
+    """Whether the script assigns to an attention class of transformers, and has a fused kernel to put there."""
+    reader = evidence.reader
+    is_patched = any(name.startswith("transformers.") and name.endswith("Attention") for name in reader.assigned)
+    return is_patched and reader.modules.mention(*FUSED_ATTENTION)
 
 
 def _read_casts(evidence: ScriptEvidence, load: LibraryCall) -> None:

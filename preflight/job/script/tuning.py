@@ -4,10 +4,13 @@ from preflight.facts.training import Setting, Source
 from preflight.job import vocabulary
 from preflight.job.script.evidence import ScriptEvidence
 from preflight.job.script.flow import LibraryCall
+from preflight.job.script.modules import FAMILIAR
 from preflight.job.script.unfollowed import is_part
 from preflight.job.script.values import Either, LibraryObject, options, truth
 
 ADAPTERS = ("get_peft_model", "inject_adapter_in_model", "add_adapter", "load_adapter")
+TRAINING_WORDS = (b"backward", b"optim", b"Trainer", b".fit(")
+INFERENCE_WORDS = (b".generate(", b"no_grad", b"inference_mode")
 
 
 def read_tuning(evidence: ScriptEvidence, load: LibraryCall, sure: bool) -> None:
@@ -19,6 +22,8 @@ def read_tuning(evidence: ScriptEvidence, load: LibraryCall, sure: bool) -> None
     if not adapters:
         evidence.take("tuning", load, "full", sure=sure and not _may_be_partly_frozen(evidence, load))
         _read_freezing(evidence, load)
+        _read_foreign_wrapper(evidence, load)
+        _read_inference(evidence, load)
         return
     _read_lora_config(evidence)
     adapter = max(adapters, key=lambda call: call.reach.certain)
@@ -43,9 +48,31 @@ def _read_freezing(evidence: ScriptEvidence, load: LibraryCall) -> None:
         owner = call.target.owner
         freezes = call.reach.certain and call.get("requires_grad", 0) is False
         if freezes and is_part(owner, load.result) and owner.name in whole:
-            earlier = evidence.values["unmodelled"].value if "unmodelled" in evidence.values else ()
-            evidence.values["unmodelled"] = Setting((*earlier, "frozen layers"), Source("script", call.where))
+            _add_unmodelled(evidence, "frozen layers", call)
             return
+
+
+def _read_foreign_wrapper(evidence: ScriptEvidence, load: LibraryCall) -> None:
+    """Record that the Trainer gets another library's object around the model, which may train any part of it."""
+    trained = evidence.trainer.get("model", 0) if evidence.trainer else None
+    for call in evidence.calls:
+        is_foreign = call.library != "?" and call.library not in FAMILIAR
+        if is_foreign and call.result is trained and trained is not load.result and load.result in call.exposed:
+            _add_unmodelled(evidence, f"{call.library}'s wrapper of the model", call)
+            return
+
+
+def _read_inference(evidence: ScriptEvidence, load: LibraryCall) -> None:
+    """Record that the script only runs the model, where all of it was read and nothing in it trains."""
+    reader = evidence.reader
+    may_train = evidence.trainer or reader.unread or evidence.model_changer or reader.modules.mention(*TRAINING_WORDS)
+    if not may_train and reader.modules.mention(*INFERENCE_WORDS):
+        _add_unmodelled(evidence, "a run without training", load)
+
+
+def _add_unmodelled(evidence: ScriptEvidence, feature: str, call: LibraryCall) -> None:
+    earlier = evidence.values["unmodelled"].value if "unmodelled" in evidence.values else ()
+    evidence.values["unmodelled"] = Setting((*earlier, feature), Source("script", call.where))
 
 
 def _read_lora_config(evidence: ScriptEvidence) -> None:

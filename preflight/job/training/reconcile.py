@@ -47,7 +47,8 @@ def _doubt_the_model(draft: Draft, where: str) -> None:
     for field in ("weights_dtype", "tuning", "attention", *TURNED_ON_BY_EITHER):
         read = draft.settings.get(field)
         if read and read.certain and read.value not in SAVINGS:
-            draft.settings[field] = read._replace(source=Source("guess", where))
+            # Such code may shrink a job with adapters further, but it leaves the adapters on.
+            draft.settings[field] = read._replace(source=Source("guess", where, asked=read.value == "lora"))
 
 
 def settle(draft: Draft) -> None:

@@ -3,7 +3,7 @@ import pytest
 from preflight.core.findings import Status
 from preflight.facts.job import Launch
 from preflight_checks.launch import keys_are_declared
-from preflight_checks.launch.flags import one_device_per_rank, takes_its_flags, takes_local_rank
+from preflight_checks.launch.flags import one_device_per_rank, takes_its_config_file, takes_its_flags, takes_local_rank
 from tests.support.scripts import HEAD, LOAD, TRAIN, TRAINER, Project
 
 PARSER = "import argparse, sys\np = argparse.ArgumentParser()\np.add_argument('--learning-rate')\n"
@@ -49,3 +49,22 @@ def test_device_map_auto_under_several_ranks(tmp_path):
     project = Project(tmp_path).read(HEAD, LOAD.replace(")", ", device_map='auto')"), TRAIN)
     assert [each.status for each in judge(project)] == [Status.WARN]
     assert not judge(project.read(nproc_per_node=1))
+
+
+@pytest.mark.parametrize(
+    ("rest", "line", "fails"),
+    [
+        ("p.parse_args()", "run.yaml --learning-rate 1", True),
+        ("p.parse_args()", "--config run.yaml", False),
+        ("p.parse_known_args()", "run.yaml", False),
+        ("p.add_argument('file', nargs='?')\np.parse_args()", "run.yaml", False),
+        ("p.parse_args(sys.argv[2:])", "run.yaml", False),
+        ("file = sys.argv.pop(1)\np.parse_args()", "run.yaml", False),
+        ("if not sys.argv[1].endswith('.yaml'):\n p.parse_args()", "run.yaml", False),
+    ],
+)
+def test_a_config_file_without_its_flag(tmp_path, rest, line, fails):
+    project = Project(tmp_path)
+    project.write("run.yaml", "seed: 1")
+    alarms = project.read(PARSER, "p.add_argument('--config')\n", rest, line=line).judge(takes_its_config_file)
+    assert [alarm.fix.splitlines()[-1] for alarm in alarms] == (["  --config run.yaml"] if fails else [])

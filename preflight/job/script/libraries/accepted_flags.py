@@ -47,6 +47,7 @@ def strict_parser(parser: DeclaredParser, call: LibraryCall, modules: Modules) -
         abbreviations=parser.constructor.get("allow_abbrev") is not False,
         partial=not all_fields_seen or may_have_aliases or may_be_lenient,
         generated=bool(parser.dataclasses),
+        takes_positionals=any(not option.args[0].startswith("-") for option in parser.options),
     )
 
 

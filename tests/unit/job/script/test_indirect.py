@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from preflight.memory.estimate import gpu_need
+from preflight.memory.unfavourable import deciding_guesses
 from tests.support.scripts import HEAD, LOAD, TRAIN, Project
 from tests.support.workloads import workload
 
@@ -126,3 +127,44 @@ def test_zeros_stage_in_a_config_with_computed_parts(project, stage, certain):
     training = project.read(HEAD, LOAD, start).training
     assert (training.strategy == "zero3" and training.certain("strategy")) == certain
     assert not training.certain("deepspeed")
+
+
+def guessed_savings(project, is_too_large):
+    """The savings of which the user is told that they could not be confirmed."""
+    job = workload()._replace(training=project.training)
+    return deciding_guesses(job, lambda reading: int(is_too_large(reading.training)))
+
+
+def test_adapters_stay_on_in_unread_hands(project):
+    adapt = "import peft, house\nmodel = peft.get_peft_model(model, peft.LoraConfig())\nhouse.patch(model)\n"
+    project.read(HEAD, LOAD, adapt, TRAIN)
+    assert project.seen("tuning") == ("lora", False)
+    assert not guessed_savings(project, lambda training: training.tuning == "full")
+
+
+@pytest.mark.parametrize(
+    ("patch", "doubted"),
+    [("transformers.models.llama.modeling_llama.LlamaAttention.forward = fast", []), ("", ["attention"])],
+)
+def test_attention_that_the_script_replaces(project, patch, doubted):
+    kernel = "import flash_attn\ndef fast(*tensors):\n return flash_attn.flash_attn_func(*tensors)\n"
+    project.read(HEAD, kernel, patch + "\n", LOAD, TRAIN)
+    assert project.seen("attention") == ("sdpa", False)
+    assert guessed_savings(project, lambda training: training.attention is None) == doubted
+
+
+@pytest.mark.parametrize(
+    ("change", "unmodelled"),
+    [("model = house.Steered(model)", ("house's wrapper of the model",)), ("house.Watcher(model)", ())],
+)
+def test_another_librarys_wrapper(project, change, unmodelled):
+    assert project.read(HEAD, LOAD, f"import house\n{change}\n", TRAIN).training.unmodelled == unmodelled
+
+
+@pytest.mark.parametrize(
+    ("rest", "trains"),
+    [("", False), ("model(1).loss.backward()", True), ("import house\nhouse.tune(model)", True)],
+)
+def test_a_script_that_only_generates(project, rest, trains):
+    script = "import transformers\nmodel = transformers.AutoModelForCausalLM.from_pretrained('m')\nmodel.generate(1)\n"
+    assert project.read(script, rest).training.unmodelled == (() if trains else ("a run without training",))
