@@ -23,6 +23,8 @@ POSITION_TABLES = {
 }
 # Modules that a checkpoint need not hold, since they are tied or new.
 HEADS = {"lm_head", "embed_tokens", "score", "classifier", "pre_classifier", "qa_outputs", "v_head", "summary"}
+OTHER_HEADS = {"decoder", "dense", "out_proj", "proj_out"}  # those of encoders and encoder-decoders
+DECODERS_WITHOUT_PAD_ID = ("gpt2", "gptj", "gpt_neo", "llama", "mistral", "mixtral", "qwen2", "qwen3")
 RESIZE = "Make room after the model is loaded:\n  model.resize_token_embeddings(len(tokenizer))"
 
 
@@ -39,12 +41,28 @@ def tokenizer(
     findings = []
     if use.pads and tokenizer.has_pad_token is False:
         findings.append(flagged(use.pads.summary, certain=use.pads.certain, cause=use.pads.cause, fix=use.pads.fix))
+    if use.masks and tokenizer.has_mask_token is False:
+        findings.append(flagged(use.masks.summary, certain=use.masks.certain, cause=use.masks.cause, fix=use.masks.fix))
+    if use.classifies and model and training.seen("model"):
+        findings += _lacking_pad_id(use, model, training)
     if use.keeps_template and tokenizer.has_template is False and versions.NO_DEFAULT_CHAT_TEMPLATE.holds_for(python):
         findings += _lacking_template(use, data, versions.NO_DEFAULT_CHAT_TEMPLATE.surely_holds_for(python))
     if model and training.seen("model") and use.keeps_embedding and "auto_map" not in model.config:
         findings += _beyond_embedding(use, tokenizer, model, training)
         findings += _beyond_positions(use, model, data)
     yield from findings or [passed("the tokenizer has what the job is seen to need")]
+
+
+def _lacking_pad_id(use: TokenizerUse, model: Model, training: Training) -> Iterator[Finding]:
+    """Warn of a decoder that classifies by each row's last token, and can't tell that from padding."""
+    is_decoder = model.config.get("model_type") in DECODERS_WITHOUT_PAD_ID and "auto_map" not in model.config
+    has_batches = training.seen("micro_batch") and training.micro_batch > 1
+    if is_decoder and has_batches and model.config.get("pad_token_id") is None:
+        yield warned(
+            f"the config of {model.name} has no pad_token_id",
+            cause='The classifier would stop with "Cannot handle batch sizes > 1 if no padding token is defined".',
+            fix=f"Set it after {use.classifies}:\n  model.config.pad_token_id = tokenizer.pad_token_id",
+        )
 
 
 def _lacking_template(use: TokenizerUse, data: Data | None, version_is_seen: bool) -> Iterator[Finding]:
@@ -106,7 +124,8 @@ def _beyond_positions(use: TokenizerUse, model: Model, data: Data | None) -> Ite
     positions = table - reserved
     if use.limit is None or use.limit <= positions:
         return
-    reason = "Every row is filled up to that limit." if use.fills_limit else _long_row(use, data, positions)
+    fills_positions = use.fills_limit and not reserved  # RoBERTa gives all padding one reserved position
+    reason = "Every row is filled up to that limit." if fills_positions else _long_row(use, data, positions)
     if reason:
         yield warned(
             f"the limit of {use.limit:,} tokens is above the model's {positions:,} positions",
@@ -157,6 +176,15 @@ def lora_targets(
     if not is_text_model or len(linears) < 3:
         return
     known = linears | names.every | HEADS
+    if not is_known:
+        known |= OTHER_HEADS
+    if blocks := [target for target in targets if target.rpartition(".")[2] in names.blocks - linears - HEADS]:
+        yield warned(
+            f"LoRA's target {blocks[0]} is a block of layers",
+            cause=f'PEFT would stop with "Target module is not supported". The layers are {listing(sorted(linears))}.',
+            fix=["Name some of those, or take all:", Edit("lora_targets", "all-linear")],
+        )
+        return
     absent = [target for target in targets if target.rpartition(".")[2] not in known]
     if len(absent) < len(targets):
         notes = (f"PEFT passes over {listing(absent)}, which the model lacks",) if absent else ()

@@ -63,6 +63,9 @@ class TokenizerUse(NamedTuple):
     keeps_template: bool = True  # the job sets no chat template of its own
     keeps_embedding: bool = True  # nor another size of the embedding, or of the table of positions
     added: tuple[str, ...] = ()  # the tokens that the script adds
+    fallback_pad_token: str = ""  # one that it adds under a condition, which is taken to be that there is none
+    masks: Problem | None = None  # what goes wrong without a mask token
+    classifies: str = ""  # where a classifier is loaded, if nothing is seen to give its config a pad token
     limit: int | None = None  # on the tokens of a row
     fills_limit: bool = False  # rows are padded or packed to that
     keeps_long_rows: bool = True
@@ -115,6 +118,7 @@ class Tokenizer(NamedTuple):
     """What a tokenizer's files say. None is what they leave open."""
 
     has_pad_token: bool | None = None
+    has_mask_token: bool | None = None
     has_template: bool | None = None
     size: int = 0  # at least this many ids, added tokens included
     in_use: tuple[int, str] = (0, "")  # the highest id that text or padding may yield, and its token if that is known
@@ -126,6 +130,7 @@ class ModuleNames(NamedTuple):
 
     weighted: frozenset[str]  # those that hold a weight
     every: frozenset[str]
+    blocks: frozenset[str] = frozenset()  # those that only hold several other modules
 
 
 class Checkpoint(NamedTuple):

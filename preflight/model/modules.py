@@ -1,5 +1,6 @@
 """Names a model's modules, from the names of its stored tensors."""
 
+import itertools
 import os
 import re
 from pathlib import Path
@@ -16,12 +17,18 @@ def read_module_names(folder: Path) -> ModuleNames:
     """Read them from the one safetensors file or from an index. There are none where neither can be read."""
     weighted: set[str] = set()
     every: set[str] = set()
+    leaves: set[str] = set()
+    children: dict[str, set[str]] = {}
     for tensor in tensor_names(folder):
         *modules, _ = tensor.split(".")
         every.update(modules)
+        leaves.update(modules[-1:])
+        for parent, child in itertools.pairwise(modules):
+            children.setdefault(parent, set()).add(child)
         if not re.search(r"norm|\.ln_", tensor.lower()) and any(map(str.isdigit, modules)):
             weighted.update(modules[-1:])
-    return ModuleNames(frozenset(weighted), frozenset(every))
+    blocks = {name for name, held in children.items() if len(held) > 1 and not name.isdigit()} - leaves
+    return ModuleNames(frozenset(weighted), frozenset(every), frozenset(blocks))
 
 
 def tensor_names(folder: Path) -> list[str]:

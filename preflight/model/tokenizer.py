@@ -16,7 +16,7 @@ from preflight.system.files import BadFile, read_bytes, read_if_possible, read_j
 HEAD = 256 * KiB  # of tokenizer.json, where its padding and its added tokens stand
 WINDOW = 8 * KiB
 SEARCH_LIMIT = 64 * MiB
-ADDED_TOKEN = re.compile(rb'"id": ?(\d{1,9}),\s*"content": ?("(?:[^"\\]|\\.)*")[^{}]*?"special": ?(true|false)')
+ADDED_TOKEN = re.compile(rb'\{\s*"id":(?:[^{}"]|"(?:[^"\\]|\\.)*")*\}')  # an object, its keys in any order
 IN_ADDED_TOKEN = b'"single_word"'
 ENTRY = re.compile(rb'": ?(\d{1,9})[,\s}]')
 # Other classes, such as BERT's, have a pad token that their files need not name.
@@ -32,7 +32,7 @@ TEMPLATE_FILES = {"chat_template.jinja", "chat_template.json", "additional_chat_
 OWN_RULES = {"tekken.json", "processor_config.json"}  # either may bring a template and special tokens
 
 
-def read_tokenizer(folder: Path, added: tuple[str, ...] = ()) -> Tokenizer | None:
+def read_tokenizer(folder: Path, added: tuple[str, ...] = (), fallback_pad_token: str = "") -> Tokenizer | None:
     """Read the tokenizer in a folder, and look for the tokens that a script adds. None where it can't be judged."""
     try:
         names = set(os.listdir(folder))
@@ -52,12 +52,20 @@ def read_tokenizer(folder: Path, added: tuple[str, ...] = ()) -> Tokenizer | Non
     template = str(settings.get("chat_template") or "") + read_if_possible(folder / "chat_template.jinja")
     roles = {_content((special | settings).get(role)) for role in ("pad_token", "eos_token", "bos_token")}
     tokens = _added_tokens(head, settings)
-    in_use = [(ordinary, "")] if ordinary not in tokens else []
+    if head and not ordinary:  # a Unigram vocabulary lists no ids, but reaches up to its last added tokens
+        ordinary = max(tokens, default=0)
+    while ordinary and ordinary in tokens:
+        ordinary -= 1
+    in_use = [(ordinary, "")]
     for number, (token, is_special) in tokens.items():
         if not is_special or token in roles or token in template:  # some reserve a special token that has no row
             in_use.append((number, token))
+    has_pad_token = _has_pad_token(settings, special, head, model_type)
+    if fallback_pad_token and has_pad_token is False:
+        added += (fallback_pad_token,)
     return Tokenizer(
-        has_pad_token=_has_pad_token(settings, special, head, model_type),
+        has_pad_token=has_pad_token,
+        has_mask_token=_has_mask_token(settings, special, model_type),
         has_template=bool(template or names & TEMPLATE_FILES),
         size=max([ordinary, *tokens]) + 1,
         in_use=max(in_use, default=(0, "")),
@@ -88,12 +96,22 @@ def _has_pad_token(settings: dict[str, Any], special: dict[str, Any], head: byte
     return None
 
 
+def _has_mask_token(settings: dict[str, Any], special: dict[str, Any], model_type: object) -> bool | None:
+    if settings.get("mask_token") or special.get("mask_token"):
+        return True
+    kind = str(settings.get("tokenizer_class", CLASSES_WITHOUT_PAD[0])).removesuffix("Fast")
+    if kind in (*CLASSES_WITHOUT_PAD, "Qwen2Tokenizer") and model_type in (*MODELS_WITHOUT_PAD, "qwen2", "qwen3"):
+        return False
+    return None
+
+
 def _added_tokens(head: bytes, settings: dict[str, Any]) -> dict[int, tuple[str, bool]]:
     """Map the id of each added token to its text, and to whether it is special."""
     tokens = {}
-    for number, text, special in ADDED_TOKEN.findall(head):
-        with contextlib.suppress(ValueError):
-            tokens[int(number)] = (json.loads(text), special == b"true")
+    with contextlib.suppress(ValueError):
+        for token in json.loads(b"[" + b",".join(ADDED_TOKEN.findall(head)) + b"]"):
+            if isinstance(token["id"], int) and "single_word" in token:
+                tokens[token["id"]] = (_content(token), token.get("special") is not False)
     decoder = settings.get("added_tokens_decoder")
     if isinstance(decoder, dict):
         for number, token in decoder.items():

@@ -11,6 +11,8 @@ from preflight.facts.request import Environ
 from preflight.facts.script import Script
 from preflight.facts.training import Training
 from preflight.knowledge import versions
+from preflight.model.locate import locate
+from preflight.model.settings import HubSettings
 
 
 @probe(portable=True)
@@ -43,14 +45,17 @@ def tokenizer_use(inputs: Inputs) -> TokenizerUse:
 
 
 @probe
-def tokenizer(use: TokenizerUse, files: ModelFiles | None, environ: Environ) -> Tokenizer:
-    """Read the tokenizer from a folder, or from the cache where it is the model's."""
+def tokenizer(use: TokenizerUse, files: ModelFiles | None, environ: Environ, hub: HubSettings | None) -> Tokenizer:
+    """Read the tokenizer from a folder, or from the cache."""
     from preflight.model.tokenizer import read_tokenizer
 
     folder = environ.path(use.name)
+    is_the_models = files is not None and files.name == use.name
+    if hub and not is_the_models and not os.path.isdir(folder):
+        files = locate(use.name, hub)
     if files and files.name == use.name and files.model and files.model.folder and not files.download:
         folder = files.model.folder
-    found = read_tokenizer(folder, use.added) if os.path.isdir(folder) else None
+    found = read_tokenizer(folder, use.added, use.fallback_pad_token) if os.path.isdir(folder) else None
     if found is None:
         raise NotApplicable(f"the tokenizer of {use.name} is not here in a form that we read")
     return found

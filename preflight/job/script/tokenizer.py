@@ -11,7 +11,10 @@ from preflight.job.script.flow import LibraryCall
 from preflight.job.script.inputs import may_write_before
 from preflight.job.script.values import MORE, LibraryObject, is_constant, truth
 
-MINDS_PAD_TOKEN = rb"""(?<!config)\.pad_token(_id)?\s+is\b|\bpad_token\s*=[^=]|["']pad_token|add_special_tokens\("""
+MINDS_PAD_TOKEN = (
+    rb"""(?<!config)\.pad_token(_id)?\s+is\b|\bpad_token\s*=[^=]|["']pad_token"""
+    rb"|add_special_tokens\((?!\s*\{[^*{}]*\}\s*\))"  # with anything but a dict that is written out
+)
 MINDS_TEMPLATE = rb"(?<!apply_)chat_template|setup_chat_format"
 RESIZES = (
     rb"resize_\w+_embeddings|ignore_mismatched_sizes|vocab_size\s*=|set_input_embeddings|setup_chat_format|clone_chat"
@@ -21,7 +24,7 @@ COLLATORS = ("DataCollatorWithPadding", "DataCollatorForSeq2Seq", "DataCollatorF
 PLAIN_KEYWORDS = {
     *("use_fast", "cache_dir", "token", "trust_remote_code", "padding_side", "truncation_side", "model_max_length"),
     *("local_files_only", "add_eos_token", "add_bos_token", "add_prefix_space", "legacy", "revision"),
-    "pretrained_model_name_or_path",
+    *("pretrained_model_name_or_path", "pad_token"),
 }
 
 
@@ -49,10 +52,28 @@ def find_use(evidence: ScriptEvidence) -> TokenizerUse | None:
         use = use._replace(limit=int(limit), fills_limit=encodings[0].get("padding") == "max_length")
     if _mentions(evidence, CHANGES_POSITIONS):
         use = use._replace(limit=None)
+    if _may_serve_another_model(evidence, load):
+        use = use._replace(keeps_embedding=False)
     if not _may_set_pad_token(evidence) and MORE not in tokenizer.attrs:
         use = use._replace(pads=_padding(evidence, load, encodings))
     templating = next((call.where for call in methods if call.name == "apply_chat_template"), "")
-    return use._replace(applies_template=templating, added=_added_tokens(methods))
+    added = _added_tokens([call for call in methods if call.reach.certain])
+    if isinstance(load.get("pad_token"), str):
+        added += (str(load.get("pad_token")),)
+    return use._replace(
+        applies_template=templating,
+        added=added,
+        fallback_pad_token=_fallback_pad_token(methods),
+        masks=_masking(evidence, load),
+        classifies=_classifier_without_pad_token(evidence),
+    )
+
+
+def _may_serve_another_model(evidence: ScriptEvidence, load: LibraryCall) -> bool:
+    """Whether the script loads several models, and the tokenizer is not that of the one which it trains."""
+    model = evidence.values.get("model")
+    is_the_models = model is not None and model.value == load.get("pretrained_model_name_or_path", 0)
+    return not is_the_models and len(evidence.named("from_pretrained")) > 2
 
 
 def _loaded_by_trl(evidence: ScriptEvidence) -> TokenizerUse | None:
@@ -152,6 +173,45 @@ def _lack_of_pad_token(load: LibraryCall, who: str, certain: bool) -> Problem:
         fix=f"Set one after {load.where}:\n  tokenizer.pad_token = tokenizer.eos_token",
         certain=certain and load.reach.certain,
     )
+
+
+def _masking(evidence: ScriptEvidence, load: LibraryCall) -> Problem | None:
+    """Find a collator that masks tokens, as it does unless it is told otherwise."""
+    for call in evidence.named("DataCollatorForLanguageModeling"):
+        is_plain = call.library == "transformers" and not getattr(call.result, "cls", None)
+        masks = call.get("tokenizer", 0) is load.result and call.get("mlm", 1, True) is True
+        if is_plain and masks and not _mentions(evidence, rb"mask_token|add_special_tokens"):
+            return Problem(
+                summary=f"the tokenizer of {load.get('pretrained_model_name_or_path', 0)} has no mask token",
+                cause=f"DataCollatorForLanguageModeling masks tokens by default, and would stop in {call.where}.",
+                fix="For a model that predicts the next token, give it:\n  mlm=False",
+                certain=call.reach.certain and load.reach.certain,
+            )
+    return None
+
+
+def _classifier_without_pad_token(evidence: ScriptEvidence) -> str:
+    """Say where a sequence classifier is loaded for a Trainer, unless something may give its config a pad token.
+
+    Newer Trainers copy that of a tokenizer which they are given.
+    """
+    trainer = evidence.trainer
+    loads = [call for call in evidence.named("from_pretrained") if "AutoModel" in call.target.name]
+    if trainer is None or trainer.library != "transformers" or len(loads) != 1 or evidence.model_changer:
+        return ""
+    is_classifier = "ForSequenceClassification" in loads[0].target.name and loads[0].get("config") is None
+    if not is_classifier or trainer.get(("processing_class", "tokenizer")) is not None:
+        return ""
+    return "" if _mentions(evidence, rb"pad_token_id") else loads[0].where
+
+
+def _fallback_pad_token(methods: list[LibraryCall]) -> str:
+    for call in methods:
+        given = call.get("special_tokens_dict", 0)
+        if call.name == "add_special_tokens" and not call.reach.certain and isinstance(given, dict):
+            token = given.get("pad_token")
+            return str(token) if isinstance(token, str) else ""
+    return ""
 
 
 def _added_tokens(methods: list[LibraryCall]) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ tokenizer = AutoTokenizer.from_pretrained("m")
 model = AutoModelForCausalLM.from_pretrained("m")
 data = load_dataset("json", data_files="d.jsonl", split="train")
 """
-TRAIN = "\nTrainer(model, train_dataset=data, data_collator=DataCollatorForLanguageModeling(tokenizer)).train()"
+TRAIN = "\nTrainer(model, train_dataset=data, data_collator=DataCollatorForLanguageModeling(tokenizer, False)).train()"
 NO_PAD = "the tokenizer of m has no pad token"
 
 
@@ -145,3 +145,67 @@ def test_an_old_trl_brings_its_own_template(folder):
     assert loud(folder.of_framework("tokenizer", command)) == ["fail: the tokenizer of m has no chat template"]
     folder.install("trl/commands/scripts/dpo.py", "tokenizer.chat_template = SIMPLE_CHAT_TEMPLATE")
     assert loud(folder.of_framework("tokenizer", command)) == []
+
+
+def test_a_pad_token_that_is_added_only_where_there_is_none(folder):
+    code = LOAD + "if tokenizer.pad_token is None:\n    tokenizer.add_special_tokens({'pad_token': '[PAD]'})" + TRAIN
+    expected = ["warn: the script adds '[PAD]', but no row to the embedding"]
+    assert loud(folder.of_script("tokenizer", code)) == expected
+    assert loud(folder.of_script("tokenizer", LOAD.replace('("m")', '("m", pad_token="[PAD]")', 1))) == expected
+    folder.write("m/special_tokens_map.json", '{"pad_token": "t0"}')
+    assert loud(folder.of_script("tokenizer", code)) == []
+
+
+def test_other_special_tokens_are_no_pad_token(folder):
+    code = LOAD + "tokenizer.add_special_tokens({'sep_token': 't1'})" + TRAIN
+    assert loud(folder.of_script("tokenizer", code)) == [f"fail: {NO_PAD}"]
+    assert loud(folder.of_script("tokenizer", LOAD + "tokenizer.add_special_tokens(json.loads(''))" + TRAIN)) == []
+
+
+def test_a_collator_masks_by_default(folder):
+    code = LOAD + "DataCollatorForLanguageModeling(tokenizer)"
+    assert loud(folder.of_script("tokenizer", code)) == ["fail: the tokenizer of m has no mask token"]
+    folder.write("m/special_tokens_map.json", '{"mask_token": "t0"}')
+    assert loud(folder.of_script("tokenizer", code)) == []
+
+
+@pytest.mark.parametrize(
+    ("more", "batch", "warns"), [("", 2, True), ("", 1, False), ("model.config.pad_token_id = 0", 2, False)]
+)
+def test_a_decoder_that_classifies_needs_the_pad_id(folder, more, batch, warns):
+    code = "from transformers import AutoModelForSequenceClassification\n"
+    code += LOAD.replace("CausalLM", "SequenceClassification") + more
+    code += f"\nTrainer(model, TrainingArguments(per_device_train_batch_size={batch})).train()"
+    assert loud(folder.of_script("tokenizer", code)) == (["warn: the config of m has no pad_token_id"] if warns else [])
+
+
+def test_a_vocabulary_that_ends_in_a_special_token(folder):
+    content = json.loads(tokenizer_json(90))
+    content["added_tokens"] = [{"id": 89, "content": "t89", "single_word": False, "special": True}]
+    folder.write("m/tokenizer.json", json.dumps(content))
+    assert loud(folder.of_script("tokenizer", LOAD)) == ["warn: the tokenizer has 90 ids, the embedding 64 rows"]
+
+
+def test_a_unigram_vocabulary(folder):
+    added = [{"id": at, "special": True, "content": "{<a>", "single_word": False} for at in (0, 1, 90)]
+    folder.write("m/tokenizer.json", json.dumps({"added_tokens": added, "model": {"vocab": [["a", -1.5]] * 91}}))
+    assert loud(folder.of_script("tokenizer", LOAD)) == ["warn: the tokenizer has 91 ids, the embedding 64 rows"]
+
+
+@pytest.mark.parametrize(("model_type", "warns"), [("bert", True), ("roberta", False)])
+def test_padding_takes_no_positions_of_roberta(folder, model_type, warns):
+    folder.write("m/config.json", json.dumps(CONFIG | {"model_type": model_type, "max_position_embeddings": 10}))
+    code = LOAD + "tokenizer.pad_token = 't0'\ntokenizer('a', padding='max_length', max_length=11)"
+    assert bool(loud(folder.of_script("tokenizer", code))) == warns
+
+
+def test_lora_targets_that_are_blocks_or_new_heads(folder):
+    def judge(target):
+        code = f"get_peft_model(model, LoraConfig(target_modules=[{target!r}]))"
+        return loud(folder.of_script("tokenizer", LOAD + code))
+
+    tensors = {f"encoder.layer.0.attention.{name}.weight": ("BF16", [4, 4]) for name in ("query", "key", "value")}
+    write_shard(folder.folder / "m/model.safetensors", tensors)
+    folder.write("m/config.json", json.dumps(CONFIG | {"model_type": "roberta"}))
+    assert judge("attention") == ["warn: LoRA's target attention is a block of layers"]
+    assert judge("out_proj") == []
