@@ -52,11 +52,18 @@ def resume(
     if not resume.sets_rank:
         chosen = chosen._replace(lora_rank=None)
     name = environ.shown(chosen.path)
-    obstacle = max(_obstacles(chosen, job, training, model, python), key=lambda each: each.certain, default=None)
+
+    def obstacles_of(checkpoint: Checkpoint) -> list[Obstacle]:
+        if resume.by_accelerate:
+            return list(_obstacles_to_load_state(checkpoint, job, training, python))
+        return list(_obstacles(checkpoint, job, training, model, python))
+
+    obstacle = max(obstacles_of(chosen), key=lambda each: each.certain, default=None)
     if obstacle is None:
-        yield passed(f"{name} is whole, and fits the job", data={"checkpoint": str(chosen.path)})
+        verdict = "has no damaged file" if resume.by_accelerate else "is whole, and fits the job"
+        yield passed(f"{name} {verdict}", data={"checkpoint": str(chosen.path)})
         return
-    fitting = (each for each in found.others if not any(_obstacles(each, job, training, model, python)))
+    fitting = (each for each in found.others if not obstacles_of(each))
     other = next((environ.shown(each.path) for each in fitting), None)
     yield flagged(
         f"{name} {obstacle.detail}",
@@ -70,6 +77,10 @@ def resume(
 def _fix(resume: Resume, name: str, obstacle: Obstacle, other: str | None) -> Fix:
     if obstacle.advice and not other:
         return obstacle.advice
+    if resume.by_accelerate and other:
+        return f"Give load_state the newest whole one:\n  {quote(other)}"
+    if resume.by_accelerate:
+        return "No whole checkpoint is near it. Correct the path, or start afresh."
     if obstacle.advice and not resume.newest:
         return [obstacle.advice, "Or resume from the newest one that fits:", TrainerArgument(ARGUMENT, other)]
     if resume.newest:
@@ -105,6 +116,20 @@ def _obstacles(
     if keeps_optimizer and not checkpoint.has_optimizer and not checkpoint.deepspeed:
         cause = "The Trainer would go on from its step, in silence, with a fresh optimizer and schedule."
         yield Obstacle("lacks optimizer.pt or scheduler.pt", cause, certain=False)
+
+
+def _obstacles_to_load_state(
+    checkpoint: Checkpoint, job: Job, training: Training, python: PythonEnv | None
+) -> Iterator[Obstacle]:
+    """Yield what stands in the way of accelerate's load_state."""
+    uses_zero = training.strategy.startswith("zero") and training.seen("strategy") and not training.unmodelled
+    if damage := [*checkpoint.damage, *checkpoint.deepspeed_damage]:
+        yield _damaged(checkpoint, damage, job, training, python)
+    elif checkpoint.deepspeed and uses_zero:
+        yield from _against_deepspeed(checkpoint, job, training)
+    elif not checkpoint.deepspeed and not checkpoint.has_optimizer:
+        cause = "Its save was interrupted, or was not save_state's. load_state stops if an optimizer was prepared."
+        yield Obstacle("holds no optimizer.bin", cause, certain=False)
 
 
 def _export(checkpoint: Checkpoint, training: Training, python: PythonEnv | None) -> Obstacle:

@@ -79,6 +79,7 @@ class Resume(NamedTuple):
     newest: bool = False  # `path` holds checkpoints, and the job takes the newest
     optional: bool = False  # where there is none, it starts afresh
     sets_rank: bool = True  # the job's LoRA rank counts; that of an adapter which it loads would overrule it
+    by_accelerate: bool = False  # the script calls load_state, not a Trainer
 
 
 class Inputs(NamedTuple):
@@ -134,7 +135,7 @@ class ModuleNames(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
-    """One that the Trainer wrote."""
+    """One that the Trainer wrote, or accelerate's save_state."""
 
     path: Path
     damage: tuple[Damage, ...] = ()  # of what any job loads

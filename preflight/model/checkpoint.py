@@ -2,6 +2,7 @@
 
 import os
 import re
+import string
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -20,7 +21,7 @@ STATE = "trainer_state.json"
 SCHEDULER = "scheduler.pt"
 FSDP_WEIGHTS = "pytorch_model_fsdp.bin"
 FSDP_PARTS = "pytorch_model_fsdp_0"
-NUMBERED = r"checkpoint-[0-9]{1,18}"
+PREFIX = "checkpoint-"
 MOST_OTHERS = 5  # that are read for one to offer
 MOST_SHARDS = 64  # of the ranks' files of one kind, whose ends are read
 INDEX_LIMIT = 16 * MiB  # of a .metadata, in which the names of files are sought
@@ -31,6 +32,9 @@ STATE_TAIL = 64
 def read_checkpoints(resume: Resume, output_dir: str | None, environ: Environ) -> Checkpoints:
     """Read the checkpoint that the job would take, and the newest ones near it."""
     path = environ.path(resume.path)
+    if resume.by_accelerate:
+        siblings = _numbered(path.parent, re.escape(path.name.rstrip(string.digits)))
+        return Checkpoints(read_state(path), tuple(read_state(each) for each in siblings[:MOST_OTHERS] if each != path))
     if resume.newest:
         nearby = _numbered(path)
         if not nearby:
@@ -46,13 +50,9 @@ def read_checkpoints(resume: Resume, output_dir: str | None, environ: Environ) -
 
 def read_checkpoint(path: Path) -> Checkpoint:
     """Say what one folder holds, and what of that is damaged."""
-    if not os.path.exists(path):
-        return Checkpoint(path, (absence(path),))
-    if not os.path.isdir(path):
-        return Checkpoint(path, (Damage("corrupt", path, "is a file, not a checkpoint's folder"),))
+    if damage := _folder_damage(path):
+        return Checkpoint(path, (damage,))
     folder = Folder(path)
-    if folder.unread:
-        return Checkpoint(path, (Damage("forbidden", path, "can't be listed"),))
     names = folder.names
     weights, weight_damage = _plain_weights(folder)
     optimizers = [name for name in sorted(names) if re.fullmatch(r"optimizer(\.pt|\.bin|_0)", name)]
@@ -78,7 +78,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         weights=weights,
         in_one_file=not names.isdisjoint({"model.safetensors", "pytorch_model.bin"}),
         lacks_adapter=weights == "model" and ADAPTER_CONFIG not in names and _lacks_adapter(path),
-        is_export=bool(weights) and not has_run_state and not re.fullmatch(NUMBERED, path.name),
+        is_export=bool(weights) and not has_run_state and not path.name.startswith(PREFIX),
         plain_damage=tuple(plain_damage),
         has_optimizer=has_optimizer,
         fsdp=_fsdp_form(names),
@@ -88,15 +88,44 @@ def read_checkpoint(path: Path) -> Checkpoint:
         lora_rank=lora_rank if isinstance(lora_rank, int) else None,
     )
     if any(name.startswith("global_step") for name in names):
-        return _with_deepspeed(checkpoint, _ranks(r"rng_state_(\d+)\.pth", names))
+        tag = read_if_possible(path / "latest").strip()
+        return _with_deepspeed(checkpoint, tag, _ranks(r"rng_state_(\d+)\.pth", names))
     return checkpoint
 
 
-def _numbered(folder: Path) -> list[Path]:
-    """List the checkpoints in a folder, the newest first."""
-    names = [name for name in _names(folder) if re.fullmatch(NUMBERED, name)]
-    names.sort(key=lambda name: int(name.partition("-")[2]), reverse=True)
-    return [folder / name for name in names if os.path.isdir(folder / name)]
+def read_state(path: Path) -> Checkpoint:
+    """Say what is damaged in a folder of accelerate's save_state [1.1 to 1.16: checkpointing.py].
+
+    Which files a job needs depends on what it prepares and on its hooks, so only those that are there are judged.
+    """
+    if damage := _folder_damage(path):
+        return Checkpoint(path, (damage,))
+    names = _names(path)
+    loaded = [name for name in names if re.fullmatch(r"model\.safetensors|(optimizer|scheduler)\.bin", name)]
+    damages = _damage_of(path, loaded + [name for name in names if name == FSDP_WEIGHTS])
+    damages += _parts_damage(path / FSDP_PARTS) + _parts_damage(path / "optimizer_0")
+    has_optimizer = any(re.fullmatch(r"optimizer(\.bin|_0.*)", name) for name in names)
+    checkpoint = Checkpoint(path, tuple(damages), has_optimizer=has_optimizer)
+    if os.path.isdir(path / "pytorch_model"):
+        return _with_deepspeed(checkpoint, "pytorch_model", _ranks(r"random_states_(\d+)\.pkl", names))
+    return checkpoint
+
+
+def _folder_damage(path: Path) -> Damage | None:
+    if not os.path.exists(path):
+        return absence(path)
+    if not os.path.isdir(path):
+        return Damage("corrupt", path, "is a file, not a checkpoint's folder")
+    if Folder(path).unread:
+        return Damage("forbidden", path, "can't be listed")
+    return None
+
+
+def _numbered(folder: Path, prefix: str = PREFIX) -> list[Path]:
+    """List the checkpoints in a folder, the newest first. `prefix` is a pattern for what precedes the number."""
+    matches = (re.fullmatch(prefix + "([0-9]{1,18})", name) for name in _names(folder))
+    steps = sorted(((int(match[1]), match[0]) for match in matches if match), reverse=True)
+    return [folder / name for _, name in steps if os.path.isdir(folder / name)]
 
 
 def _names(folder: Path) -> list[str]:
@@ -194,10 +223,9 @@ def _ends_of(path: Path) -> tuple[bytes, bytes]:
         return start, file.read(ZIP_RECORD)
 
 
-def _with_deepspeed(checkpoint: Checkpoint, running: set[int]) -> Checkpoint:
-    """Add what DeepSpeed wrote, in the folder that the file `latest` names. `running` are ranks that left a trace."""
+def _with_deepspeed(checkpoint: Checkpoint, tag: str, running: set[int]) -> Checkpoint:
+    """Add what DeepSpeed wrote in the folder `tag`. `running` are ranks that left a trace."""
     checkpoint = checkpoint._replace(deepspeed=True)
-    tag = read_if_possible(checkpoint.path / "latest").strip()
     folder = checkpoint.path / tag
     if not tag or not os.path.isdir(folder):
         lacking = folder if tag else checkpoint.path / "latest"

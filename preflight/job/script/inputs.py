@@ -102,7 +102,9 @@ def _targets_are_text(evidence: ScriptEvidence) -> bool:
 def _find_resume(evidence: ScriptEvidence) -> Resume | None:
     """Find what the Trainer's `train` is given. The argument of that name has no effect unless it is handed on."""
     trainer = evidence.trainer
-    if trainer is None or trainer.library not in ("transformers", "trl"):
+    if trainer is None:
+        return _find_loaded_state(evidence)
+    if trainer.library not in ("transformers", "trl"):
         return None
     own_class = trainer.result.cls
     if own_class and any(own_class.member(name) is not ABSENT for name in RESUMING_METHODS):
@@ -136,3 +138,15 @@ def _find_resume(evidence: ScriptEvidence) -> Resume | None:
         return None
     evidence.arguments[RESUME] = asked  # so that a fix changes it where it is set
     return Resume(asked.value, asked.certain, optional=is_conditional)
+
+
+def _find_loaded_state(evidence: ScriptEvidence) -> Resume | None:
+    """Find the folder that a hand-written loop gives to accelerate's load_state."""
+    calls = [call for call in evidence.named("load_state") if call.library == "accelerate"]
+    if len(calls) != 1 or getattr(calls[0].target.owner, "cls", None):
+        return None
+    path = calls[0].get("input_dir", 0)
+    if not isinstance(path, str) or path.startswith("~") or may_write_before(evidence, calls[0], path):
+        return None
+    certain = calls[0].reach.certain
+    return Resume(str(path), certain, optional=not certain, by_accelerate=True)

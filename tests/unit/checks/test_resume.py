@@ -138,3 +138,50 @@ def test_a_saved_adapter_is_no_checkpoint(folder):
     assert loud([finding]) == ["fail: adapter is a saved adapter, not a checkpoint"]
     assert "is_trainable=True" in finding.fix
     assert 'resume_from_checkpoint="out/checkpoint-10"' in finding.fix
+
+
+LOADS_STATE = "from accelerate import Accelerator\naccelerator = Accelerator()\n{}accelerator.load_state('step_10')"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("random_states_0.pkl", b"PK\3\4", []),
+        ("optimizer.bin", b"PK\3\4", ["fail: step_10 is no whole checkpoint"]),
+        ("scheduler.bin", b"", ["fail: step_10 is no whole checkpoint"]),
+        ("optimizer.bin", None, ["warn: step_10 holds no optimizer.bin"]),
+    ],
+)
+def test_what_accelerate_saved(folder, name, content, expected):
+    for step in (2, 10):
+        for each in ("optimizer.bin", "scheduler.bin", "random_states_0.pkl"):
+            folder.write(f"step_{step}/{each}", archive())
+    (folder.folder / "step_10" / name).unlink()
+    if content is not None:
+        folder.write(f"step_10/{name}", content)
+    found = folder.of_script("resume", LOADS_STATE.format(""))
+    assert loud(found) == expected
+    assert not expected or found[0].fix.endswith("\n  step_2")
+
+
+@pytest.mark.parametrize(
+    ("before", "expected"),
+    [
+        ("", ["fail: step_10 does not exist"]),
+        ("if os.path.isdir('step_10'): ", []),
+        ("accelerator.save_state('step_10')\n", []),
+    ],
+)
+def test_a_state_that_is_not_there(folder, before, expected):
+    assert loud(folder.of_script("resume", LOADS_STATE.format(before))) == expected
+
+
+def test_accelerates_state_of_zero_needs_its_ranks(folder):
+    folder.write("ds.json", '{"zero_optimization": {"stage": 2}}')
+    for name in (ZERO.format(0), ZERO.format(1), "global_step2/mp_rank_00_model_states.pt"):
+        folder.write("step_10/" + name.replace("global_step2", "pytorch_model"), archive())
+    env = {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_CONFIG_FILE": "ds.json"}
+    assert loud(folder.of_script("resume", LOADS_STATE.format(""), env=env)) == []
+    assert loud(folder.of_script("resume", LOADS_STATE.format(""), env=env, nproc_per_node=4)) == [
+        "fail: step_10 holds the state of 2 ranks, and the job has 4"
+    ]
