@@ -188,7 +188,8 @@ def adapter_under_the_trainers_scheduler(training: Training) -> FeatureMatch | N
     used = training.deepspeed
     if used is None or used.config.keys() & {"optimizer", "scheduler"}:
         return None
-    return surely_if(training.tuning != "full" and training.seen("tuning"))
+    keeps_the_trainers_groups = training.dialect.framework in ("", "trl", "llama-factory")
+    return surely_if(keeps_the_trainers_groups and training.tuning != "full" and training.seen("tuning"))
 
 
 # Scripts that contradict their launch

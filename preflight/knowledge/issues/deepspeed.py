@@ -223,7 +223,9 @@ ISSUES = (
         'it, and from torch 2.10 the first step ends in "zip() argument 2 is longer than argument 1".',
         fix=(
             "Let DeepSpeed make the optimizer:",
-            DeepSpeedKey("optimizer", {"type": "AdamW", "params": {"lr": "auto", "weight_decay": "auto"}}),
+            DeepSpeedKey(
+                "optimizer", {"type": "AdamW", "params": {"lr": "auto", "weight_decay": "auto", "torch_adam": True}}
+            ),
             "Or upgrade, so that the scheduler is made afterwards:",
             Install("transformers", ">=5.2"),
         ),
