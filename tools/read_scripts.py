@@ -4,10 +4,12 @@
 
 Each folder is the root of a project. Every script that trains is judged under FSDP 1, FSDP 2 and ZeRO-3, with no flags
 and with each command line that the project's own documents and shell scripts give for it. Every alarm is printed, for a
-person to judge. Missing imports are printed only where the project holds a module of that name.
+person to judge. Missing imports are printed only where the project holds a module of that name. The libraries'
+releases are those in the --site folders.
 """
 
 import argparse
+import importlib.metadata
 import re
 import shlex
 import statistics
@@ -29,10 +31,11 @@ from preflight.job.training import read_training
 from preflight_checks.checkpoint_save import all_ranks_gather
 from preflight_checks.deepspeed_config import config_is_consistent
 from preflight_checks.launch import keys_are_declared
-from preflight_checks.launch.flags import takes_its_flags
+from preflight_checks.launch.flags import takes_its_config_file, takes_its_flags
 from preflight_checks.precision import settings_agree
 
 TRAINS = re.compile(r"[tT]rainer\.train\(|\.backward\(|^\s+train\(\w*=?.*\)$", re.MULTILINE)
+MAIN_SETTINGS = ("model", "strategy", "precision", "tuning", "micro_batch", "seq_len")
 MODES = {
     "FSDP 1": AccelerateSettings(distributed_type="FSDP", fsdp={"fsdp_version": 1}),
     "FSDP 2": AccelerateSettings(distributed_type="FSDP", fsdp={"fsdp_version": 2}),
@@ -63,6 +66,7 @@ def judge(root, path, line, python):
     script = read_script(jobs[0], arguments, environ, python, time.monotonic() + 60)
     seconds = time.process_time() - started
     findings = takes_its_flags(Launch(job=jobs[0]), arguments, script)
+    findings += takes_its_config_file(jobs[0], arguments, script)
     training = read_training(jobs[0], arguments, Options(), environ, script=script, python=python)
     keys = review(jobs[0], training, environ, python, script, None, time.monotonic() + 60)
     findings += keys_are_declared(keys)
@@ -74,7 +78,8 @@ def judge(root, path, line, python):
 
 
 def survey(root, sites, verbose):
-    versions = {"transformers": Package("4.57.1"), "trl": Package("1.9.0")}
+    installed = importlib.metadata.distributions(path=[str(site) for site in reversed(sites)])
+    versions = {each.name.lower().replace("_", "-"): Package(each.version) for each in installed}
     paths = (root, Path(sysconfig.get_path("stdlib")), *sites)
     python = PythonEnv(
         executable=Path(sys.executable),
@@ -102,6 +107,8 @@ def survey(root, sites, verbose):
             times.append(seconds)
             totals.update(["runs", *(["documented"] if line else [])])
             totals.update(f"{name} certain" for name in ("model", "tuning") if line and training.certain(name))
+            if line and all(training.certain(name) for name in MAIN_SETTINGS):
+                totals["all main settings certain"] += 1
             alarms |= {f"{each.status}: {each.summary}" for each in findings} | set(script.unread)
             alarms |= {f"missing: {each}" for each in script.missing if each.certain and each.module in modules}
             if verbose:

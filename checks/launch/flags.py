@@ -1,5 +1,6 @@
 """launch: the script takes what it will be given, and suits a launch of several ranks."""
 
+import os
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
@@ -75,8 +76,8 @@ def takes_its_config_file(job: Job, arguments: Arguments, script: Script) -> Ite
     else:
         fix = "Give its settings as flags, or in the form that the script reads, such as a JSON file alone."
     yield failed(
-        f"the script doesn't take {shorten(file, 40)} as a bare argument",
-        cause=f"The parser at {parser.where} gets it, and declares only flags. {EXITS}",
+        f"the script takes no bare {shorten(os.path.basename(file), 40)}",
+        cause=f"The parser at {parser.where} gets {file} without a flag, and declares only flags. {EXITS}",
         fix=fix,
         data={"file": file, "parser": parser.where},
     )

@@ -15,6 +15,7 @@ INFERENCE_WORDS = (b".generate(", b"no_grad", b"inference_mode")
 
 def read_tuning(evidence: ScriptEvidence, load: LibraryCall, sure: bool) -> None:
     """Record whether the loaded model is tuned in full, with LoRA or with QLoRA."""
+    _read_foreign_wrapper(evidence, load)
     trainer = evidence.trainer
     adapters = [call for call in evidence.calls if _adapts(call, load)]
     if trainer and truth(trainer.get("peft_config")) is not False:
@@ -22,7 +23,6 @@ def read_tuning(evidence: ScriptEvidence, load: LibraryCall, sure: bool) -> None
     if not adapters:
         evidence.take("tuning", load, "full", sure=sure and not _may_be_partly_frozen(evidence, load))
         _read_freezing(evidence, load)
-        _read_foreign_wrapper(evidence, load)
         _read_inference(evidence, load)
         return
     _read_lora_config(evidence)

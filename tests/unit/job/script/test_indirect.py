@@ -155,7 +155,11 @@ def test_attention_that_the_script_replaces(project, patch, doubted):
 
 @pytest.mark.parametrize(
     ("change", "unmodelled"),
-    [("model = house.Steered(model)", ("house's wrapper of the model",)), ("house.Watcher(model)", ())],
+    [
+        ("model = house.Steered(model)", ("house's wrapper of the model",)),
+        ("import peft\nmodel = house.Steered(peft.get_peft_model(model, 1))", ("house's wrapper of the model",)),
+        ("house.Watcher(model)", ()),
+    ],
 )
 def test_another_librarys_wrapper(project, change, unmodelled):
     assert project.read(HEAD, LOAD, f"import house\n{change}\n", TRAIN).training.unmodelled == unmodelled
