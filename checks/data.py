@@ -72,6 +72,9 @@ def _lacking_columns(source: DataSource, samples: list[Sample], leader: Sample |
             cause += " The rest was not read, and one row there that has the column would do."
             yield unknown(summary, cause=cause, fix="pass --smoke", data=details)
             return
+        is_long_json = not files[-1].whole and not {".json", ".jsonl"}.isdisjoint(files[-1].path.suffixes)
+        if is_long_json and not need.in_every_row:
+            cause += " Of JSON Lines, load_dataset takes only the columns of the first 10 MiB."
         yield flagged(
             f"{name} has no column {' or '.join(lacking)}",
             certain=source.certain and need.certain,

@@ -49,7 +49,7 @@ def tokenizer(
         findings += _lacking_template(use, data, versions.NO_DEFAULT_CHAT_TEMPLATE.surely_holds_for(python))
     if model and training.seen("model") and use.keeps_embedding and "auto_map" not in model.config:
         findings += _beyond_embedding(use, tokenizer, model, training)
-        findings += _beyond_positions(use, model, data)
+        findings += _beyond_positions(use, model, data, python)
     yield from findings or [passed("the tokenizer has what the job is seen to need")]
 
 
@@ -114,7 +114,9 @@ def _beyond_embedding(use: TokenizerUse, tokenizer: Tokenizer, model: Model, tra
         yield warned(summary, cause=f"The tokenizer fills the {rows:,} rows already. {effect}", fix=RESIZE)
 
 
-def _beyond_positions(use: TokenizerUse, model: Model, data: Data | None) -> Iterator[Finding]:
+def _beyond_positions(
+    use: TokenizerUse, model: Model, data: Data | None, python: PythonEnv | None
+) -> Iterator[Finding]:
     """Warn of a limit above the model's positions, where a row is seen to pass them."""
     reserved = POSITION_TABLES.get(str(model.config.get("model_type")))
     table = model.config.get("n_positions", model.config.get("max_position_embeddings"))
@@ -124,7 +126,9 @@ def _beyond_positions(use: TokenizerUse, model: Model, data: Data | None) -> Ite
     positions = table - reserved
     if use.limit is None or use.limit <= positions:
         return
-    fills_positions = use.fills_limit and not reserved  # RoBERTa gives all padding one reserved position
+    # RoBERTa gives all padding one reserved position.
+    has_room_to_pad = reserved > 0 and (use.limit <= table or versions.ROBERTA_PADS_PAST_ITS_TABLE.holds_for(python))
+    fills_positions = use.fills_limit and not has_room_to_pad
     reason = "Every row is filled up to that limit." if fills_positions else _long_row(use, data, positions)
     if reason:
         yield warned(

@@ -36,8 +36,8 @@ class NoData(Exception):
         self.certain = certain
 
 
-def read_data(sources: tuple[DataSource, ...], environ: Environ, *, one_type: bool) -> Data:
-    """Sample the sources' files. `one_type` is as in `read_sample`."""
+def read_data(sources: tuple[DataSource, ...], environ: Environ, *, one_type: bool, finite: bool) -> Data:
+    """Sample the sources' files. `one_type` and `finite` are as in `read_sample`."""
     samples = []
     by_source = []
     for source in sources:
@@ -52,7 +52,8 @@ def read_data(sources: tuple[DataSource, ...], environ: Environ, *, one_type: bo
     files = [file for turn in itertools.zip_longest(*by_source) for file in turn if file]
     chosen = files[:MOST_FILES]
     for source, path in chosen:
-        sample = read_sample(path, source, MOST_BYTES // len(chosen), MOST_ROWS // len(chosen), one_type=one_type)
+        most_bytes, most_rows = MOST_BYTES // len(chosen), MOST_ROWS // len(chosen)
+        sample = read_sample(path, source, most_bytes, most_rows, one_type=one_type, finite=finite)
         is_empty = sample.fault is not None and sample.fault.detail in ("is empty", "has no rows")
         if is_empty and (len(files) > 1 or source.loader.startswith("json.")):  # the job may do with the others
             source = source._replace(certain=False)

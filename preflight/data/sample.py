@@ -3,6 +3,7 @@
 import codecs
 import csv
 import json
+import math
 import os
 import zlib
 from pathlib import Path
@@ -23,8 +24,13 @@ TAIL = 64 * KiB
 JSON_KINDS = {str: "text", int: "a number", float: "a number", bool: "true or false", list: "a list", dict: "an object"}
 
 
-def read_sample(path: Path, source: DataSource, most_bytes: int, most_rows: int, *, one_type: bool) -> Sample:
-    """Read a regular file. With `one_type`, the json builder refuses a column that holds values of two types."""
+def read_sample(
+    path: Path, source: DataSource, most_bytes: int, most_rows: int, *, one_type: bool, finite: bool = False
+) -> Sample:
+    """Read a regular file.
+
+    With `one_type`, the json builder refuses a column that holds values of two types; with `finite`, NaN and Infinity.
+    """
     loader = builder_of(path) if source.loader in ("suffix", "repository") else source.loader
     try:
         with open(path, "rb") as file:
@@ -43,6 +49,8 @@ def read_sample(path: Path, source: DataSource, most_bytes: int, most_rows: int,
             sample = _parse(path, data, len(data) <= most_bytes, loader, source.delimiter, most_rows)
             if loader == "json" and one_type and not sample.fault:
                 _refuse_mixed_types(sample)
+            if loader == "json" and finite and (b"NaN" in data or b"Infinity" in data):
+                _refuse_nan(sample)
             if loader in ("json", "json.loads") and not sample.whole and not is_packed:
                 _refuse_cut_line(file)
             return sample
@@ -140,6 +148,25 @@ def _refuse_mixed_types(sample: Sample) -> None:
             if kind != first_kind:
                 advice = f"It is {first_kind} on {first_place}. Give it one type in every row."
                 raise BadRow(f"has {kind} for {column} on {place}", advice)
+
+
+def _refuse_nan(sample: Sample) -> None:
+    """Raise `BadRow` for NaN or Infinity in JSON Lines, as Python's json writes them.
+
+    An array, a single row, and nested or mixed values may reach another parser, which takes them.
+    """
+    kinds: dict[str, str] = {}
+    faults = []
+    for place, row in sample.rows:
+        for column, value in row.items():
+            if isinstance(value, float) and not math.isfinite(value):
+                faults.append(f"has {json.dumps(value)} for {column} on {place}")
+            elif value is not None:
+                kind = JSON_KINDS[type(value)]
+                if isinstance(value, list | dict) or kinds.setdefault(column, kind) != kind:
+                    return
+    if faults and len(sample.rows) > 1 and sample.rows[0][0].startswith("line"):
+        raise BadRow(faults[0], "JSON has no such value, and the installed pyarrow refuses it. Write null there.")
 
 
 def _refuse_cut_line(file: BinaryIO) -> None:

@@ -34,7 +34,9 @@ def data_plan(inputs: Inputs) -> DataPlan:
 def data(plan: DataPlan, environ: Environ, python: PythonEnv | None) -> Data:
     from preflight.data.files import read_data
 
-    return read_data(plan.sources, environ, one_type=not versions.DATASETS_TAKES_MIXED_TYPES.holds_for(python))
+    one_type = not versions.DATASETS_TAKES_MIXED_TYPES.holds_for(python)
+    finite = versions.PYARROW_REFUSES_NAN.surely_holds_for(python)
+    return read_data(plan.sources, environ, one_type=one_type, finite=finite)
 
 
 @probe(portable=True)

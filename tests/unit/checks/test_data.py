@@ -392,3 +392,12 @@ def test_one_parsed_row_without_the_key(folder):
     folder.write("d.jsonl", lines({"text": "a"}, {"text": None}, {"body": "a"}))
     found = folder.of_script("data", 'texts = [json.loads(line)["text"] for line in open("d.jsonl")]')
     assert loud(found) == ["fail: d.jsonl has no text on line 3"]
+
+
+@pytest.mark.parametrize(
+    ("version", "other", "refused"), [("27.0.0", "a", True), ("26.0.0", "a", False), ("27.0.0", {"a": 1}, False)]
+)
+def test_only_newer_pyarrow_refuses_nan(tmp_path, version, other, refused):
+    folder = Folder(tmp_path, pyarrow=version)
+    folder.write("d.jsonl", lines({"text": other}, {"text": float("nan")}))
+    assert loud(folder.of_script("data", LOAD)) == (["fail: d.jsonl has NaN for text on line 2"] if refused else [])

@@ -192,10 +192,19 @@ def test_a_unigram_vocabulary(folder):
     assert loud(folder.of_script("tokenizer", LOAD)) == ["warn: the tokenizer has 91 ids, the embedding 64 rows"]
 
 
-@pytest.mark.parametrize(("model_type", "warns"), [("bert", True), ("roberta", False)])
-def test_padding_takes_no_positions_of_roberta(folder, model_type, warns):
+@pytest.mark.parametrize(
+    ("model_type", "length", "version", "warns"),
+    [
+        ("bert", 11, "5.0.0", True),
+        ("roberta", 11, "5.0.0", False),
+        ("roberta", 11, "4.46.3", True),
+        ("roberta", 10, "4.46.3", False),
+    ],
+)
+def test_padding_takes_no_positions_of_roberta(folder, model_type, length, version, warns):
+    folder = Folder(folder.folder, transformers=version)
     folder.write("m/config.json", json.dumps(CONFIG | {"model_type": model_type, "max_position_embeddings": 10}))
-    code = LOAD + "tokenizer.pad_token = 't0'\ntokenizer('a', padding='max_length', max_length=11)"
+    code = LOAD + f"tokenizer.pad_token = 't0'\ntokenizer('a', padding='max_length', max_length={length})"
     assert bool(loud(folder.of_script("tokenizer", code))) == warns
 
 
