@@ -78,6 +78,7 @@ def others():
     traces = [(row["seed"], gpu_need(traced(row)).allocated, row["peak"]) for row in rows("traces")]
     say("traces", [pair for _, *pair in traces])
     say("traces that were drawn after the estimate was done", [pair for seed, *pair in traces if seed >= 88])
+    say("classifiers", [(gpu_need(traced(row)).allocated, row["peak"]) for row in rows("classifiers")])
     say("DeepSpeed on two CPU ranks", [(gpu_need(traced_zero(row)).allocated, row["peak"]) for row in rows("zero")])
     for row in rows("lightning"):
         say(f"GPT-2 XL, {row['strategy']}", [(gpu_need(lightning(row)).allocated, row["allocated_mib"] * MiB)])

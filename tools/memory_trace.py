@@ -1,6 +1,7 @@
 """Traces the peak of live tensors in real transformers models, to hold the estimate to. Needs no GPU.
 
     python tools/memory_trace.py > tests/data/memory/traces.jsonl
+    python tools/memory_trace.py --classifiers --first 1000 --count 22 > tests/data/memory/classifiers.jsonl
 
 Each setting trains for two steps on fake CPU tensors, which have sizes but no data. DDP and FSDP 1 can't run on those,
 so they get a narrow model of real tensors. Other ranks are a fake process group. Where the CPU would keep other
@@ -91,10 +92,12 @@ def cuda_dropout(values, p=0.5, training=True, inplace=False):
 def build(setting, fake):
     config = transformers.AutoConfig.for_model(**MODELS[setting["model"]] | setting["config"], use_cache=False)
     attention = "eager" if setting["attention"] == "eager" else "causal"
+    kind = transformers.AutoModelForCausalLM
+    if is_classifier(setting):
+        kind = transformers.AutoModelForSequenceClassification
+        config.pad_token_id = 0
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=DTYPES[setting["weights_dtype"]], attn_implementation=attention
-        )
+        model = kind.from_config(config, dtype=DTYPES[setting["weights_dtype"]], attn_implementation=attention)
         if setting["gradient_checkpointing"]:
             model.gradient_checkpointing_enable({"use_reentrant": setting["use_reentrant"]})
         if setting["tuning"] == "lora":
@@ -161,17 +164,22 @@ def trace(setting):
             live.see(getattr(parameter, "_local_tensor", parameter).untyped_storage())
         optimizer = OPTIMIZERS[setting["optimizer"]]([each for each in model.parameters() if each.requires_grad])
         tokens = torch.zeros(setting["micro_batch"], setting["seq_len"], dtype=torch.long)
+        labels = tokens[:, 0] if is_classifier(setting) else tokens
         for _ in range(2):
             gc.collect()
             live.peak = 0
             for _ in range(setting["gradient_accumulation"]):
                 with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-                    loss = model(input_ids=tokens, labels=tokens).loss
+                    loss = model(input_ids=tokens, labels=labels).loss
                 loss.backward()
             optimizer.step()
             optimizer.zero_grad()
     dist.destroy_process_group()
     return live.peak
+
+
+def is_classifier(setting):
+    return setting.get("objective") == "classification"
 
 
 def is_real(setting):
@@ -228,12 +236,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--first", type=int, default=0, help="the seed of the first setting")
     parser.add_argument("--count", type=int, default=132)
+    parser.add_argument("--classifiers", action="store_true", help="give the models a classifier's head")
     arguments = parser.parse_args()
     torch.nn.functional.dropout = cuda_dropout
     transformers.AttentionInterface.register("causal", causal_attention)
     transformers.logging.set_verbosity_error()
     for seed in range(arguments.first, arguments.first + arguments.count):
         setting = draw(seed)
+        if arguments.classifiers:
+            setting["objective"] = "classification"
         print(json.dumps({"seed": seed, **setting, "peak": trace(setting)}), flush=True)
 
 

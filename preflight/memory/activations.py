@@ -45,18 +45,21 @@ def layer(setup: Setup) -> list[Step]:
 def output_layer(setup: Setup) -> list[Step]:
     """List the last norm and the product that makes the logits."""
     shape = setup.shape
+    norm = _norm(setup, shape.hidden, setup.stream)
+    if setup.training.objective in WITHOUT_LOGITS:
+        return [norm]
     inputs = setup.tokens * shape.hidden * setup.compute
     weight_copy = 0
     if setup.weight > setup.compute:  # autocast makes one
         weight_copy = shape.embedding * setup.compute
     saved, working, trained = weight_copy, inputs, 0
-    if not setup.training.fused_loss and setup.training.objective not in WITHOUT_LOGITS:
+    if not setup.training.fused_loss:
         working += setup.tokens * shape.vocabulary * setup.compute
     if setup.full:
         saved += inputs
         working += weight_copy
         trained = shape.embedding
-    return [_norm(setup, shape.hidden, setup.stream), Step(saved, working, trained)]
+    return [norm, Step(saved, working, trained)]
 
 
 def logits(setup: Setup) -> tuple[float, float]:

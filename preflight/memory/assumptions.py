@@ -6,6 +6,7 @@ from preflight.core.edits import option_name
 from preflight.core.text import listing, size
 from preflight.facts.workload import Workload
 from preflight.memory import host
+from preflight.memory.estimate import ONE_PASS
 from preflight.memory.optimizers import name_of
 from preflight.memory.setup import Setup, loaded_dtype, setup_of
 
@@ -57,7 +58,7 @@ def _about_what_is_not_modelled(setup: Setup) -> Iterator[str]:
         if workload.model.origin == "size":
             reason = "Only the model's size is known"
         yield f"{reason}: its activations are a Llama's, and may be twice that."
-    if training.objective != "sft":
+    if training.objective not in ONE_PASS:
         objective = training.objective
         if setup.second_model:
             objective += ", with a second, frozen model"

@@ -56,11 +56,12 @@ FRAGMENTATION = 0.05
 WORST_FRAGMENTATION, WORST_WHEN_SHARDED = 0.15, 0.25
 WORST_OFFLOAD = 1.5
 SURE, SURE_ACTIVATIONS = 0.98, 0.85  # the shares that `low` counts, for the errors seen in traces
+ONE_PASS = ("sft", "classification", "reward")  # objectives that keep one forward pass of each sequence
 
 
 def is_rough(workload: Workload) -> bool:
     """Tell whether the activations are those of a look-alike."""
-    return not workload.shape.modelled or workload.training.objective != "sft"
+    return not workload.shape.modelled or workload.training.objective not in ONE_PASS
 
 
 def gpu_need(workload: Workload, *, with_low: bool = True) -> GpuNeed:

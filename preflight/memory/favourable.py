@@ -40,7 +40,7 @@ def favourable(workload: Workload, *, for_host: bool = False) -> Workload:
     """Replace every guess by what would take the least on a GPU, or on the host."""
     training = workload.training
     changes = {name: value for name, value in LEAST.items() if not training.certain(name)}
-    changes["objective"] = "sft"
+    changes["objective"] = "classification" if training.objective in WITHOUT_LOGITS else "sft"
     changes["arguments"] = {"gradient_checkpointing_kwargs": {"use_reentrant": False}}
     if length := _sure_length(workload):
         changes["seq_len"] = length

@@ -91,7 +91,9 @@ def _through_the_layers(setup: Setup, states: States, base: Parts, layer: list[S
     shape = setup.shape
     recomputed = setup.training.gradient_checkpointing
     embedding = _unfrozen(setup, shape.embedding) if setup.full else 0  # its trained parameters
-    base = _add(base, gradients=embedding * _output_gradient_width(setup, states))
+    has_output_layer = setup.training.objective not in activations.WITHOUT_LOGITS
+    if has_output_layer:
+        base = _add(base, gradients=embedding * _output_gradient_width(setup, states))
     gradients = _trained(setup, layer) * states.gradient
     retained = _retained_by_fsdp(setup)
     for done in (0, shape.layers - 1):
@@ -103,7 +105,7 @@ def _through_the_layers(setup: Setup, states: States, base: Parts, layer: list[S
         yield _backward(start, layer, states.whole_gradient or states.gradient, recomputed)
     end = _add(base, gradients=shape.layers * gradients, activations=setup.hidden_states + shape.layers * retained)
     embedding_gradient = embedding * (states.whole_gradient or setup.master)
-    if shape.tied:  # it is made apart, and then added to the one that it is tied to
+    if shape.tied and has_output_layer:  # it is made apart, and then added to the one that it is tied to
         embedding_gradient *= 2
     yield _add(end, gradients=embedding_gradient, buffers=shape.outside_layers * states.whole_gradient)
 

@@ -36,6 +36,13 @@ def test_agrees_with_the_traces():
     assert statistics.median(found) <= 0.01 and max(found) <= 0.1
 
 
+def test_a_classifier_is_sized_as_surely_as_a_language_model():
+    for row in rows("classifiers"):
+        need = gpu_need(traced(row))
+        assert 0.98 <= need.allocated / row["peak"] <= 1.35, row
+        assert need.free.high <= 1.25 * need.allocated + 3 * GiB, row  # with no second set of activations
+
+
 def test_agrees_with_deepspeed():
     found = errors((gpu_need(traced_zero(row)).allocated, row["peak"]) for row in rows("zero"))
     assert max(found) <= 0.03
@@ -51,7 +58,7 @@ def test_published_ddp_and_zero_runs():
 
 def test_low_is_never_above_a_traced_peak():
     for job, row in [
-        *((traced(row), row) for row in rows("traces")),
+        *((traced(row), row) for row in rows("traces") + rows("classifiers")),
         *((traced_zero(row), row) for row in rows("zero")),
     ]:
         assert gpu_need(job).free.low - CONTEXT.low <= row["peak"], row
