@@ -210,7 +210,7 @@ def _against_deepspeed(checkpoint: Checkpoint, job: Job, training: Training) -> 
             f"is of {stage}, and the job of ZeRO-{training.strategy[-1]}", advice=_as_before(f"with {stage}")
         )
     on_each_node = job.nnodes > 1 and checkpoint.zero_ranks == job.nproc_per_node  # with a disk of its own
-    if not job.world_size or on_each_node:
+    if not job.world_size or on_each_node or job.world_size == checkpoint.zero_overwritten:
         return
     is_other_number = job.world_size != checkpoint.zero_ranks
     if checkpoint.zero_gaps and (is_other_number or checkpoint.zero_gaps[0] < job.world_size):

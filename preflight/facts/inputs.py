@@ -153,6 +153,7 @@ class Checkpoint(NamedTuple):
     scheduler_damage: tuple[Damage, ...] = ()  # of scheduler.pt, which may be missing
     zero_ranks: int = 0  # how many ranks left their part of ZeRO's state
     zero_gaps: tuple[int, ...] = ()  # the ranks that are seen to have run, and left none
+    zero_overwritten: int = 0  # how many ranks saved last, where they left the files of an earlier run's further ranks
     zero3: bool = False
     hidden_size: int | None = None
     lora_rank: int | None = None

@@ -1,5 +1,6 @@
 """Reads a checkpoint as the Trainer would pick from it [transformers 4.46 to 5.27: trainer.py]. No pickle is loaded."""
 
+import contextlib
 import os
 import re
 import string
@@ -27,6 +28,8 @@ MOST_SHARDS = 64  # of the ranks' files of one kind, whose ends are read
 INDEX_LIMIT = 16 * MiB  # of a .metadata, in which the names of files are sought
 ZIP_RECORD = 22
 STATE_TAIL = 64
+ZERO_STATE = r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_00_optim_states\.pt"
+BETWEEN_RUNS = 60  # seconds, at least
 
 
 def read_checkpoints(resume: Resume, output_dir: str | None, environ: Environ) -> Checkpoints:
@@ -231,7 +234,7 @@ def _with_deepspeed(checkpoint: Checkpoint, tag: str, running: set[int]) -> Chec
         lacking = folder if tag else checkpoint.path / "latest"
         return checkpoint._replace(deepspeed_damage=(Damage("missing", lacking, "is missing"),))
     names = [name for name in _names(folder) if name.endswith("_states.pt")]
-    ranks = _ranks(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_00_optim_states\.pt", names)
+    ranks = _ranks(ZERO_STATE, names)
     with_model = _ranks(r"zero_pp_rank_(\d+)_mp_rank_00_model_states\.pt", names)
     damage = _damage_of(folder, names[:MOST_SHARDS])
     if not any(name.endswith("model_states.pt") for name in names):
@@ -242,8 +245,23 @@ def _with_deepspeed(checkpoint: Checkpoint, tag: str, running: set[int]) -> Chec
         deepspeed_damage=tuple(damage),
         zero_ranks=len(ranks),
         zero_gaps=tuple(sorted((running | with_model | set(range(max(ranks, default=0)))) - ranks)),
+        zero_overwritten=_ranks_of_later_run(folder, names),
         zero3=bool(with_model),
     )
+
+
+def _ranks_of_later_run(folder: Path, names: list[str]) -> int:
+    """Count the first ranks, if they wrote well after the next one. DeepSpeed then loads only their files."""
+    written = {}
+    for name in names:
+        if match := re.fullmatch(ZERO_STATE, name):
+            with contextlib.suppress(OSError):
+                written[int(match[1])] = os.path.getmtime(folder / name)
+    times = [written[rank] for rank in sorted(written)]
+    for count in range(1, len(times)):
+        if times[count - 1] - times[count] > BETWEEN_RUNS:
+            return count
+    return 0
 
 
 def _ranks(pattern: str, names: Iterable[str]) -> set[int]:

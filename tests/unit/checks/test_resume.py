@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from tests.support.inputs import Folder, archive, loud
@@ -86,6 +88,13 @@ def test_zero_needs_its_ranks_and_its_stage(folder):
     assert judge(2, 2) == []
     assert judge(2, 4) == ["fail: out/checkpoint-2 holds the state of 2 ranks, and the job has 4"]
     assert judge(3, 2) == ["fail: out/checkpoint-2 is of ZeRO-1 or 2, and the job of ZeRO-3"]
+
+    for rank in (2, 3):
+        folder.write(f"out/checkpoint-2/{ZERO.format(rank)}", archive())
+    assert judge(2, 2) == ["fail: out/checkpoint-2 holds the state of 4 ranks, and the job has 2"]
+    for rank in (2, 3):  # left by an earlier run with more ranks
+        os.utime(folder.folder / "out/checkpoint-2" / ZERO.format(rank), (0, 0))
+    assert judge(2, 2) == []
 
 
 def test_fsdps_checkpoint_needs_fsdp(folder):
