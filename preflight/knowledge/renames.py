@@ -26,6 +26,8 @@ RENAMED = (
     ("sft_type", "train_type"),
     ("model_id_or_path", "model"),
     ("prepare_model_for_int8_training", "prepare_model_for_kbit_training"),  # PEFT
+    ("is_torch_tpu_available", "is_torch_xla_available"),
+    ("is_tpu_available", "is_torch_xla_available"),
     ("AutoModelForVision2Seq", "AutoModelForImageTextToText"),
 )
 # The same, where only the new name takes the other's values.
@@ -38,6 +40,7 @@ ABSORBED = {
 # These went with no successor that takes their value, so a name that looks alike is another setting.
 DROPPED = ("max_prompt_length", "max_completion_length", "logging_dir", "save_safetensors", "group_by_length")
 MOVED = {
+    "datasets.load_metric": "from evaluate import load as load_metric  # after pip install evaluate",
     "transformers.AdamW": "from torch.optim import AdamW",
     "transformers.optimization.AdamW": "from torch.optim import AdamW",
 }

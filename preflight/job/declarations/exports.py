@@ -11,7 +11,9 @@ from preflight.system.files import read_if_possible
 
 # transformers answers for these with another class or module, where the one that is asked for is gone.
 SUBSTITUTED_ENDINGS = ("Fast", "Tokenizer", "ImageProcessor", "_fast")
-MAKES_NAMES = re.compile(r"def __getattr__\(\w+(: str)?\)|globals\(\)(\[[^\]]*\] =|\.update)|setattr\(sys\.modules")
+MAKES_NAMES = re.compile(
+    r"def __getattr__\(\w+(: str)?\)|(globals\(\)|module\.__dict__)(\[[^\]]*\] =|\.update)|setattr\(sys\.modules"
+)
 EXPORTS_ITS_FOLDER = "define_import_structure("
 
 

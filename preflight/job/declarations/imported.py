@@ -20,9 +20,10 @@ def missing_names(
     reported: set[str] = set()
     for each in imported:
         library = installed.module(each.module.partition(".")[0])
-        if library is None or not library.imports:  # a placeholder, whose source declares no exports
-            continue
         module = installed.module(each.module)
+        declares_exports = any(source and source.imports for source in (library, module))
+        if not declares_exports:  # it is absent, or a placeholder
+            continue
         gone = None
         if module is None:
             gone = first_missing_module(installed, each.module)
@@ -64,7 +65,9 @@ def _other_import(installed: Installed, imported: ImportedName, module: Module |
     known = {*module.imports, *re.findall(r"\n(?:class|def) (\w+)", module.code)}
     if auto := installed.module(f"{module.name}.models.auto.modeling_auto"):
         known |= {"AutoTokenizer", "AutoConfig", "AutoProcessor", *re.findall(r"\nclass (Auto\w+)", auto.code)}
-    meant = successor(name, known) or nearest(name, known, 0.9)
+    meant = successor(name, known)
+    if meant is None and not name.startswith("is_"):  # is_xpu_available asks another thing than is_tpu_available
+        meant = nearest(name, known, 0.9)
     if meant is None or meant.lower()[:3] != name.lower()[:3]:  # PPOTrainer is no slip for DPOTrainer
         return None
     return f"from {module.name} import {meant} as {name}"

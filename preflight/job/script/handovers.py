@@ -12,6 +12,8 @@ from preflight.job.script.reader import Reader
 from preflight.job.script.values import ABSENT, MORE, UNKNOWN, Class, LibraryObject
 
 LIBRARIES = ("transformers", "trl", "peft")
+# Of these the imported names are judged too. Their classes are not.
+ALSO_IMPORTED = ("accelerate", "datasets", "deepspeed", "liger_kernel")
 # Importing one of these replaces classes of those libraries.
 PATCHING = ("unsloth", "unsloth_zoo", "swift", "axolotl", "optimum", "ipex_llm", "mindnlp", "mindspeed")
 CLASS_NAME = re.compile(r"([a-z_0-9]+\.)+[A-Z]\w*")
@@ -63,7 +65,10 @@ def _is_patched(reader: Reader) -> bool:
 
 
 def _is_stock_module(reader: Reader, module: str) -> bool:
-    return module.partition(".")[0] in LIBRARIES and not _is_changed(reader, module)
+    library = module.partition(".")[0]
+    if library in ALSO_IMPORTED and reader.path_extended:  # many projects have a `datasets` of their own
+        return False
+    return library in LIBRARIES + ALSO_IMPORTED and not _is_changed(reader, module)
 
 
 def _is_changed(reader: Reader, dotted: str) -> bool:

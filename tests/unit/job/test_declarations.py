@@ -296,3 +296,29 @@ def test_a_key_that_is_spread_into_a_call_is_mended_in_its_config(job):
     body += "def main(cfg):\n    trl.SFTConfig(**cfg.train)\nmain()"
     (finding,) = job.script(body, "+train.max_lenght=8", **{"app.yaml": "train: {}"})
     assert pasted(finding) == ["# remove ++train.max_lenght", "++train.max_length=8"]
+
+
+@pytest.fixture
+def job_with_datasets(job):
+    (job.site / "datasets").mkdir()
+    (job.site / "datasets/__init__.py").write_text("from .load import load_dataset, is_xpu_available\n")
+    (job.site / "datasets/ops.py").write_text("import sys\nthis_module.__dict__[name] = make(name)\n")
+    return job
+
+
+def test_a_name_that_datasets_has_dropped(job_with_datasets):
+    (finding,) = job_with_datasets.script("from datasets import load_dataset, load_metric")
+    assert finding.status is Status.FAIL
+    assert pasted(finding) == ["from evaluate import load as load_metric  # after pip install evaluate"]
+
+
+def test_a_test_for_one_device_is_not_offered_for_another(job_with_datasets):
+    (finding,) = job_with_datasets.script("from datasets import is_tpu_available")
+    assert pasted(finding) == []
+
+
+@pytest.mark.parametrize(
+    "body", ["import sys\nsys.path.insert(0, ROOT)\nfrom datasets import build", "from datasets.ops import Builder"]
+)
+def test_names_that_may_come_from_elsewhere(job_with_datasets, body):
+    assert job_with_datasets.script(body) == []
