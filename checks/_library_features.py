@@ -18,6 +18,7 @@ from ._features import FeatureMatch, surely_if
 
 TORCHVISION_LEAD = 15  # torch 2.N goes with torchvision 0.(N + 15)
 GRPO_GENERATIONS = 8  # the default of num_generations
+GENERATION_BATCH = ("generation_batch_size", "steps_per_generation")  # either sets it
 ON = ("1", "ON", "YES", "TRUE")  # as huggingface_hub reads a variable
 
 
@@ -187,32 +188,47 @@ def merging_trainer(training: Training, script: Script | None) -> FeatureMatch |
 
 
 def uneven_training_groups(
-    job: Job, training: Training, python: PythonEnv, recipe: Recipe | None
+    job: Job, training: Training, python: PythonEnv, recipe: Recipe | None, script: Script | None
 ) -> FeatureMatch | None:
     """GRPO generates for a batch that holds no whole number of groups."""
     version = python.settled("trl")
     given, _ = _all_settings(training, recipe)
-    if version is None or given.keys() & {"generation_batch_size", "steps_per_generation"}:
+    if version is None or given.keys() & GENERATION_BATCH:
         return None
     names = ["per_device_train_batch_size"]
     if version >= Version("0.17"):
         names.append("gradient_accumulation_steps")
+    if _script_changes(script, *names, *GENERATION_BATCH):
+        return None
     return _if_groups_are_uneven(job, training, recipe, names)
 
 
-def uneven_evaluation_groups(job: Job, training: Training, recipe: Recipe | None) -> FeatureMatch | None:
+def uneven_evaluation_groups(
+    job: Job, training: Training, recipe: Recipe | None, script: Script | None
+) -> FeatureMatch | None:
+    """GRPO evaluates on a batch that holds no whole number of groups."""
     strategy = training.argument("eval_strategy")
     evaluates = strategy is not None and strategy.certain and strategy.value in ("steps", "epoch")
     given, _ = _all_settings(training, recipe)
     if not evaluates or "num_generations_eval" in given:
         return None
+    if _script_changes(script, "eval_strategy", "per_device_eval_batch_size"):
+        return None
     return _if_groups_are_uneven(job, training, recipe, ["per_device_eval_batch_size"])
+
+
+def _script_changes(script: Script | None, *names: str) -> bool:
+    """Whether GRPOConfig, which tests its values when it is made, may see other numbers than those that we have."""
+    if script is None:
+        return False
+    counts_its_ranks = "WORLD_SIZE" in script.environment
+    return counts_its_ranks or not script.reassigned.isdisjoint(("num_generations", *names))
 
 
 def _if_groups_are_uneven(job: Job, training: Training, recipe: Recipe | None, names: list[str]) -> FeatureMatch | None:
     """Match a batch, the product of the ranks and of these arguments, that num_generations doesn't divide."""
     given, complete = _all_settings(training, recipe)
-    deciding = ("num_generations", "generation_batch_size", "steps_per_generation", *names)
+    deciding = ("num_generations", *GENERATION_BATCH, *names)
     is_abbreviated = any(name != word and name.startswith(word) for word in given for name in deciding)
     if is_abbreviated:
         return None

@@ -127,7 +127,8 @@ def _config_file(argv: Sequence[str], words: Mapping[str, tuple[str, ...]]) -> s
     for flag in CONFIG_FLAGS:
         candidates += words.get(flag, ())[:1]
     for word in candidates:
-        if word.endswith(CONFIG_SUFFIXES) and not is_flag(word) and not re.match(OVERRIDE, word):
+        is_other_syntax = is_flag(word) or word.startswith("@") or re.match(OVERRIDE, word)
+        if word.endswith(CONFIG_SUFFIXES) and not is_other_syntax:
             return word
     return None
 

@@ -109,6 +109,7 @@ def _describe(path: Path, reader: Reader) -> Script:
         missing=tuple(reader.missing.values()),
         declared=frozenset(name for name in reader.declared if isinstance(name, str)),
         changed=parsers.changed(),
+        reassigned=frozenset(reader.reassigned),
         parser=reader.strict_parsers[0] if reader.strict_parsers and not reader.unread else None,
         config=config_names.by_name(reader.parsed_settings),
         problems=tuple(reader.problems),

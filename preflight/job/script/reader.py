@@ -50,6 +50,7 @@ class Reader(Interpreter):
     ) -> None:
         super().__init__(job, arguments, modules, cwd, until, gpus)
         self.parsers = Parsers(self)
+        self.reassigned: set[str] = set()  # the Trainer's arguments that it sets on an object that already exists
         self.switches: dict[str, Any] = {}  # the options of vocabulary.SAVING_SWITCHES that it looks at
         self.sets_checkpointing: str | None = None  # where it turns that on by an attribute of a module
 
@@ -70,6 +71,8 @@ class Reader(Interpreter):
         for option in options(owner):
             if isinstance(option, ConfigNode):
                 self._doubt_references(option, str(key))
+            elif isinstance(key, str) and trainers.is_arguments(option):
+                self.reassigned.add(key)
 
     def _config_entry(self, node: ConfigNode, name: str) -> Any:
         if name.startswith("merge_with"):

@@ -104,7 +104,8 @@ class ParsedValues:
     def _library_dataclass(self, cls: LibraryObject) -> LibraryObject:
         """An instance with every setting that none of the script's own classes declares."""
         own = self.parser.own_fields()
-        fields = {name: with_origin(each.value, each) for name, each in self.given.items() if name not in own}
+        fields = {name: default for name, default in self.parser.defaults.items() if name not in own}
+        fields |= {name: with_origin(each.value, each) for name, each in self.given.items() if name not in own}
         for name in self.given:
             if name.startswith("no_") and name != "no_cuda":
                 fields[name.removeprefix("no_")] = False
@@ -116,7 +117,9 @@ class ParsedValues:
             return self.reader.local_rank
         if name in self.given:
             return self._typed_field(self.given[name], annotation=ast.unparse(cls.fields[name]).lower())
-        default = False if f"no_{name}" in self.given else cls.member(name)
+        default = self.parser.defaults.get(name, cls.member(name))
+        if f"no_{name}" in self.given:
+            default = False
         if default is ABSENT:
             return UNKNOWN
         return self._remember_default(name, default, f"--{name}", self.where)

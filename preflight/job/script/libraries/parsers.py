@@ -93,6 +93,7 @@ class Parsers:
 
         may_differ = not input_is_known or MORE in parser.defaults or call.get("namespace") is not None
         may_differ |= _runs_own_action(parser, given)
+        may_differ |= not call.name.endswith("_file") and self._may_have_added_flags()
         for result in (namespace, *instances):
             result.is_instance = result.parsed = True
             self._parsed.append((result, dict(result.attrs)))
@@ -119,6 +120,11 @@ class Parsers:
         if call.get("return_remaining_strings") not in (None, False):
             results.append(MORE)
         return tuple(results)
+
+    def _may_have_added_flags(self) -> bool:
+        """Whether the script may have put words into sys.argv that the command lacks."""
+        argv = self.reader.current_argv
+        return not isinstance(argv, list) or any(word not in self.reader.argv for word in argv)
 
     def _settings_for(self, call: LibraryCall) -> dict[str, Setting]:
         """What a method parses: the flags, the config file, or both."""
