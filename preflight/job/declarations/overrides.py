@@ -39,12 +39,13 @@ def stale_overrides(installed: Installed, script: Script) -> Iterator[Problem]:
             continue
         refusals = [_refusal(own.args, call) for call in _calls(code, name, callers)]
         refusal = next(filter(None, refusals), None)
+        always_refused = all(refusals)  # the Trainer may choose among several calls, by the model
         if refusal:
             yield Problem(
                 summary=f"the script's {name} doesn't fit the installed Trainer",
                 cause=f"Each rank would stop with a TypeError: {refusal}.",
                 fix=f"Give it the Trainer's parameters:\n  def {name}({_without_types(stock.args)}):",
-                certain=name in AT_EVERY_STEP and not script.may_shadow_libraries,
+                certain=name in AT_EVERY_STEP and always_refused and not script.may_shadow_libraries,
             )
 
 

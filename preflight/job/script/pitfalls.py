@@ -10,6 +10,7 @@ from preflight.knowledge.issues import WORKAROUNDS
 
 OPTIMIZER_LIBRARIES = ("torch", "transformers", "bitsandbytes", "apex")
 PREPARE_ZERO = ("Arguments", "Accelerator", "HfArgumentParser", "TrlParser", "DeepSpeedConfig", "SFTConfig")
+ANY_PARAMETERS = "*args, **kwargs"
 TORCH_MODULE = r"torch\.nn\.(?!Parameter)[A-Z]\w+\(\)"  # the name of an instance, of the script's own subclass too
 # Code with one of these words may pick each rank's GPU in a way that `_devices` doesn't see.
 PICK_A_DEVICE = (
@@ -123,12 +124,15 @@ def adapted_twice(evidence: ScriptEvidence) -> str | None:
     if evidence.reader.modules.mention(b"unload(") or _own_class(trainer):
         return None
     model = trainer.get("model", 0)
-    is_adapted = any(call.reach.certain and call.result is model for call in evidence.named("get_peft_model"))
-    # The reader takes the wrapper for the model that it wraps, so only the variable's name tells them apart.
+    wraps = [call for call in evidence.named("get_peft_model") if call.reach.certain and call.result is model]
     keywords = evidence.reader.keyword_nodes.get(trainer.where, ())
     names = [ast.unparse(keyword.value) for keyword in keywords if keyword.arg == "model"]
-    assignments = [f"{before}{name} = get_peft_model(".encode() for name in names for before in " \t\n"]
-    if is_adapted and evidence.reader.modules.mention(*assignments):
+    if not wraps or not names or wraps[-1].get("mixed", 3):  # a mixed model is no PeftModel
+        return None
+    from preflight.job.script.wrapped_names import is_kept_as
+
+    line = int(wraps[-1].where.rpartition(":")[2])
+    if is_kept_as(names[0], line, evidence.reader.modules.sources):
         return trainer.where
     return None
 
@@ -164,15 +168,19 @@ def trainer_methods(evidence: ScriptEvidence) -> dict[str, str]:
     is_patched = any("Trainer" in name and "()" not in name for name in evidence.reader.assigned)
     if not trains or is_patched or evidence.reader.unread:
         return {}
-    methods = {}
-    for name in {name for ancestor in cls.mro for name in ancestor.members}:
-        member = cls.member(name)
-        is_plain = isinstance(member, values.Function) and not getattr(member.node, "decorator_list", None)
-        if is_plain and name not in trainer.result.attrs:
-            methods[name] = ast.unparse(member.node.args)
-        else:
-            methods[name] = "*args, **kwargs"
+    # What is set on the instance hides the class's method. A mixin's may be hidden by the Trainer's.
+    unseen = {name for name in trainer.result.attrs if isinstance(name, str)}
+    unseen |= {name for ancestor in cls.mro if not ancestor.library_bases for name in ancestor.members}
+    methods = dict.fromkeys(unseen, ANY_PARAMETERS)
+    for name in {name for ancestor in cls.mro for name in ancestor.members} - unseen:
+        methods[name] = _parameters(cls.member(name))
     return methods
+
+
+def _parameters(member: object) -> str:
+    if isinstance(member, values.Function) and not getattr(member.node, "decorator_list", None):
+        return ast.unparse(member.node.args)
+    return ANY_PARAMETERS
 
 
 def _own_class(trainer: LibraryCall) -> values.Class | None:
