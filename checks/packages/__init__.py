@@ -9,6 +9,7 @@ from preflight.facts.command import Command
 from preflight.facts.job import Job
 from preflight.facts.packages import Requirements, Unmet
 from preflight.facts.python import PythonEnv
+from preflight.facts.recipe import Recipe
 from preflight.facts.request import Options
 from preflight.facts.script import Script
 from preflight.facts.training import Training
@@ -78,12 +79,17 @@ def flags_have_packages(
 
 @check("packages")
 def versions_fit(
-    requirements: Requirements, python: PythonEnv, job: Job | None, training: Training | None, script: Script | None
+    requirements: Requirements,
+    python: PythonEnv,
+    job: Job | None,
+    training: Training | None,
+    script: Script | None,
+    recipe: Recipe | None = None,
 ) -> Iterator[Finding]:
     """Report what the packages that the job uses require of each other and don't get."""
     if python.may_change:
         return
-    unmet = _unmet_that_matter(requirements, job, training, script)
+    unmet = _unmet_that_matter(requirements, job, training, script, recipe)
     if not unmet:
         if "torch" in python.packages:
             yield passed("the job's training packages declare no conflict")
@@ -109,7 +115,7 @@ def versions_fit(
 
 
 def _unmet_that_matter(
-    requirements: Requirements, job: Job | None, training: Training | None, script: Script | None
+    requirements: Requirements, job: Job | None, training: Training | None, script: Script | None, recipe: Recipe | None
 ) -> list[Unmet]:
     uses_trainer = training is not None and training.uses_trainer
     used = set(script.imports) if script else set()
@@ -119,7 +125,7 @@ def _unmet_that_matter(
         used.add("deepspeed")
     if training and "vLLM" in training.unmodelled:
         used.add("vllm")
-    if job and job.framework == "llama-factory" and not job.env.get("DISABLE_VERSION_CHECK"):
+    if recipe and recipe.tests_versions:
         used.add("llamafactory")
     else:
         used.discard("llamafactory")  # a script may import only a part that checks nothing

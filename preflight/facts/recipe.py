@@ -19,5 +19,6 @@ class Recipe(NamedTuple):
     own_layout: bool = False  # it doesn't load the model with from_pretrained
     handover: Handover | None = None  # all its settings, where it refuses unknown ones
     weights_file: str | None = None  # the name of its own file of weights, in a model's folder
+    tests_versions: bool = False  # the installed release surely runs its own test of its packages' versions
     inputs: Inputs = Inputs()
     problems: tuple[Problem, ...] = ()

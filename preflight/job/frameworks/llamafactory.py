@@ -1,5 +1,6 @@
 """LLaMA-Factory [0.8 to 0.9.5: cli.py, launcher.py, hparams/, model/adapter.py and v1/config/]."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -13,9 +14,10 @@ from preflight.job import vocabulary
 from preflight.job.arguments import CONFIG_SUFFIXES
 from preflight.job.context import Context, Refused
 from preflight.job.frameworks import inputs, launching
-from preflight.job.frameworks.settings import Settings
+from preflight.job.frameworks.settings import Settings, find_installed
 from preflight.job.frameworks.translation import FieldTable, Translation
 from preflight.knowledge import versions
+from preflight.system.files import read_if_possible
 
 NAME = "llama-factory"
 LAUNCHER = launching.framework_launcher(NAME, launching.TORCHRUN_BY_VARIABLES)
@@ -40,6 +42,7 @@ V1_FIELDS: FieldTable = {
     "attention": ("flash_attn", "sdpa"),
     "output_dir": ("output_dir", None),
 }
+NO_VERSION_TEST = "DISABLE_VERSION_CHECK"
 TEMPLATES = ("template", "llamafactory.data.template.register_template")
 ATTENTION = {"fa2": "flash", "fa3": "flash", "true": "flash", "sdpa": "sdpa", "disabled": "eager", "off": "eager"}
 OBJECTIVES = {"pt": "sft", "sft": "sft", "rm": "reward", "ppo": "ppo", "dpo": "dpo", "kto": "kto"}
@@ -115,7 +118,21 @@ def recipe(task: str, arguments: list[str], job: Job, context: Context) -> Recip
         _read_trainer(made, job)
         made.inputs = inputs.of_llamafactory(made)
     made.leave_out({"Ray": _enabled(job.env, "USE_RAY"), "Megatron-LM": _enabled(job.env, "USE_MCA")})
-    return made.recipe()
+    return made.recipe()._replace(tests_versions=_tests_versions(job, context))
+
+
+def _tests_versions(job: Job, context: Context) -> bool:
+    """Say whether the installed release runs check_dependencies(). A script may turn that off, or bring its own."""
+    if _enabled(job.env, NO_VERSION_TEST, "USE_V1"):
+        return False
+    if job.program.kind != "file" or not job.program.script:
+        return True
+    script = context.environ.path(job.program.script)
+    beside = script.parent / "llamafactory" / "__init__.py"
+    installed = find_installed("llamafactory/__init__.py", context)
+    if os.path.exists(beside) and os.path.realpath(beside) != os.path.realpath(installed or ""):
+        return False
+    return NO_VERSION_TEST not in read_if_possible(script)
 
 
 def _refuse_other_file(argv: list[str], job: Job) -> None:

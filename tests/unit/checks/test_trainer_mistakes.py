@@ -5,6 +5,7 @@ import pytest
 from preflight.probes.packages import requirements
 from preflight_checks._issues import reporter
 from preflight_checks.packages import versions_fit
+from tests.support import frameworks
 from tests.support.scripts import HEAD, LOAD, TRAIN, Project
 
 INSTALLED_TRAINER = """
@@ -40,9 +41,9 @@ def statuses(project):
     return [finding.status.value for finding in project.judge(reporter("launch"), reporter("packages"))]
 
 
-def stale_methods(tmp_path, *methods, last="Mine(model=model, args=training).train()"):
+def stale_methods(tmp_path, *methods, last="Mine(model=model, args=training).train()", installed=INSTALLED_TRAINER):
     project = Project(tmp_path)
-    project.write(project.site / "transformers/trainer.py", INSTALLED_TRAINER)
+    project.write(project.site / "transformers/trainer.py", installed)
     body = "".join(f"    {line}\n" for line in methods)
     return project.read(HEAD, LOAD, f"class Mine(Trainer):\n{body}{last}\n").review().problems
 
@@ -84,11 +85,24 @@ def test_an_override_that_fits_or_may_not_be_called_is_left_alone(tmp_path, meth
     [
         "Mine(model=model, args=training).predict([])",
         "Trainer.training_step = print\nMine(model=model, args=training).train()",
+        "trainer = Mine(model=model, args=training)\ntrainer.training_step = print\ntrainer.train()",
         "import unsloth\nMine(model=model, args=training).train()",
     ],
 )
 def test_a_trainer_that_is_patched_or_never_trains_is_left_alone(tmp_path, last):
     assert stale_methods(tmp_path, OLD_LOSS, last=last) == ()
+
+
+def test_a_mixin_behind_the_trainer_overrides_nothing(tmp_path):
+    last = f"class Mixin:\n    {OLD_LOSS}\nclass Both(Mine, Mixin): ...\nBoth(model=model, args=training).train()"
+    assert stale_methods(tmp_path, "pass", last=last) == ()
+
+
+def test_an_override_that_takes_one_of_the_trainers_calls_is_no_failure(tmp_path):
+    call = "        return self.compute_loss(model, inputs, num"
+    choice = "        if self.model_accepts_loss_kwargs:\n            return self.compute_loss(model, inputs)\n"
+    [problem] = stale_methods(tmp_path, OLD_LOSS, installed=INSTALLED_TRAINER.replace(call, choice + call))  # as 4.47.0
+    assert not problem.certain
 
 
 GRPO = """
@@ -117,6 +131,33 @@ def test_grpo_needs_whole_groups(tmp_path, trl, keywords, expected):
     assert statuses(Project(tmp_path, trl=trl).read(GRPO.format(keywords))) == expected
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "batch", "expected"),
+    [
+        ("", "", 3, ["fail"]),
+        ("", "config.run_name = 'mine'", 3, ["fail"]),
+        ("", "config.per_device_train_batch_size = 1", 4, []),
+        ("", "config.eval_strategy = 'steps'", 4, []),
+        ("parser.set_defaults(num_generations=6)", "", 3, []),
+        ("parser.set_defaults(num_generations=5)", "", 4, ["fail"]),
+        ("sys.argv += ['--num_generations', '6']", "", 3, []),
+        ("sys.argv.extend(input().split())", "", 3, []),
+        ("os.environ['WORLD_SIZE'] = input()", "", 3, []),
+    ],
+)
+def test_grpos_numbers_as_its_config_sees_them(tmp_path, before, after, batch, expected):
+    script = f"""
+        import os, sys, trl
+        parser = trl.TrlParser(trl.GRPOConfig)
+        {before}
+        (config,) = parser.parse_args_and_config()
+        {after}
+        trl.GRPOTrainer(model="a/b", args=config).train()
+    """
+    line = f"--per_device_train_batch_size {batch} --per_device_eval_batch_size {5 if 'eval' in after else 8}"
+    assert statuses(Project(tmp_path, trl="1.20.0").read(script, line=line)) == expected
+
+
 def test_a_subclass_may_have_another_number_of_generations(tmp_path):
     script = """
         import dataclasses, trl
@@ -140,6 +181,14 @@ def test_the_offered_batch_holds_whole_groups(tmp_path, batch, whole):
     [
         ("model = get_peft_model(model, lora)", "lora", ["fail"]),
         ("model = get_peft_model(model, lora)", "None", []),
+        (
+            "def adapt(model):\n    model = get_peft_model(model, lora)\n    return model\nmodel = adapt(model)",
+            "lora",
+            ["fail"],
+        ),
+        ("def count(model):\n    model = get_peft_model(model, lora)\n    model.describe()\ncount(model)", "lora", []),
+        ("if False:\n    model = get_peft_model(model, lora)\nget_peft_model(model, lora)", "lora", []),
+        ("model = get_peft_model(model, lora, mixed=True)", "lora", []),
         ("adapted = get_peft_model(model, lora)", "lora", []),
         ("model = get_peft_model(model, lora).merge_and_unload()", "lora", []),
         ("if input():\n    model = get_peft_model(model, lora)", "lora", []),
@@ -196,17 +245,34 @@ def test_liger_that_the_trainer_is_not_told_of(tmp_path, keywords, expected):
 
 
 @pytest.mark.parametrize(
-    ("newest", "variables", "summaries"),
+    ("newest", "line", "refuses"),
     [
-        ("4.45.0", {}, ["llamafactory needs transformers>=4.41,<=4.45.0, not 4.46.3"]),
-        ("4.45.0", {"DISABLE_VERSION_CHECK": "1"}, []),
-        ("4.49.0", {}, []),
+        ("4.45.0", "lmf train lf.yaml", True),
+        ("4.45.0", "DISABLE_VERSION_CHECK=0 lmf train lf.yaml", True),
+        ("4.45.0", "torchrun plain.py lf.yaml", True),
+        ("4.49.0", "lmf train lf.yaml", False),
+        ("4.45.0", "DISABLE_VERSION_CHECK=1 lmf train lf.yaml", False),
+        ("4.45.0", "USE_V1=1 lmf sft --model org/m", False),
+        ("4.45.0", "torchrun disables.py lf.yaml", False),
+        ("4.45.0", "torchrun checkout/train.py lf.yaml", False),
     ],
 )
-def test_llama_factorys_own_test_of_versions(tmp_path, newest, variables, summaries):
-    project = Project(tmp_path, llamafactory="0.9.2")
+def test_llama_factorys_own_test_of_versions(tmp_path, newest, line, refuses):
+    project = Project(frameworks.write_files(tmp_path), llamafactory="0.9.2")
     code = f'\ndef check_dependencies() -> None:\n    check_version("transformers>=4.41,<={newest}")\n'
     project.write(project.site / "llamafactory/extras/misc.py", code)
-    project.read(HEAD, framework="llama-factory", env=variables)
-    findings = project.judge(versions_fit, requirements=requirements(project.python))
-    assert [finding.summary for finding in findings] == summaries
+    starts = "from llamafactory.train.tuner import run_exp\nrun_exp()\n"
+    project.write("plain.py", starts)
+    project.write("disables.py", "import os\nos.environ['DISABLE_VERSION_CHECK'] = '1'\n" + starts)
+    project.write("checkout/train.py", starts)
+    project.write("checkout/llamafactory/__init__.py", "")
+    launch = frameworks.read(line, tmp_path)
+    findings = project.read(HEAD).judge(
+        versions_fit, requirements=requirements(project.python), job=launch.job, recipe=launch.recipe
+    )
+    refusal = "llamafactory needs transformers>=4.41,<=4.45.0, not 4.46.3"
+    assert [finding.summary for finding in findings] == ([refusal] if refuses else [])
+
+
+def test_a_file_of_arguments_is_no_config_file(tmp_path):
+    assert Project(tmp_path).read(HEAD, line="@settings.yaml").arguments.file is None
