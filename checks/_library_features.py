@@ -192,15 +192,12 @@ def uneven_training_groups(
 ) -> FeatureMatch | None:
     """GRPO generates for a batch that holds no whole number of groups."""
     version = python.settled("trl")
-    given, _ = _all_settings(training, recipe)
-    if version is None or given.keys() & GENERATION_BATCH:
+    if version is None or _is_set_too_late(script, "gradient_accumulation_steps"):
         return None
-    names = ["per_device_train_batch_size"]
+    sizes = ["per_device_train_batch_size"]
     if version >= Version("0.17"):
-        names.append("gradient_accumulation_steps")
-    if _script_changes(script, *names, *GENERATION_BATCH):
-        return None
-    return _if_groups_are_uneven(job, training, recipe, names)
+        sizes.append("gradient_accumulation_steps")
+    return _if_groups_are_uneven(job, training, recipe, script, sizes, unless=GENERATION_BATCH)
 
 
 def uneven_evaluation_groups(
@@ -209,38 +206,40 @@ def uneven_evaluation_groups(
     """GRPO evaluates on a batch that holds no whole number of groups."""
     strategy = training.argument("eval_strategy")
     evaluates = strategy is not None and strategy.certain and strategy.value in ("steps", "epoch")
-    given, _ = _all_settings(training, recipe)
-    if not evaluates or "num_generations_eval" in given:
+    if not evaluates or _is_set_too_late(script, "eval_strategy"):
         return None
-    if _script_changes(script, "eval_strategy", "per_device_eval_batch_size"):
-        return None
-    return _if_groups_are_uneven(job, training, recipe, ["per_device_eval_batch_size"])
+    sizes = ["per_device_eval_batch_size"]
+    return _if_groups_are_uneven(job, training, recipe, script, sizes, unless=("num_generations_eval",))
 
 
-def _script_changes(script: Script | None, *names: str) -> bool:
-    """Whether GRPOConfig, which tests its values when it is made, may see other numbers than those that we have."""
-    if script is None:
-        return False
-    counts_its_ranks = "WORLD_SIZE" in script.environment
-    return counts_its_ranks or not script.reassigned.isdisjoint(("num_generations", *names))
+def _if_groups_are_uneven(
+    job: Job,
+    training: Training,
+    recipe: Recipe | None,
+    script: Script | None,
+    sizes: list[str],
+    unless: tuple[str, ...],
+) -> FeatureMatch | None:
+    """Match a batch, the product of the ranks and of `sizes`, that num_generations doesn't divide.
 
-
-def _if_groups_are_uneven(job: Job, training: Training, recipe: Recipe | None, names: list[str]) -> FeatureMatch | None:
-    """Match a batch, the product of the ranks and of these arguments, that num_generations doesn't divide."""
-    given, complete = _all_settings(training, recipe)
-    deciding = ("num_generations", *GENERATION_BATCH, *names)
+    Each argument of `unless`, if it is set, takes the place of one of those numbers.
+    """
+    given, complete = _grpo_settings(recipe, script)
+    deciding = ("num_generations", *sizes, *unless)
     is_abbreviated = any(name != word and name.startswith(word) for word in given for name in deciding)
-    if is_abbreviated:
+    counts_its_ranks = script is not None and "WORLD_SIZE" in script.environment
+    if given.keys() & unless or is_abbreviated or counts_its_ranks:
         return None
     generations = _count(given.get("num_generations"))
     if "num_generations" not in given and complete:
         generations = GRPO_GENERATIONS
-    factors = {name: _count(training.argument(name)) for name in names} | {"ranks": job.world_size or 0}
-    batch = math.prod(factors.values())
+    factors = {name: _count(training.argument(name)) for name in sizes}
+    factors["ranks"] = job.world_size or 0
+    batch = math.prod(factors.values())  # 0 where one of them was not seen
     if not generations or batch % generations == 0:
         return None
 
-    per_device = factors[names[0]]
+    per_device = factors[sizes[0]]
     step = generations // math.gcd(generations, batch // per_device)
     found = {
         "batch": batch,
@@ -253,13 +252,18 @@ def _if_groups_are_uneven(job: Job, training: Training, recipe: Recipe | None, n
     return FeatureMatch(complete and not is_elastic, found)
 
 
-def _all_settings(training: Training, recipe: Recipe | None) -> tuple[Mapping[str, Setting], bool]:
+def _grpo_settings(recipe: Recipe | None, script: Script | None) -> tuple[Mapping[str, Setting], bool]:
     """Return what GRPO's config is given, and whether that is surely all. `trl rloo` has other defaults."""
-    if recipe is None:
-        return training.given, training.arguments_complete
-    if recipe.handover and recipe.handover.receiver == "trl grpo":
+    if script:
+        return script.arguments, script.arguments_complete
+    if recipe and recipe.handover and recipe.handover.receiver == "trl grpo":
         return recipe.handover.settings, recipe.handover.complete
     return {}, False
+
+
+def _is_set_too_late(script: Script | None, name: str) -> bool:
+    """Whether the script sets an argument anew, which GRPOConfig reads only when it is made."""
+    return script is not None and name in script.reassigned
 
 
 def _count(setting: Setting | None) -> int:

@@ -124,7 +124,8 @@ def adapted_twice(evidence: ScriptEvidence) -> str | None:
     if evidence.reader.modules.mention(b"unload(") or _own_class(trainer):
         return None
     model = trainer.get("model", 0)
-    wraps = [call for call in evidence.named("get_peft_model") if call.reach.certain and call.result is model]
+    earlier = [call for call in evidence.calls[: evidence.calls.index(trainer)] if call.reach.certain]
+    wraps = [call for call in earlier if call.name == "get_peft_model" and call.result is model]
     keywords = evidence.reader.keyword_nodes.get(trainer.where, ())
     names = [ast.unparse(keyword.value) for keyword in keywords if keyword.arg == "model"]
     if not wraps or not names or wraps[-1].get("mixed", 3):  # a mixed model is no PeftModel

@@ -21,6 +21,7 @@ from preflight.job.script.values import (
     Function,
     LibraryObject,
     Method,
+    either,
     options,
     truth,
 )
@@ -67,6 +68,9 @@ class Reader(Interpreter):
         if isinstance(owner, LibraryObject) and owner.name == ATTRIBUTES:
             owner = owner.owner
         self.assigned |= {option.name for option in options(owner) if isinstance(option, LibraryObject)}
+        has_trained = self.calls_before_training is not None
+        if has_trained and trainers.is_arguments(owner) and isinstance(key, str):  # training had the former value
+            value = either(self.attribute(owner, key), value)
         super().store(owner, key, value)
         for option in options(owner):
             if isinstance(option, ConfigNode):

@@ -153,6 +153,7 @@ def facts_of(world, issue):
     config["model_type"] = world.get("model_type", "llama")
     builds = dict.fromkeys(("torchvision", "torchaudio"), world["built_for"])
     script = {name: value for name, value in fields_of(SCRIPT).items() if name != "deepspeed"}
+    script["arguments"] = given
     library = NcclLibrary(version=numbers(world["nccl"])[:3], cuda=numbers(world["nccl-cuda"])[:2])
     return {
         "cuda": CudaDriver(version=(13, 0), error=0),

@@ -136,7 +136,8 @@ def test_grpo_needs_whole_groups(tmp_path, trl, keywords, expected):
     [
         ("", "", 3, ["fail"]),
         ("", "config.run_name = 'mine'", 3, ["fail"]),
-        ("", "config.per_device_train_batch_size = 1", 4, []),
+        ("", "config.per_device_train_batch_size = 1", 4, ["fail"]),  # a launch ends in a mismatch of shapes
+        ("parser.set_defaults(gradient_accumulation_steps=2)", "config.gradient_accumulation_steps = 1", 2, []),
         ("", "config.eval_strategy = 'steps'", 4, []),
         ("parser.set_defaults(num_generations=6)", "", 3, []),
         ("parser.set_defaults(num_generations=5)", "", 4, ["fail"]),
@@ -156,6 +157,29 @@ def test_grpos_numbers_as_its_config_sees_them(tmp_path, before, after, batch, e
     """
     line = f"--per_device_train_batch_size {batch} --per_device_eval_batch_size {5 if 'eval' in after else 8}"
     assert statuses(Project(tmp_path, trl="1.20.0").read(script, line=line)) == expected
+
+
+def test_a_flag_that_grpo_never_gets_is_not_its_number(tmp_path):
+    parser = "import argparse\np = argparse.ArgumentParser()\np.add_argument('--num_generations', type=int)\n"
+    script = parser + "p.parse_args()\n" + GRPO.format("per_device_train_batch_size=4")
+    assert statuses(Project(tmp_path, trl="1.20.0").read(script, line="--num_generations 3")) == []
+
+
+def test_an_argument_that_is_set_after_training_is_not_what_training_had(tmp_path):
+    change = "training.per_device_train_batch_size = 64\n"
+    line = "--per_device_train_batch_size 2"
+    assert Project(tmp_path).read(HEAD, LOAD, change, TRAIN, line=line).seen("micro_batch") == (64, True)
+    assert Project(tmp_path).read(HEAD, LOAD, TRAIN, change, line=line).seen("micro_batch") == (2, False)
+
+
+def test_a_model_that_is_adapted_after_the_trainer_got_it(tmp_path):
+    script = """
+        import peft, trl
+        trl.SFTTrainer(model=model, args=training, peft_config=peft.LoraConfig()).train()
+        model = peft.get_peft_model(model, peft.LoraConfig())
+        print(model)
+    """
+    assert statuses(Project(tmp_path, trl="1.20.0").read(HEAD, LOAD, script)) == []
 
 
 def test_a_subclass_may_have_another_number_of_generations(tmp_path):
