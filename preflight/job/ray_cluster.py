@@ -32,9 +32,8 @@ def gpus_by_node(address: str, own_addresses: Sequence[str], deadline: Deadline,
         raise Unavailable("--offline forbids asking its dashboard", "leave out --offline")
     place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     no_proxy = Environ(variables={}, cwd=Path("/"))  # Ray's own connections take none either
-    (reply,) = get_all(
-        [f"http://{place}/{NODES}"], no_proxy, Deadline(time.monotonic() + 3 * timeout)
-    )  # it waits a third
+    limit = Deadline(time.monotonic() + 3 * timeout)  # a request waits for a third of what is left
+    (reply,) = get_all([f"http://{place}/{NODES}"], no_proxy, limit)
     if reply.status in (401, 403):
         raise Unavailable("its dashboard asks for a token")
     if not reply.status:

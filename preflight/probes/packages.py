@@ -106,7 +106,9 @@ def _enforced_by_llama_factory(site: Path, python: PythonEnv) -> list[str]:
     checkout = editable_packages(python.site_packages).get("llamafactory")
     folders = [checkout] if checkout else [path / "llamafactory" for path in (site, *python.paths)]
     for folder in folders:
-        if body := re.search(r"(?m)^def check_dependencies\(.*((?:\n    .*|\n$)*)", _start(folder / "extras/misc.py")):
+        code = _start(folder / "extras/misc.py")
+        body = re.search(r"(?m)^def check_dependencies\(.*((?:\n    .*|\n$)*)", code)
+        if body:
             return re.findall(r'(?m)^    (?:check|require)_version\(\s*"([^"]+)"', body[1])
     return []
 

@@ -243,11 +243,8 @@ def _function(definition: Definition) -> Declared | None:
     if not isinstance(node, ast.FunctionDef) or node.args.kwarg or set(definition.decorators) - {"deprecated"}:
         return None
     positional = [*node.args.posonlyargs, *node.args.args]
-    defaults = dict(zip(reversed(positional), reversed(node.args.defaults), strict=False))
-    optional = {
-        *defaults,
-        *(each for each, value in zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True) if value),
-    }
+    optional = positional[len(positional) - len(node.args.defaults) :]
+    optional += [each for each, value in zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True) if value]
     fields = {}
     for parameter in (*node.args.args, *node.args.kwonlyargs):
         annotation = ast.unparse(parameter.annotation) if parameter.annotation else "Any"

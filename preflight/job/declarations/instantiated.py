@@ -106,8 +106,11 @@ def _branches(statement: ast.If, names: Names) -> list[list[ast.stmt]]:
     tested = test.removesuffix(" is None").removesuffix(" is not None")
     if test == "self._is_rank_zero":
         return [statement.body]
-    if tested != test and names.get(tested):
-        return [statement.orelse] if test.endswith(" is None") else [statement.body]
+    tests_a_key = tested != test and names.get(tested)
+    if tests_a_key and test.endswith(" is None"):
+        return [statement.orelse]
+    if tests_a_key:
+        return [statement.body]
     return [statement.body, statement.orelse]
 
 

@@ -94,7 +94,8 @@ def correction(handover: Handover, name: str, target: Handover, new_name: str | 
     is_taken = rival is not None and (rival.source.kind, setting.source.kind) != ("file", "flag")  # a flag overrules
     if new_name and pattern and value is not None and not is_taken:
         renamed = pattern.named(new_name)
-        if target is handover and (is_spread or spelling.name.endswith(f".{name}")):
+        stands_in_a_section = is_spread or spelling.name.endswith(f".{name}")
+        if target is handover and stands_in_a_section:
             renamed = spelling._replace(name=spelling.name.removesuffix(name) + new_name)
         if handover.route == "argparse" and isinstance(value, list):  # no word follows the flag, or several do
             edits.append("  " + " ".join(map(quote, [renamed.name, *value])))

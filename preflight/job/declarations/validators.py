@@ -72,9 +72,14 @@ def refusal(installed: Installed, validator: Validator, value: Any) -> Refusal |
         return None
     if not isinstance(last, ast.Raise):
         return None
-    arguments = last.exc.args if isinstance(last.exc, ast.Call) else []
-    message = arguments[0].value if arguments and isinstance(arguments[0], ast.Constant) else ""
-    return Refusal(str(message), run.sets[0] if run.sets else ())
+    return Refusal(_message_of(last), run.first_set)
+
+
+def _message_of(statement: ast.Raise) -> str:
+    match statement.exc:
+        case ast.Call(args=[ast.Constant(value=message), *_]):
+            return str(message)
+    return ""
 
 
 class _Run:
@@ -85,7 +90,7 @@ class _Run:
         self.module = module
         self.parameter = parameter
         self.value = value
-        self.sets: list[tuple[str, ...]] = []
+        self.first_set: tuple[str, ...] = ()  # of those in which it has looked for the value
 
     def last_statement(self, body: list[ast.stmt]) -> ast.stmt | None:
         """Return the `raise` or `return` that ends these statements, if one does."""
@@ -132,5 +137,5 @@ class _Run:
         words = constants(node)
         if not words or not isinstance(self.value, str):
             raise NotFollowed
-        self.sets.append(words)
+        self.first_set = self.first_set or words
         return words

@@ -83,8 +83,10 @@ def _cluster_address(settings: Settings, context: Context) -> str:
     variables = context.environ.variables
     given = [str(each) for each in (settings.raw("ray_kwargs.ray_init.address"), variables.get("RAY_ADDRESS")) if each]
     for address in given:
+        if address == "local":
+            return ""
         if address != "auto":
-            return "" if address == "local" else address
+            return address
     for folder in (variables.get("RAY_TMPDIR"), variables.get("TMPDIR"), "/tmp"):
         left = Path(f"{folder}/ray/ray_current_cluster")
         if folder and os.path.exists(left):

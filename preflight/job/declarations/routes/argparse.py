@@ -68,7 +68,8 @@ def _choices(options: list[LibraryCall]) -> dict[str, Choices]:
     for option in options:
         listed, kind = option.get("choices"), option.get("type")
         keeps_text = kind is None or getattr(kind, "name", "") == "builtins.str"
-        if not isinstance(listed, list | tuple) or not keeps_text or not all(isinstance(each, str) for each in listed):
+        lists_words = isinstance(listed, list | tuple) and all(isinstance(each, str) for each in listed)
+        if not lists_words or not keeps_text:
             continue
         for flag in option.args:
             found[str(flag).removeprefix("--")] = Choices(tuple(listed), enforced=True)

@@ -84,9 +84,15 @@ def _section_problems(installed: Installed, handover: Handover, model: Declared,
         if name != FSDP and validators.is_rewritten(model, name):
             continue
         yield from _refused_value(installed, handover, model, name)
-        if isinstance(setting.value, dict) and depth < DEEPEST_SECTION and (inner := _model_of(installed, field)):
-            section = handover._replace(settings=members_of(setting), others=frozenset())
-            yield from _section_problems(installed, section, _with_prefix(inner) if name == FSDP else inner, depth + 1)
+        if not isinstance(setting.value, dict) or depth >= DEEPEST_SECTION:
+            continue
+        inner = _model_of(installed, field)
+        if inner is None:
+            continue
+        if name == FSDP:
+            inner = _with_prefix(inner)
+        section = handover._replace(settings=members_of(setting), others=frozenset())
+        yield from _section_problems(installed, section, inner, depth + 1)
 
 
 def _with_prefix(model: Declared) -> Declared:
@@ -144,7 +150,8 @@ def _misspelt_flags(installed: Installed, handover: Handover, schema: Declared) 
         if spelling is None or spelling.form != "flag" or spelling.name.startswith(("--no-", "--no_")):
             continue
         meant = closest(name, schema.fields, SLIP)
-        if meant is None or _differs_by_a_word(name, meant) or (meant != name and name in command_line):
+        is_a_flag_of_the_command = meant != name and name in command_line
+        if meant is None or is_a_flag_of_the_command or _differs_by_a_word(name, meant):
             continue
         if spelling.name != _flag(meant):
             typed_flags.append(spelling.name)
@@ -185,9 +192,8 @@ def _refused_value(installed: Installed, handover: Handover, model: Declared, na
     if is_text and not first:  # a later validator would get the text converted
         if is_handled(model, name, setting.value):
             return []
-        return typed.outside(
-            name, setting, typed.listed_by_type(installed, model.fields[name], setting.value), handover
-        )
+        choices = typed.listed_by_type(installed, model.fields[name], setting.value)
+        return typed.outside(name, setting, choices, handover)
     for validator in first or own[:1]:
         refusal = validators.refusal(installed, validator, setting.value)
         if refusal and refusal.choices:

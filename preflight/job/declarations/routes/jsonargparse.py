@@ -43,9 +43,8 @@ def compare(handover: Handover, around: Surroundings) -> Comparison | None:
     for typed_name, setting in given.items():
         field = fields.get(mistakes.completed(typed_name, names))
         if field and isinstance(setting.value, str):
-            problems += typed.outside(
-                typed_name, setting, typed.listed_by_type(installed, field, setting.value), handover
-            )
+            choices = typed.listed_by_type(installed, field, setting.value)
+            problems += typed.outside(typed_name, setting, choices, handover)
     if "data" in fields and "data" not in sections:
         problems += _class_problems(installed, handover, "data", fields["data"])
     return Comparison(problems, checked=[handover.receiver])

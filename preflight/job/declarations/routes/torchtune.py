@@ -35,7 +35,8 @@ def compare(handover: Handover, around: Surroundings) -> Comparison | None:
     for key, section in _components(handover.settings):
         component = section.pop(COMPONENT)
         path = component.value
-        if key not in used or not isinstance(path, str) or not all(map(str.isidentifier, path.split("."))):
+        is_dotted_name = isinstance(path, str) and all(map(str.isidentifier, path.split(".")))
+        if key not in used or not is_dotted_name:
             continue
         name = path.rpartition(".")[2]
         if missing := _first_missing(installed, path, around.until):
