@@ -226,7 +226,7 @@ def _if_groups_are_uneven(
     """
     given, complete = _grpo_settings(recipe, script)
     deciding = ("num_generations", *sizes, *unless)
-    is_abbreviated = any(name != word and name.startswith(word) for word in given for name in deciding)
+    is_abbreviated = any(name.startswith(word) for word in given.keys() - deciding for name in deciding)
     counts_its_ranks = script is not None and "WORLD_SIZE" in script.environment
     if given.keys() & unless or is_abbreviated or counts_its_ranks:
         return None
