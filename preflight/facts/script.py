@@ -92,7 +92,7 @@ class Script(NamedTuple):
     values: Mapping[str, Setting] = {}  # by field of `Training`
     model_changer: str | None = None  # where code that was not followed gets the model before it trains
     deepspeed: Setting | None = None  # the config that it hands to deepspeed.initialize
-    reassigned: frozenset[str] = frozenset()  # the Trainer's arguments that it sets after their class has tested them
+    reassigned: frozenset[str] = frozenset()  # the attributes that it sets over an earlier value, or a default
     zero_is_seen: bool = False  # ZeRO's section of that is certain, even where the rest is a guess
     edits_deepspeed: bool = False  # it may change DeepSpeed's config after that was loaded
     written_files: frozenset[str] = frozenset()  # the base names of those that it is seen to write

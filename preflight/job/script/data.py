@@ -240,7 +240,7 @@ def _keys_read_by(evidence: ScriptEvidence, function: Any) -> list[str]:
         elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):  # as in args.text_column
             holder = function.scope.holder(node.value.id)
             owner = holder.names[node.value.id] if holder else None
-            if isinstance(owner, LibraryObject):
+            if isinstance(owner, LibraryObject) and node.attr not in evidence.reader.reassigned:
                 keys.append(owner.attrs.get(node.attr))
     return _names(keys)
 

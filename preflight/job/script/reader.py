@@ -51,7 +51,7 @@ class Reader(Interpreter):
     ) -> None:
         super().__init__(job, arguments, modules, cwd, until, gpus)
         self.parsers = Parsers(self)
-        self.reassigned: set[str] = set()  # the Trainer's arguments that it sets on an object that already exists
+        self.reassigned: set[str] = set()  # the attributes that it sets over an earlier value
         self.switches: dict[str, Any] = {}  # the options of vocabulary.SAVING_SWITCHES that it looks at
         self.sets_checkpointing: str | None = None  # where it turns that on by an attribute of a module
 
@@ -68,6 +68,8 @@ class Reader(Interpreter):
         if isinstance(owner, LibraryObject) and owner.name == ATTRIBUTES:
             owner = owner.owner
         self.assigned |= {option.name for option in options(owner) if isinstance(option, LibraryObject)}
+        if isinstance(key, str) and any(_has_attribute(option, key) for option in options(owner)):
+            self.reassigned.add(key)
         has_trained = self.calls_before_training is not None
         if has_trained and trainers.is_arguments(owner) and isinstance(key, str):  # training had the former value
             value = either(self.attribute(owner, key), value)
@@ -75,8 +77,6 @@ class Reader(Interpreter):
         for option in options(owner):
             if isinstance(option, ConfigNode):
                 self._doubt_references(option, str(key))
-            elif isinstance(key, str) and trainers.is_arguments(option):
-                self.reassigned.add(key)
 
     def _config_entry(self, node: ConfigNode, name: str) -> Any:
         if name.startswith("merge_with"):
@@ -150,3 +150,11 @@ class Reader(Interpreter):
             if result is ABSENT:
                 result = handle(self, call)
         return result
+
+
+def _has_attribute(owner: Any, name: str) -> bool:
+    """Whether an object has a value of this name already. The Trainer's arguments have a default for each."""
+    if not isinstance(owner, LibraryObject):
+        return False
+    in_its_class = owner.cls is not None and owner.cls.member(name) is not ABSENT
+    return name in owner.attrs or in_its_class or trainers.is_arguments(owner)

@@ -401,3 +401,20 @@ def test_only_newer_pyarrow_refuses_nan(tmp_path, version, other, refused):
     folder = Folder(tmp_path, pyarrow=version)
     folder.write("d.jsonl", lines({"text": other}, {"text": float("nan")}))
     assert loud(folder.of_script("data", LOAD)) == (["fail: d.jsonl has NaN for text on line 2"] if refused else [])
+
+
+def test_a_file_that_is_listed_after_the_load_is_not_loaded(folder):
+    folder.write("d.jsonl", ROW)
+    start = "files = {'train': 'd.jsonl'}\n"
+    add = "files['test'] = 'absent.jsonl'\n"
+    load = "load_dataset('json', data_files=files)\n"
+    assert loud(folder.of_script("data", start + add + load)) == ["fail: absent.jsonl does not exist"]
+    assert loud(folder.of_script("data", start + load + add)) == []
+
+
+def test_a_column_whose_name_is_changed_after_it_was_read(folder):
+    folder.write("d.jsonl", ROW)
+    code = "import argparse\nargs = argparse.Namespace(column={!r})\n" + LOAD
+    code += "data = data.map(lambda row: dict(clean=row[args.column]))\n"
+    assert loud(folder.of_script("data", code.format("body"))) == ["fail: d.jsonl has no column body"]
+    assert loud(folder.of_script("data", code.format("text") + "args.column = 'clean'\n")) == []

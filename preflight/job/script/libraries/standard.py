@@ -42,6 +42,8 @@ def handle_call(reader: Interpreter, call: LibraryCall) -> Any:
 
     if name == "builtins.open":
         call.result.attrs["file"] = call.get("file", 0)
+    elif name == "datasets.load_dataset" and isinstance(call.keywords.get("data_files"), list | dict):
+        call.keywords["data_files"] = call.keywords["data_files"].copy()  # what is added later is not loaded
     elif name in ("os.putenv", "os.unsetenv") and call.args:
         reader.store(reader.environ, call.args[0], UNKNOWN)
     elif name.removeprefix("unittest.").startswith("mock.patch") and call.args:
