@@ -1,11 +1,10 @@
 """Runs probes and checks side by side, supplies their arguments, and keeps the deadline."""
 
-import functools
 import queue
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -14,7 +13,7 @@ from preflight.catalog import Catalog
 from preflight.core.findings import Finding, Status, flaw_of, skipped, unknown
 from preflight.core.plugins import Check, NotApplicable, Probe, Unavailable
 from preflight.facts.request import Deadline
-from preflight.system.threads import ThreadPool
+from preflight.system.threads import start_in_turn, take_all
 
 Fact = TypeVar("Fact")
 Task = Probe[..., Any] | Check[...]
@@ -45,8 +44,7 @@ class Engine:
         """Start a slow probe now, if all that it needs is at hand."""
         probe = self._probe_for(fact)
         if probe and self._is_ready(probe):
-            with closing(ThreadPool()) as threads:
-                self._start(probe, threads)
+            self._start([probe])
 
     def allow(self, timeout: float) -> None:
         """Set the deadline, counted from now."""
@@ -148,17 +146,13 @@ class Engine:
         return self._results.keys() >= task.facts_needed
 
     def _run(self, wanted: list[Task]) -> None:
-        with closing(ThreadPool()) as threads:
-            self._run_in(threads, self._with_their_probes(wanted))
-
-    def _run_in(self, threads: ThreadPool, needed: list[Task]) -> None:
         """Start each task as soon as its facts are there, until all have a result."""
+        needed = self._with_their_probes(wanted)
         waiting = [task for task in needed if task not in self._running]
         while waiting or not self._running.isdisjoint(needed):
             ready = [task for task in waiting if self._is_ready(task)]
-            for task in ready:
-                waiting.remove(task)
-                self._start(task, threads)
+            waiting = [task for task in waiting if task not in ready]
+            self._start(ready)
             if not self._running:
                 for task in waiting:
                     self._record(task, Unavailable(f"{_name(task)} waits on facts that need each other"))
@@ -188,14 +182,19 @@ class Engine:
         else:
             self._results[task] = result
 
-    def _start(self, task: Task, threads: ThreadPool) -> None:
-        self._running.add(task)
+    def _start(self, tasks: list[Task]) -> None:
+        calls: deque[tuple[Task, dict[str, object]]] = deque()
+        for task in tasks:
+            self._running.add(task)
+            try:
+                calls.append((task, self._arguments(task)))
+            except Unavailable as reason:
+                self._done.put((task, reason))
         try:
-            threads.start(functools.partial(self._work, task, self._arguments(task)))
-        except Unavailable as reason:
-            self._done.put((task, reason))
+            start_in_turn(calls, lambda call: self._work(*call))
         except RuntimeError as error:  # at the limit of threads
-            self._done.put((task, Unavailable(f"{_name(task)} could not run: {error}")))
+            for task, _ in take_all(calls):
+                self._done.put((task, Unavailable(f"{_name(task)} could not run: {error}")))
 
     def _arguments(self, task: Task) -> dict[str, object]:
         """Collect a task's facts. Raises the reason for one that it can't do without, a `NotApplicable` first."""

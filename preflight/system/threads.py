@@ -1,49 +1,42 @@
 """Runs what can't be interrupted, such as a call to a name server, in threads that can be left behind."""
 
-import contextlib
-import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 Result = TypeVar("Result")
+Item = TypeVar("Item")
+SLOW = 0.005  # seconds for which one item may hold up those behind it
 
-Inbox = queue.SimpleQueue[Callable[[], None] | None]  # one thread's tasks, and then None
-SLOW = 0.005  # the most seconds that a task waits for an idle thread
 
+def start_in_turn(waiting: deque[Item], work: Callable[[Item], None]) -> None:
+    """Work through the items in a thread, and add a thread whenever one is slow. Returns once all have been taken.
 
-class ThreadPool:
-    """Runs quick tasks in turn in one thread, and adds a thread whenever all of them are slow.
-
-    Threads that all want the interpreter only hold each other up. Unlike the standard library's pool, this one never
-    waits for a thread to end, not even when Python exits.
+    Threads that all want the interpreter only hold each other up. Raises `RuntimeError` at the limit of threads.
     """
 
-    def __init__(self) -> None:
-        self._inboxes: list[Inbox] = []
-        self._idle: queue.SimpleQueue[Inbox] = queue.SimpleQueue()
+    def take_items() -> None:
+        for item in take_all(waiting):
+            work(item)
 
-    def start(self, task: Callable[[], None]) -> None:
-        """Hand a task to a thread. Raises `RuntimeError` at the limit of threads."""
-        if self._inboxes:
-            with contextlib.suppress(queue.Empty):
-                self._idle.get(timeout=SLOW).put(task)
-                return
-        inbox = Inbox()
-        inbox.put(task)
-        threading.Thread(target=self._serve, args=(inbox,), daemon=True).start()
-        self._inboxes.append(inbox)
+    while waiting:
+        thread = threading.Thread(target=take_items, daemon=True)
+        thread.start()
+        while left := len(waiting):
+            thread.join(SLOW)
+            if len(waiting) == left:
+                break
 
-    def close(self) -> None:
-        """Have each thread end once it is idle."""
-        for inbox in self._inboxes:
-            inbox.put(None)
 
-    def _serve(self, inbox: Inbox) -> None:
-        while task := inbox.get():
-            task()
-            self._idle.put(inbox)
+def take_all(waiting: deque[Item]) -> Iterator[Item]:
+    """Take one item after another, from a queue that other threads take from too."""
+    while True:
+        try:
+            yield waiting.popleft()
+        except IndexError:
+            return
 
 
 def side_by_side(tasks: Sequence[Callable[[], Result]], seconds: float, late: Result) -> list[Result]:

@@ -1,28 +1,22 @@
-"""The pool's threads are reused, hold no task back, and end."""
+"""Items are worked on once each, and none waits for one that hangs."""
 
 import queue
 import threading
+from collections import deque
 
-from preflight.system.threads import ThreadPool
+from preflight.system.threads import start_in_turn
 
 
-def test_a_task_does_not_wait_for_one_that_hangs():
-    pool, release, done = ThreadPool(), threading.Event(), threading.Event()
-    pool.start(release.wait)
-    pool.start(done.set)
+def test_an_item_does_not_wait_for_those_that_hang():
+    release, done = threading.Event(), threading.Event()
+    start_in_turn(deque([release.wait, release.wait, done.set]), lambda task: task())
     assert done.wait(30)
     release.set()
-    pool.close()
 
 
-def test_threads_are_reused_and_end_once_the_pool_is_closed():
-    pool, ran_in = ThreadPool(), queue.SimpleQueue()
-    threads = set()
-    for _ in range(200):
-        pool.start(lambda: ran_in.put(threading.current_thread()))
-        threads.add(ran_in.get(timeout=30))
-    pool.close()
-    for thread in threads:
-        thread.join(30)
-    assert len(threads) < 200
-    assert not any(thread.is_alive() for thread in threads)
+def test_quick_items_are_each_taken_once_and_share_threads():
+    results = queue.SimpleQueue()
+    start_in_turn(deque(range(200)), lambda number: results.put((number, threading.current_thread())))
+    numbers, threads = zip(*(results.get(timeout=30) for _ in range(200)), strict=True)
+    assert sorted(numbers) == list(range(200))
+    assert len(set(threads)) < 200
