@@ -21,7 +21,6 @@ from .._gpus import not_read
 from .._memory import figures, needs, not_modelled, undecided
 from ._demand import GpuDemand
 from ._fitting import fitting
-from ._occupied import occupied
 from ._way_out import way_out
 
 NEARLY_FULL = 0.1  # the share that is still free
@@ -81,6 +80,8 @@ def free_memory(
     nearly_full = [gpu for gpu in seen if free_of(gpu) < NEARLY_FULL * total_of(gpu)]
     if nearly_full and not job.per_task:
         summary = f"GPU {fullest.index} has only {size(free_of(fullest))} of {size(total_of(fullest))} free"
+        from ._occupied import occupied
+
         finding = occupied(summary, job, gpus, nearly_full, total_of(fullest) - DRIVER_RESERVE, holders, processes)
         yield replace(finding, data={"free": fullest.free, "gpu": fullest.index})
 
@@ -114,6 +115,8 @@ def _held_by_others(demand: GpuDemand, processes: Processes | None) -> Finding:
     need = demand.need.free
     short = [gpu for gpu in demand.used if is_held(gpu) and free_of(gpu) < need.high]
     summary = f"GPU {demand.fullest.index} has {size(demand.free)} free; a rank {needs(need, demand.free)}"
+    from ._occupied import occupied
+
     finding = occupied(summary, demand.job, demand.gpus, short, need.high, demand.holders, processes)
     if demand.job.per_task:  # the holder may be a sibling that was not seen, so it stays a warning
         return finding

@@ -14,7 +14,7 @@ from preflight.facts.request import Environ
 from preflight.model.headers import absence
 
 MOST_FILES = 16
-MOST_BYTES = 2 * MiB  # of all files together, as are the rows
+MOST_BYTES = MiB  # of all files together, as are the rows
 MOST_ROWS = 8000
 MOST_ENTRIES = 2000  # that are listed of a folder or a pattern
 # How `datasets` tells a repository's splits by the names of files and folders [data_files.py SPLIT_KEYWORDS].
