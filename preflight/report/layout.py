@@ -36,16 +36,21 @@ def wrap(text: str, first: str = "", rest: str | None = None, *, width: int = WI
     return lines or [first.rstrip()]
 
 
-def columns(rows: Sequence[tuple[str, str | list[str]]]) -> list[str]:
-    """Draw names beside their texts. A string is wrapped here; a list holds lines that are wrapped already."""
-    from tabulate import tabulate  # a run in another format has no use for it
+def after(prefix: str, lines: Sequence[str]) -> list[str]:
+    """Put a prefix before the first line, and indent the others as far."""
+    first, *others = lines
+    return [prefix + first, *(" " * len(prefix) + line for line in others)]
+
+
+def columns(rows: Sequence[tuple[str, str]]) -> list[str]:
+    """Draw a table of names beside their wrapped texts."""
+    from tabulate import tabulate  # slow to load, and the default view of a check has no use for it
 
     name_width = max((len(printable(name)) for name, _ in rows), default=0)
     cells = []
     for name, text in rows:
-        if isinstance(text, str):
-            text = wrap(text, width=WIDTH - name_width - GAP)
-        cells.append((printable(name), "\n".join(text)))
+        lines = wrap(text, width=WIDTH - name_width - GAP)
+        cells.append((printable(name), "\n".join(lines)))
     return tabulate(cells, tablefmt="plain", disable_numparse=True).splitlines()
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from preflight.core.findings import Finding, Status
 from preflight.core.text import count, listing, printable
 from preflight.report import Report
-from preflight.report.layout import GAP, WIDTH, advice, columns, wrap
+from preflight.report.layout import GAP, WIDTH, advice, after, columns, wrap
 
 # In the order of the rows.
 LABELS = {Status.SKIP: "skip", Status.PASS: "pass", Status.UNKNOWN: "unknown", Status.FAIL: "FAIL", Status.WARN: "warn"}
@@ -54,18 +54,19 @@ def _rows(report: Report, verbose: bool) -> list[str]:
     id_width = max((len(printable(id)) for id in shown_ids), default=0)
     room = WIDTH - label_width - GAP
 
-    rows: list[tuple[str, str | list[str]]] = []
+    rows = []
     for status, label in LABELS.items():
+        prefix = label.ljust(label_width + GAP)
         findings = [finding for finding in shown if finding.status is status]
         for group in _sharing_rows(findings, verbose):
             lines = _summary_lines(group, id_width, room)
             if verbose:
                 for note in group[0].notes:
                     lines += wrap(note, "- ", width=room)
-            rows.append((label, lines))
+            rows += after(prefix, lines)
         if status is Status.PASS and quiet_ids:
-            rows.append((label, [_on_one_line(quiet_ids, room)]))
-    return columns(rows)
+            rows.append(prefix + _on_one_line(quiet_ids, room))
+    return rows
 
 
 def _earns_a_row(finding: Finding, status_of_check: Status) -> bool:

@@ -14,6 +14,7 @@ def test_a_plain_check_loads_neither_typer_nor_the_late_checks(tmp_path):
     assert not loaded & {
         "typer",
         "rich",
+        "tabulate",
         "yaml",
         "gzip",
         "preflight.job.edits",
