@@ -220,7 +220,7 @@ def _reap(worker: int) -> None:
             is_stuck = waited > LINGER / 5 and not _is_running(worker)
             if is_stuck or waited >= LINGER:
                 return
-            time.sleep(0.001)
+            time.sleep(0.0002)
 
 
 def _is_running(pid: int) -> bool:

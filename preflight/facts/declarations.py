@@ -7,6 +7,8 @@ from preflight.core.edits import Code, Spelling
 from preflight.facts.command import Problem
 from preflight.facts.training import Setting
 
+HF_PARSER_ROUTES = ("parser", "flags")
+
 
 class Handover(NamedTuple):
     """Settings that reach installed classes, by a call or through a parser."""

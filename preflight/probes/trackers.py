@@ -13,7 +13,6 @@ from preflight.facts.services import Trackers, TrackerState
 from preflight.facts.training import Training
 from preflight.knowledge import versions
 from preflight.model.settings import HubSettings, is_true
-from preflight.probes._tracker_settings import READERS
 
 if TYPE_CHECKING:
     from preflight.system.web import Reply
@@ -38,7 +37,11 @@ def trackers(
         return Trackers()
     in_script = {tracker.name: tracker for tracker in script.trackers} if script else {}
     named = {*_reported(training, python), *in_script}
+    if not named:
+        return Trackers()
     urls = {}
+    from preflight.probes._tracker_settings import READERS
+
     for name, (distributions, read) in READERS.items():
         installed = any(distribution in python.packages for distribution in distributions)
         if not installed or named.isdisjoint((name, "all")):

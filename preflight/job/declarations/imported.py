@@ -8,7 +8,6 @@ from preflight.facts.command import Problem
 from preflight.facts.declarations import ImportedName
 from preflight.job.declarations.exports import first_missing_module, lacks
 from preflight.job.declarations.source import Installed, Module
-from preflight.knowledge.renames import MOVED, nearest, successor
 
 MOST_REPORTED = 5
 
@@ -45,6 +44,8 @@ def missing_names(
 
 def _fix(installed: Installed, imported: ImportedName, module: Module | None) -> Fix:
     library = imported.module.partition(".")[0]
+    from preflight.knowledge.renames import MOVED
+
     line = MOVED.get(f"{imported.module}.{imported.name}") or _other_import(installed, imported, module)
     if line:
         return f"At {imported.where}, use this in its place:\n  {line}"
@@ -65,6 +66,8 @@ def _other_import(installed: Installed, imported: ImportedName, module: Module |
     known = {*module.imports, *re.findall(r"\n(?:class|def) (\w+)", module.code)}
     if auto := installed.module(f"{module.name}.models.auto.modeling_auto"):
         known |= {"AutoTokenizer", "AutoConfig", "AutoProcessor", *re.findall(r"\nclass (Auto\w+)", auto.code)}
+    from preflight.knowledge.renames import nearest, successor
+
     meant = successor(name, known)
     if meant is None and not name.startswith("is_"):  # is_xpu_available asks another thing than is_tpu_available
         meant = nearest(name, known, 0.9)

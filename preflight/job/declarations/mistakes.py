@@ -6,7 +6,7 @@ from typing import Any
 from preflight.core.edits import AnyEdit, SpelledEdit
 from preflight.core.text import listing, quote, shorten
 from preflight.facts.command import Problem
-from preflight.facts.declarations import Handover
+from preflight.facts.declarations import HF_PARSER_ROUTES, Handover
 from preflight.facts.training import Setting
 from preflight.job.declarations.choices import Choices, choices_of, is_handled, registered, trackers
 from preflight.job.declarations.classes import Declared
@@ -15,7 +15,6 @@ from preflight.knowledge.renames import nearest, successor
 
 MOST_CORRECTED = 12
 LONGEST_NAME = 40
-HF_PARSER_ROUTES = ("parser", "flags")
 
 
 def unknown_names(

@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from preflight.facts.command import Problem
-from preflight.facts.declarations import Handover, KeyReview
+from preflight.facts.declarations import HF_PARSER_ROUTES, Handover, KeyReview
 from preflight.facts.job import Job
 from preflight.facts.python import PythonEnv
 from preflight.facts.recipe import Recipe
 from preflight.facts.request import Environ
 from preflight.facts.script import Script
 from preflight.facts.training import Training
-from preflight.job.declarations import mistakes, trainer
+from preflight.job.declarations import trainer
 from preflight.job.declarations.classes import Declared, declared_by
 from preflight.job.declarations.imported import missing_names
 from preflight.job.declarations.source import Installed
@@ -30,7 +30,7 @@ def review(
     installed = Installed(_search_path(job, environ, python))
     handovers = list(script.handovers) if script else []
     own = recipe.handover if recipe else None
-    if own and own.route in mistakes.HF_PARSER_ROUTES:
+    if own and own.route in HF_PARSER_ROUTES:
         handovers.append(own)
     declarations = {classes: declared_by(installed, classes) for classes in {each.classes for each in handovers}}
     read = [(each, declared) for each in handovers if (declared := declarations[each.classes])]
@@ -38,7 +38,7 @@ def review(
     unchecked = [each.receiver for each in handovers if not declarations[each.classes]]
 
     problems = _handover_problems(installed, read)
-    if own and own.route not in mistakes.HF_PARSER_ROUTES:
+    if own and own.route not in HF_PARSER_ROUTES:
         from preflight.job.declarations.routes import Surroundings, compare
 
         comparison = compare(own, Surroundings(installed, job, environ, until))
@@ -76,6 +76,10 @@ def review(
 
 
 def _handover_problems(installed: Installed, read: list[tuple[Handover, Declared]]) -> list[Problem]:
+    if not read:
+        return []
+    from preflight.job.declarations import mistakes
+
     problems = []
     trainer_arguments = next((pair for pair in read if "output_dir" in pair[1].fields), None)
     for handover, declared in read:

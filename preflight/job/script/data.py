@@ -10,7 +10,6 @@ from preflight.core.text import listing
 from preflight.facts.command import Problem
 from preflight.facts.inputs import Columns, DataPlan, DataSource
 from preflight.job import vocabulary
-from preflight.job.columns import trl_columns
 from preflight.job.script import row_syntax
 from preflight.job.script.evidence import ScriptEvidence
 from preflight.job.script.flow import LibraryCall
@@ -269,6 +268,8 @@ def _columns_of_trainer(evidence: ScriptEvidence, load: LibraryCall, split: obje
     if is_unseen or MORE in fields or fields.get("dataset_kwargs") is not None or not isinstance(text_field, str):
         return ()
     all_rows = set(steps).isdisjoint(DROP_ROWS)
+    from preflight.job.columns import trl_columns
+
     return trl_columns(trainer.name.removesuffix("Trainer").lower(), str(text_field), all_rows=all_rows)
 
 
