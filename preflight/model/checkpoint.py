@@ -16,7 +16,7 @@ from preflight.model.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder
 from preflight.model.headers import ZIP_END, ZIP_START, Damaged, absence, read_shard
 from preflight.model.modules import tensor_names
 from preflight.model.weights import ENTRY_FILES
-from preflight.system.files import BadFile, read_if_possible, read_json
+from preflight.system.files import BadFile, names_in, read_if_possible, read_json
 
 STATE = "trainer_state.json"
 SCHEDULER = "scheduler.pt"
@@ -103,7 +103,7 @@ def read_state(path: Path) -> Checkpoint:
     """
     if damage := _folder_damage(path):
         return Checkpoint(path, (damage,))
-    names = _names(path)
+    names = names_in(path)
     loaded = [name for name in names if re.fullmatch(r"model\.safetensors|(optimizer|scheduler)\.bin", name)]
     damages = _damage_of(path, loaded + [name for name in names if name == FSDP_WEIGHTS])
     damages += _parts_damage(path / FSDP_PARTS) + _parts_damage(path / "optimizer_0")
@@ -126,16 +126,9 @@ def _folder_damage(path: Path) -> Damage | None:
 
 def _numbered(folder: Path, prefix: str = PREFIX) -> list[Path]:
     """List the checkpoints in a folder, the newest first. `prefix` is a pattern for what precedes the number."""
-    matches = (re.fullmatch(prefix + "([0-9]{1,18})", name) for name in _names(folder))
+    matches = (re.fullmatch(prefix + "([0-9]{1,18})", name) for name in names_in(folder))
     steps = sorted(((int(match[1]), match[0]) for match in matches if match), reverse=True)
     return [folder / name for _, name in steps if os.path.isdir(folder / name)]
-
-
-def _names(folder: Path) -> list[str]:
-    try:
-        return sorted(os.listdir(folder))
-    except (OSError, ValueError):
-        return []
 
 
 def _state_damage(path: Path) -> list[Damage]:
@@ -196,7 +189,7 @@ def _lacks_adapter(folder: Path) -> bool:
 
 def _parts_damage(folder: Path) -> list[Damage]:
     """Look at a folder of torch.distributed.checkpoint. Its .metadata is written last, and names the ranks' files."""
-    names = _names(folder)
+    names = names_in(folder)
     index = folder / ".metadata"
     if index.name not in names:
         has_parts = any(name.endswith(".distcp") for name in names)
@@ -233,7 +226,7 @@ def _with_deepspeed(checkpoint: Checkpoint, tag: str, running: set[int]) -> Chec
     if not tag or not os.path.isdir(folder):
         lacking = folder if tag else checkpoint.path / "latest"
         return checkpoint._replace(deepspeed_damage=(Damage("missing", lacking, "is missing"),))
-    names = [name for name in _names(folder) if name.endswith("_states.pt")]
+    names = [name for name in names_in(folder) if name.endswith("_states.pt")]
     ranks = _ranks(ZERO_STATE, names)
     with_model = _ranks(r"zero_pp_rank_(\d+)_mp_rank_00_model_states\.pt", names)
     damage = _damage_of(folder, names[:MOST_SHARDS])

@@ -13,7 +13,7 @@ from preflight.job.launchers.python import PYTHON
 from preflight.knowledge.versions import release
 from preflight.probes._interpreter import find_interpreter
 from preflight.probes._runners import FIX
-from preflight.system.files import read_kernel
+from preflight.system.files import names_in, read_kernel
 
 IGNORED_BY_E = ("PYTHONPATH", "PYTHONHOME", "PYTHONNOUSERSITE")
 
@@ -137,7 +137,7 @@ def _may_change(runner: Runner, prefix: Path) -> bool:
         return "--no-sync" not in runner.options or "--with" in runner.options
     scripts = prefix / "etc/conda/activate.d"  # `conda run` activates the environment
     settings = [prefix / "conda-meta/state"]
-    settings += [scripts / name for name in _listing(scripts)]
+    settings += [scripts / name for name in names_in(scripts)]
     return any("PYTHONPATH" in _text(path) for path in settings)
 
 
@@ -153,7 +153,7 @@ def _venv_settings(prefix: Path) -> dict[str, str]:
 def _library_folder(executable: Path, prefix: Path) -> tuple[int, int, str]:
     """Return Python's version and the name of its folder in lib, as in (3, 11, "python3.11")."""
     real = Path(os.path.realpath(executable))
-    for name in (real.name, *_listing(prefix / "lib")):
+    for name in (real.name, *names_in(prefix / "lib")):
         found = re.fullmatch(r"python(\d)\.(\d+)t?", name)
         if found and not os.path.islink(prefix / "lib" / name):
             return int(found[1]), int(found[2]), name
@@ -175,7 +175,7 @@ def _site_folders(prefix: Path, folder: str, system: bool) -> list[Path]:
 
 def _path_files(site: Path) -> Iterator[Path]:
     """Yield the folders that a site's .pth files name."""
-    for name in _listing(site):
+    for name in names_in(site):
         if not name.endswith(".pth"):
             continue
         for line in _text(site / name).splitlines():
@@ -188,7 +188,7 @@ def _packages(folder: Path) -> Iterator[tuple[str, Package]]:
     if folder.suffix == ".egg":  # as `setup.py install` leaves it: its own name gives the version
         yield _package(folder.name, folder / "EGG-INFO")
         return
-    for entry in _listing(folder):
+    for entry in names_in(folder):
         if entry.endswith((".dist-info", ".egg-info")) and not entry.startswith("~"):
             yield _package(entry, folder / entry)
 
@@ -203,13 +203,6 @@ def _package(entry: str, metadata: Path) -> tuple[str, Package]:
         if found:
             version = found[1]
     return name.lower().replace("_", "-").replace(".", "-"), Package(version, metadata)
-
-
-def _listing(folder: Path) -> list[str]:
-    try:
-        return sorted(os.listdir(folder))
-    except OSError:
-        return []
 
 
 def _text(path: Path) -> str:

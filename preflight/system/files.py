@@ -52,6 +52,14 @@ def read_text(path: Path, limit: int = CONFIG_LIMIT, encoding: str = "utf-8") ->
         raise BadFile(f"is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
 
 
+def names_in(folder: Path) -> list[str]:
+    """List a folder's entries in order; none for a folder that can't be listed."""
+    try:
+        return sorted(os.listdir(folder))
+    except (OSError, ValueError):
+        return []
+
+
 def read_if_possible(path: Path) -> str:
     """Read text with its line ends as they are; empty for a file that can't be read, which real readers pass over."""
     try:

@@ -12,7 +12,7 @@ from preflight.facts.training import Source
 from preflight.job.context import Refused
 from preflight.job.hydra import tree
 from preflight.job.hydra.tree import Section
-from preflight.system.files import BadFile, read_text, read_yaml
+from preflight.system.files import BadFile, names_in, read_text, read_yaml
 
 MOST_LOADS = 300
 HEADER = re.compile(r"\s*#[ \t]*@package[ \t]+(\S+)")  # it counts only before any other line
@@ -48,7 +48,7 @@ class ConfigRepository:
         self._loads = 0
 
     def _has_plugins(self) -> bool:
-        names = [name for folder in self.python_path for name in _entries(folder / "hydra_plugins")]
+        names = [name for folder in self.python_path for name in names_in(folder / "hydra_plugins")]
         return not all(PLAIN_PLUGINS.fullmatch(name) for name in names)
 
     def add_place(self, place: str, base: Path) -> None:
@@ -72,7 +72,7 @@ class ConfigRepository:
         """The names of the configs in a group; the empty one is the top."""
         names = {name.rpartition("/")[2] for name in self.stored if name.rpartition("/")[0] == group}
         for folder in self.folders:
-            names |= {name.removesuffix(".yaml") for name in _entries(folder / group) if name.endswith(".yaml")}
+            names |= {name.removesuffix(".yaml") for name in names_in(folder / group) if name.endswith(".yaml")}
         return sorted(names)
 
     def load(self, name: str) -> Config | None:
@@ -114,10 +114,3 @@ class ConfigRepository:
             cause=f'It would stop with "Cannot find primary config". There are {listing(known)}.',
             fix=f"Use the nearest:\n  --config-name {quote(os.path.join(group, close))}",
         )
-
-
-def _entries(folder: Path) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except (OSError, ValueError):
-        return []

@@ -18,7 +18,7 @@ from preflight.core.text import KiB
 from preflight.facts.python import PythonEnv
 from preflight.job.editable import editable_packages
 from preflight.knowledge import versions
-from preflight.system.files import BadFile, read_bytes
+from preflight.system.files import BadFile, names_in, read_bytes
 
 if TYPE_CHECKING:
     from preflight.job.declarations.source import Installed
@@ -176,11 +176,7 @@ class Modules:
         """A folder's entries, by the name before their first dot."""
         if folder not in self._listings:
             self._listings[folder] = {}
-            try:
-                entries = sorted(os.listdir(folder))
-            except (OSError, ValueError):
-                entries = []
-            for entry in entries:
+            for entry in names_in(folder):
                 self._listings[folder].setdefault(entry.partition(".")[0], []).append(entry)
         return self._listings[folder]
 
