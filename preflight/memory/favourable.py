@@ -74,7 +74,9 @@ def favourable_readings(workload: Workload) -> list[Workload]:
     """
     training = workload.training
     guessed = [name for name in (*LEAST, "strategy", "offload", "fsdp") if not training.certain(name)]
-    readings = [training, training.with_source(Source("option"), *guessed)]
+    readings = [training]
+    if guessed:
+        readings.append(training.with_source(Source("option"), *guessed))
     if "tuning" in guessed:
         readings.append(training.with_values(tuning="lora").with_source(Source("option"), "tuning"))
     return [favourable(workload._replace(training=reading)) for reading in readings]
