@@ -1,9 +1,11 @@
 """Reads users' files within limits, telling a file that the real tool would refuse from one that we can't read."""
 
+import ast
 import io
 import json
 import os
 import stat
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +52,13 @@ def read_text(path: Path, limit: int = CONFIG_LIMIT, encoding: str = "utf-8") ->
         return io.TextIOWrapper(io.BytesIO(read_bytes(path, limit)), encoding).read()
     except UnicodeDecodeError as error:
         raise BadFile(f"is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+
+
+def parse_python(source: str | bytes) -> ast.Module:
+    """Parse other people's code as `ast.parse` does, without its warnings about their escapes."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(source)
 
 
 def names_in(folder: Path) -> list[str]:

@@ -63,7 +63,7 @@ def _other_import(installed: Installed, imported: ImportedName, module: Module |
             return f"from {place} import {name}"
     if module is None:
         return None
-    known = {*module.imports, *re.findall(r"\n(?:class|def) (\w+)", module.code)}
+    known = module.names
     if auto := installed.module(f"{module.name}.models.auto.modeling_auto"):
         known |= {"AutoTokenizer", "AutoConfig", "AutoProcessor", *re.findall(r"\nclass (Auto\w+)", auto.code)}
     from preflight.knowledge.renames import nearest, successor

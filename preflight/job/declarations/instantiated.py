@@ -1,8 +1,9 @@
 """Which keys of its config a torchtune recipe surely hands to `config.instantiate`, whatever the other keys say."""
 
 import ast
-import warnings
 from collections.abc import Iterator
+
+from preflight.system.files import parse_python
 
 WHOLE = ""  # stands for the config itself, where a name may else stand for one of its keys
 DEEPEST_CALL = 6
@@ -13,9 +14,7 @@ Names = dict[str, str]
 def surely_instantiated(code: str) -> set[str]:
     """Follow the function under @config.parse through the recipe's own functions and methods."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about its escapes
-            module = ast.parse(code)
+        module = parse_python(code)
     except (SyntaxError, ValueError, RecursionError):
         return set()
     functions = [node for node in ast.walk(module) if isinstance(node, ast.FunctionDef)]

@@ -4,13 +4,12 @@ import ast
 import os
 import re
 import textwrap
-import warnings
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from preflight.system.files import read_if_possible
+from preflight.system.files import parse_python, read_if_possible
 
 DEEPEST_IMPORT = 12
 COMMENT_OR_STRING = re.compile(
@@ -49,6 +48,11 @@ class Module:
             for name, alias in re.findall(r"(\w+|\*)(?:\s+as\s+(\w+))?", names):
                 bound.setdefault(alias or name, []).append(f"{absolute}.{name}")
         return bound
+
+    @property
+    def names(self) -> set[str]:
+        """What it imports by name, and its classes and functions."""
+        return {*self.imports, *re.findall(r"\n(?:class|def) (\w+)", self.code)}
 
     def mentions(self, word: str) -> bool:
         return word in self.code and re.search(rf"\b{re.escape(word)}\b", self.code) is not None
@@ -196,9 +200,7 @@ def statement_at(code: str, start: int, indent: str) -> str:
 def parse(statement: str) -> ast.stmt | None:
     """Parse one statement, at any indentation."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about its escapes
-            return ast.parse(textwrap.dedent(statement)).body[0]
+        return parse_python(textwrap.dedent(statement)).body[0]
     except (SyntaxError, ValueError, IndexError, RecursionError):
         return None
 

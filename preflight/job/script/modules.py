@@ -5,7 +5,6 @@ import itertools
 import os
 import re
 import sys
-import warnings
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +17,7 @@ from preflight.core.text import KiB
 from preflight.facts.python import PythonEnv
 from preflight.job.editable import editable_packages
 from preflight.knowledge import versions
-from preflight.system.files import BadFile, names_in, read_bytes
+from preflight.system.files import BadFile, names_in, parse_python, read_bytes
 
 if TYPE_CHECKING:
     from preflight.job.declarations.source import Installed
@@ -160,9 +159,7 @@ class Modules:
         try:
             source = read_bytes(path, FILE_LIMIT)
             self.sources.append(source)
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # about the script's escapes
-                tree = ast.parse(source)
+            tree = parse_python(source)
         except BadFile as refusal:
             raise Unavailable(f"{path.name} {refusal}") from None
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:

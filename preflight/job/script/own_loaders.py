@@ -13,6 +13,7 @@ from preflight.job.script.evidence import ScriptEvidence
 from preflight.job.script.flow import LibraryCall
 from preflight.job.script.row_syntax import keys_read, surely_evaluated
 from preflight.job.script.values import options
+from preflight.system.files import parse_python
 
 LEAVE_A_BLOCK = (ast.Break, ast.Continue, ast.Return)
 
@@ -55,7 +56,7 @@ def _tree_of(evidence: ScriptEvidence, label: str) -> ast.Module:
     modules = evidence.reader.modules
     texts = [text for path, text in zip(modules.read, modules.sources, strict=False) if str(path).endswith(label)]
     is_relevant = len(texts) == 1 and b"json.load" in texts[0]
-    return ast.parse(texts[0] if is_relevant else "")
+    return parse_python(texts[0] if is_relevant else "")
 
 
 def _is_json_load(node: ast.AST, line: int) -> bool:

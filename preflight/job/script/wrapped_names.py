@@ -1,8 +1,9 @@
 """Tells a PEFT model from the model that it wraps, which the reader takes for one object, by the variable's name."""
 
 import ast
-import warnings
 from collections.abc import Iterable
+
+from preflight.system.files import parse_python
 
 WRAPPER = "get_peft_model"
 
@@ -13,9 +14,7 @@ def is_kept_as(name: str, line: int, sources: Iterable[bytes]) -> bool:
         if WRAPPER.encode() not in source:
             continue
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # about the script's escapes
-                module = ast.parse(source)
+            module = parse_python(source)
         except (SyntaxError, ValueError, RecursionError):
             continue
         scopes = [scope for scope in ast.walk(module) if _is_scope_with(scope, name, line)]

@@ -129,7 +129,7 @@ def _no_component(
 
 
 def _respelt(path: str, module: Module, part: str) -> str | None:
-    names = {*module.imports, *re.findall(r"\n(?:class|def) (\w+)", module.code)}
+    names = module.names
     if module.is_package:
         names |= {entry.stem for entry in module.path.parent.glob("[a-z]*")}
     meant = closest(part, names)
